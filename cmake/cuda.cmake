@@ -1,0 +1,17 @@
+# Sets TARE_HAS_CUDA, and enables the language if it is true.
+set(TARE_HAS_CUDA OFF)
+if(TARE_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+if(TARE_CUDA AND CMAKE_CUDA_COMPILER)
+  # Machine code for Ampere and Hopper, and PTX for whatever comes later.
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+  endif()
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+  enable_language(CUDA)
+  find_package(CUDAToolkit 12 REQUIRED)
+  set(TARE_HAS_CUDA ON)
+endif()

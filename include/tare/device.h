@@ -1,0 +1,29 @@
+// Where Tare computes, and how weights are held there.
+#pragma once
+
+#include <cstdint>
+
+namespace tare {
+
+enum class Device : std::uint8_t {
+  kAuto,  ///< A GPU if one can be used, and otherwise the CPU.
+  kCpu,
+  kCuda,
+};
+
+enum class Weights : std::uint8_t {
+  kLossless,  ///< BF16 matrices are packed wherever that makes them smaller. No bit changes.
+  kDense,     ///< Every matrix stays at its full width.
+};
+
+struct DeviceOptions {
+  Device device = Device::kAuto;
+  /// Host threads, at most 1024. Zero takes as many as affinity and cgroup limits allow.
+  int threads = 0;
+  Weights weights = Weights::kLossless;
+  /// On a GPU, sends prompts through the kernels that decoding uses, so that no result depends on
+  /// how work is batched. Prompts are read more slowly. The CPU always behaves so.
+  bool deterministic = false;
+};
+
+}  // namespace tare

@@ -1,0 +1,20 @@
+// Made-up weights, for benchmarks and tests.
+#pragma once
+
+#include "core/tensor_source.h"
+
+namespace tare {
+
+struct RandomTensor {
+  std::string name;  ///< Seeds the values too.
+  DType dtype = DType::kBF16;
+  std::vector<int64_t> shape;  ///< Of one or two dimensions.
+  float mean = 0;
+  float deviation = 0.02F;
+};
+
+/// Normal values whose scale varies by row and by column, as that of trained weights does. They are
+/// computed as they are read, and are the same every time.
+TensorSource random_tensor(const RandomTensor& description);
+
+}  // namespace tare

@@ -1,0 +1,78 @@
+// Runs a graph on a device, a step at a time.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+
+#include "graph/graph.h"
+#include "kernels/backend.h"
+
+namespace tare {
+
+struct LoadOptions {
+  Weights weights = Weights::kLossless;
+  bool fuse = true;  ///< Without fusion, each node is a launch of its own. Results are the same.
+  /// Called on the loading thread with the source bytes read so far, and their total. It may throw
+  /// to stop the loading.
+  std::function<void(int64_t done, int64_t total)> on_progress = {};
+};
+
+/// The most that one step may hold, and the size of the KV pool.
+struct Capacity {
+  int tokens = 0;
+  int outputs = 0;
+  int pages = 0;
+};
+
+/// Consecutive tokens of one sequence.
+struct Segment {
+  std::span<const int32_t> tokens;
+  int position = 0;  ///< Of the first of them.
+  /// The sequence's pages, from position 0 through these tokens: kPageTokens tokens each.
+  std::span<const int32_t> pages;
+  /// Whether these tokens were given rather than generated. It chooses a GPU's kernels.
+  bool is_prompt = false;
+  /// One for each of the last tokens, whose logits are computed. They point to host memory.
+  std::span<const Draw> draws;
+};
+
+/// One thread at a time may use a runner.
+class Runner {
+ public:
+  /// Plans the graph and packs its weights. Throws first if they would not fit the device. The
+  /// graph ends in logits, after keep_outputs. `backend` must outlive the runner.
+  Runner(Backend& backend, const Graph& graph, const LoadOptions& options);
+  ~Runner();
+
+  /// The bytes of the weights as they are held, and as their sources have them.
+  [[nodiscard]] int64_t weight_bytes() const;
+  [[nodiscard]] int64_t dense_bytes() const;
+  /// The bytes of one KV page, over all layers.
+  [[nodiscard]] int64_t page_bytes() const;
+  /// The bytes that `reserve` takes besides those of the pages.
+  [[nodiscard]] int64_t workspace_bytes(const Capacity& capacity) const;
+  [[nodiscard]] int vocabulary() const;
+
+  /// Takes the memory for steps. Call it once, before the first. On the CPU, memory is committed
+  /// as it is first used, so low page numbers should be handed out first.
+  void reserve(const Capacity& capacity);
+
+  /// Runs the tokens, stores their keys and values, and returns a pick for each draw, in the order
+  /// of the segments. Those that are not prompts come first. The caller has checked the token ids.
+  /// The picks last until the next step.
+  std::span<const Pick> step(std::span<const Segment> segments);
+
+  /// Copies out the last step's logits, [vocabulary] for each draw from number `first` on.
+  void read_logits(int first, std::span<float> into);
+
+  /// Sets every byte of a page. 0xff makes NaNs, with which tests poison free pages.
+  void fill_page(int page, std::byte value);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace tare

@@ -1,0 +1,1 @@
+add_library(tare_gpu INTERFACE)

@@ -1,0 +1,89 @@
+// A device: its memory and its kernels.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "core/tensor_source.h"
+#include "kernels/calls.h"
+#include "tare/device.h"
+
+namespace tare {
+
+/// A matrix in one format on one device. It must not outlive the backend that packed it.
+class PackedMatrix {
+ public:
+  struct Info {
+    std::string_view format;  ///< "dense", "lossless-3" or "lossless-4".
+    DType dtype;
+    int rows;
+    int columns;
+    int64_t bytes;  ///< As held: metadata and padding included.
+  };
+
+  virtual ~PackedMatrix() = default;
+
+  [[nodiscard]] virtual Info info() const = 0;
+  virtual void multiply(const MatmulCall& call) const = 0;
+  /// Row i of `out`, which is F32, becomes row `rows[i]` of the matrix.
+  virtual void gather(const int32_t* rows, const Rows& out) const = 0;
+  /// Gives back, in host memory, the very bytes that were packed.
+  virtual void unpack(std::span<std::byte> into) const = 0;
+};
+
+/// Kernels run in the order of the calls, perhaps after a call returns. One thread at a time may
+/// use a backend and its matrices.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  /// kCpu or kCuda.
+  [[nodiscard]] virtual Device device() const = 0;
+  /// "AVX2, 8 threads" or "NVIDIA H100 80GB HBM3".
+  [[nodiscard]] virtual std::string description() const = 0;
+  [[nodiscard]] virtual int threads() const = 0;
+  /// The type in which activations meet weights or a cache of type `stored`.
+  [[nodiscard]] virtual DType operand_type(DType stored) const = 0;
+
+  [[nodiscard]] virtual int64_t available_bytes() const = 0;
+  /// Zeroed memory, which must not outlive the backend.
+  virtual Buffer allocate(int64_t bytes) = 0;
+  /// `from` may be reused as soon as this returns.
+  virtual void upload(void* to, std::span<const std::byte> from) = 0;
+  /// Waits for all earlier calls.
+  virtual void download(std::span<std::byte> to, const void* from) = 0;
+
+  /// Reads an F32, F16 or BF16 matrix into the smallest format that `weights` allows.
+  virtual std::unique_ptr<PackedMatrix> pack(const TensorSource& source, Weights weights) = 0;
+  /// About how many bytes `pack` will take, known without reading the matrix.
+  [[nodiscard]] virtual int64_t estimate_bytes(const TensorSource& source,
+                                               Weights weights) const = 0;
+  /// The bytes of one page of `cache`, of which only the type and the shape are read.
+  [[nodiscard]] virtual int64_t page_bytes(const Cache& cache) const = 0;
+
+  virtual void elementwise(const ElementwiseCall& call) = 0;
+  virtual void rotations(const RotationsCall& call) = 0;
+  /// At most kMaxGroupsCalls independent calls, on equally many rows.
+  virtual void groups(std::span<const GroupsCall> calls) = 0;
+  virtual void attention(const AttentionCall& call) = 0;
+  virtual void sample(const SampleCall& call) = 0;
+
+  /// Returns a function with the effect of `launches`, which calls only kernels, and has been run
+  /// once before. On a GPU it replays a CUDA graph.
+  virtual std::function<void()> record(std::function<void()> launches) = 0;
+};
+
+struct OpenedBackend {
+  std::unique_ptr<Backend> backend;
+  /// Lines for the user, such as why a GPU that is present goes unused.
+  std::vector<std::string> notes;
+};
+
+/// Throws if the options ask for a GPU and none can be used.
+OpenedBackend open_backend(const DeviceOptions& options);
+
+}  // namespace tare
