@@ -1,0 +1,105 @@
+// Runs a language model: token ids in, token ids out.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "tare/device.h"
+#include "tare/error.h"
+#include "tare/generation.h"
+#include "tare/notifier.h"
+#include "tare/request.h"
+
+namespace tare {
+
+/// Made-up weights in a named shape, such as "llama-1b" or "llama-8b".
+struct RandomModel {
+  std::string shape;
+};
+
+/// A Hugging Face folder, or a shape.
+using ModelSource = std::variant<std::filesystem::path, RandomModel>;
+
+struct EngineOptions {
+  DeviceOptions device;
+  /// The most tokens in a prompt and its answer. Zero takes the model's own limit, or as much of it
+  /// as fits the memory. Any other value that does not fit is refused.
+  int max_context = 0;
+  int max_sequences = 64;  ///< How many requests run at once. Others wait their turn.
+  /// The most prompt tokens in one step. Zero takes 256 on the CPU and 2048 on a GPU.
+  int step_tokens = 0;
+  /// The size of the KV pool. Zero takes what `max_sequences` full contexts need, up to a share of
+  /// the free memory that leaves room for other programs.
+  std::int64_t kv_bytes = 0;
+  /// If not zero, the share of the device's free memory that weights and pool may take together.
+  double memory_fraction = 0;
+  bool prefix_cache = true;
+  /// Called on the constructing thread with the bytes of weights read so far, and their total. It
+  /// may throw to stop the loading.
+  std::function<void(std::int64_t done, std::int64_t total)> on_progress;
+};
+
+/// What does not change once an engine is loaded.
+struct EngineInfo {
+  Device device = Device::kCpu;    ///< kCpu or kCuda.
+  std::string device_description;  ///< "AVX2, 8 threads" or "NVIDIA H100 80GB HBM3".
+  /// Lines for the user, such as why a GPU goes unused or that the context was shrunk to fit.
+  std::vector<std::string> notes;
+  std::int64_t weight_bytes = 0;  ///< As held, metadata and padding included.
+  std::int64_t dense_bytes = 0;   ///< As the checkpoint has them.
+  std::int64_t kv_bytes_per_token = 0;
+  int context = 0;
+  int vocabulary = 0;
+  int page_tokens = 0;  ///< The tokens in a KV page. Prefixes are shared in whole pages.
+  std::vector<Token> end_tokens;
+  double load_seconds = 0;
+};
+
+struct EngineStats {
+  int queued = 0;
+  int running = 0;
+  int used_pages = 0;    ///< Held by requests.
+  int cached_pages = 0;  ///< Held by the prefix cache alone, and given up when needed.
+  int total_pages = 0;
+  // Counts since loading.
+  std::int64_t steps = 0;
+  std::int64_t prompt_tokens = 0;  ///< Those from the cache included.
+  std::int64_t cached_tokens = 0;
+  std::int64_t generated_tokens = 0;
+  std::int64_t preemptions = 0;
+  /// If not empty, the device failed with this message, and every request is refused.
+  std::string failure;
+};
+
+/// A loaded model, and a thread that batches all requests to it. Any thread may call any method.
+class TARE_API Engine {
+ public:
+  explicit Engine(const ModelSource& model, const EngineOptions& options = {});
+  Engine(Engine&&) noexcept;
+  Engine& operator=(Engine&&) noexcept;
+  /// Cancels the requests that have not finished.
+  ~Engine();
+
+  [[nodiscard]] const EngineInfo& info() const;
+  [[nodiscard]] EngineStats stats() const;
+
+  /// Queues a request. Throws if it is invalid, or could never fit.
+  [[nodiscard]] Generation submit(Request request);
+  /// Submits a request, and waits for all of its answer. Throws if it fails.
+  Output generate(Request request);
+
+  /// Writes the logits that follow each token: [tokens, vocabulary].
+  void logits(std::span<const Token> tokens, std::span<float> into);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace tare
