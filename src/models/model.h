@@ -1,0 +1,45 @@
+// A language model as a graph, with what its files say about generating from it.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "graph/graph.h"
+
+namespace tare {
+
+/// What generation_config.json sets, within the ranges noted. Whatever it leaves out is empty.
+struct GenerationDefaults {
+  std::optional<bool> do_sample;
+  std::optional<float> temperature;         ///< At least 0.
+  std::optional<int> top_k;                 ///< At least 0, which turns it off.
+  std::optional<float> top_p;               ///< From 0 to 1.
+  std::optional<float> min_p;               ///< From 0 to 1.
+  std::optional<float> repetition_penalty;  ///< Above 0.
+  std::optional<int> max_new_tokens;        ///< At least 1.
+};
+
+struct Model {
+  Graph graph;         ///< From token ids to logits.
+  std::string family;  ///< The `model_type` of the text model: "llama".
+  int vocabulary = 0;
+  int context_length = 0;
+  DType dtype = DType::kBF16;  ///< That of the embedding, and of the KV cache.
+  GenerationDefaults generation;
+  /// Those of config.json and generation_config.json, in rising order and inside the vocabulary.
+  std::vector<int32_t> end_tokens;
+  std::vector<std::string> notes;  ///< Lines for the user.
+};
+
+/// Opens a Hugging Face folder. Every weight's name, type and shape is checked, and no matrix read.
+Model open_model(const std::filesystem::path& folder);
+
+/// A model with made-up weights, which are the same every time. `shape` is "llama-1b", "llama-8b",
+/// or the text of a config.json, whose `dtype` (BF16 if it has none) the weights take.
+Model random_model(std::string_view shape);
+
+}  // namespace tare
