@@ -1,1 +1,1 @@
-target_sources(tare_rooms PRIVATE dtype.cpp)
+target_sources(tare_rooms PRIVATE dtype.cpp machine.cpp)

@@ -1,0 +1,1 @@
+tare_add_tests(core machine_test.cpp)
