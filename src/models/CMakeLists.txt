@@ -1,1 +1,3 @@
-target_sources(tare_rooms PRIVATE)
+target_sources(tare_rooms PRIVATE
+  decoder.cpp family.cpp generation_config.cpp model.cpp random_model.cpp rope.cpp weight_store.cpp
+  families/gemma3.cpp families/llama.cpp families/mistral.cpp families/qwen.cpp)

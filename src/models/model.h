@@ -35,11 +35,13 @@ struct Model {
   std::vector<std::string> notes;  ///< Lines for the user.
 };
 
-/// Opens a Hugging Face folder. Every weight's name, type and shape is checked, and no matrix read.
+/// Opens a Hugging Face folder. Every weight's name, type and shape is checked. No matrix is read,
+/// except to compare a tied head that is stored twice.
 Model open_model(const std::filesystem::path& folder);
 
 /// A model with made-up weights, which are the same every time. `shape` is "llama-1b", "llama-8b",
-/// or the text of a config.json, whose `dtype` (BF16 if it has none) the weights take.
+/// or the text of a config.json, whose `dtype` (BF16 if it has none) the weights take. That
+/// text may set their deviation (`initializer_range`), `eos_token_id` and generation defaults.
 Model random_model(std::string_view shape);
 
 }  // namespace tare

@@ -1,0 +1,88 @@
+#include "models/weight_store.h"
+
+#include <fmt/ranges.h>
+
+#include <cstring>
+
+#include "core/error.h"
+#include "core/numeric.h"
+#include "io/pieces.h"
+#include "io/untrusted_text.h"
+
+namespace tare {
+namespace {
+
+/// For tensors of one shape. It stops at the first difference.
+bool are_equal(const TensorSource& a, const TensorSource& b) {
+  if (a.dtype != b.dtype) return false;
+  for (Pieces left(a), right(b); left.advance() && right.advance();) {
+    if (std::memcmp(left.bytes().data(), right.bytes().data(), left.bytes().size()) != 0) {
+      return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace
+
+CheckpointWeights::CheckpointWeights(Checkpoint checkpoint, std::string origin)
+    : checkpoint_(std::move(checkpoint)), origin_(std::move(origin)) {
+  // A text model, one saved without its head, and the two ways of saving a multimodal one.
+  for (const std::string prefix :
+       {"model.", "", "model.language_model.", "language_model.model."}) {
+    if (has(prefix + kEmbeddingName) || has(prefix + "norm.weight")) {
+      prefix_ = prefix;
+      break;
+    }
+  }
+  if (has("language_model." + head_name_)) head_name_ = "language_model." + head_name_;
+}
+
+TensorSource CheckpointWeights::get(const WeightRequest& request) {
+  return take(prefix_ + request.name, request.shape);
+}
+
+TensorSource CheckpointWeights::embedding(const std::vector<int64_t>& shape, bool tied) {
+  const std::string name = prefix_ + kEmbeddingName;
+  return take(tied && !has(name) && has(head_name_) ? head_name_ : name, shape);
+}
+
+TensorSource CheckpointWeights::head(const std::vector<int64_t>& shape, bool tied) {
+  if (!tied) return take(head_name_, shape);
+  TensorSource table = embedding(shape, tied);
+  if (!has(head_name_) || table.name == head_name_) return table;
+  TensorSource stored = take(head_name_, shape);
+  return are_equal(table, stored) ? table : stored;
+}
+
+std::vector<std::string> CheckpointWeights::notes() const {
+  std::vector<std::string> unused;
+  for (const auto& [name, tensor] : checkpoint_.tensors) {
+    // Older checkpoints store the rotary frequencies, which follow from the configuration.
+    if (name.starts_with(prefix_) && !taken_.contains(name) && !name.ends_with(".inv_freq")) {
+      unused.push_back(name);
+    }
+  }
+  std::vector<std::string> notes = checkpoint_.notes;
+  if (!unused.empty()) {
+    notes.push_back(fmt::format("{}: config.json has no use for {} of the weights, such as {}",
+                                origin_, unused.size(), quote(unused.front())));
+  }
+  return notes;
+}
+
+TensorSource CheckpointWeights::take(const std::string& name, const std::vector<int64_t>& shape) {
+  if (!has(name)) fail("{} lacks the weight {}", origin_, name);
+  const TensorSource& tensor = checkpoint_.tensors.at(name);
+  if (!is_computable(tensor.dtype)) {
+    fail("{}: {} is {}, but weights must be BF16, F16 or F32", origin_, name,
+         name_of(tensor.dtype));
+  }
+  if (tensor.shape != shape) {
+    fail("{}: {} has the shape {}, but config.json implies {}", origin_, name, tensor.shape, shape);
+  }
+  taken_.insert(name);
+  return tensor;
+}
+
+}  // namespace tare

@@ -1,0 +1,62 @@
+// Where a model's weights come from.
+#pragma once
+
+#include <cstdint>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "core/tensor_source.h"
+#include "io/checkpoint.h"
+
+namespace tare {
+
+struct WeightRequest {
+  std::string name;  ///< Within the text model: "layers.0.mlp.up_proj.weight".
+  std::vector<int64_t> shape;
+  float typical_value = 0;  ///< What made-up values lie around.
+};
+
+class WeightStore {
+ public:
+  virtual ~WeightStore() = default;
+
+  /// An F32, F16 or BF16 tensor of that very shape. Throws if there is none.
+  virtual TensorSource get(const WeightRequest& request) = 0;
+  // The two matrices [vocabulary, hidden] at the ends of a model. If tied, they may be one source.
+  virtual TensorSource embedding(const std::vector<int64_t>& shape, bool tied) = 0;
+  virtual TensorSource head(const std::vector<int64_t>& shape, bool tied) = 0;
+};
+
+constexpr const char* kEmbeddingName = "embed_tokens.weight";
+constexpr const char* kHeadName = "lm_head.weight";
+
+/// The text model's weights in a checkpoint that transformers wrote.
+class CheckpointWeights final : public WeightStore {
+ public:
+  /// `origin` names the checkpoint in messages.
+  CheckpointWeights(Checkpoint checkpoint, std::string origin);
+
+  TensorSource get(const WeightRequest& request) override;
+  /// Either of two tied matrices stands in for the other.
+  TensorSource embedding(const std::vector<int64_t>& shape, bool tied) override;
+  /// As in transformers, tied matrices that are both stored count as one only if they are equal.
+  TensorSource head(const std::vector<int64_t>& shape, bool tied) override;
+
+  /// Lines for the user: the checkpoint's own, and one if the text model has weights left over.
+  [[nodiscard]] std::vector<std::string> notes() const;
+
+ private:
+  [[nodiscard]] bool has(const std::string& name) const {
+    return checkpoint_.tensors.contains(name);
+  }
+  TensorSource take(const std::string& name, const std::vector<int64_t>& shape);
+
+  Checkpoint checkpoint_;
+  std::string origin_;
+  std::string prefix_ = "model.";
+  std::string head_name_ = kHeadName;
+  std::set<std::string> taken_;
+};
+
+}  // namespace tare

@@ -1,0 +1,64 @@
+#include "tare/inspect.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "core/error.h"
+#include "io/checkpoint.h"
+#include "io/untrusted_text.h"
+#include "kernels/backend.h"
+
+namespace tare {
+namespace {
+
+bool is_computable_matrix(const TensorSource& tensor) {
+  const auto fits = [](int64_t size) {
+    return size > 0 && size <= std::numeric_limits<int>::max();
+  };
+  return is_computable(tensor.dtype) && tensor.shape.size() == 2 &&
+         std::ranges::all_of(tensor.shape, fits);
+}
+
+TensorReport report_on(const TensorSource& tensor, Backend& backend, Weights weights) {
+  TensorReport report{tensor.name,
+                      tensor.dtype,
+                      tensor.shape,
+                      "stored",
+                      {tensor.elements(), tensor.bytes(), tensor.bytes()}};
+  if (!is_computable_matrix(tensor)) return report;
+  const int64_t needed = backend.estimate_bytes(tensor, weights);
+  // Asking for the free memory takes longer than packing a small matrix.
+  if (needed > 1 << 24 && needed > backend.available_bytes()) {
+    fail("packing {} takes {}, but only {} are free", quote(tensor.name), describe_bytes(needed),
+         describe_bytes(backend.available_bytes()));
+  }
+  const PackedMatrix::Info info = backend.pack(tensor, weights)->info();
+  report.format = info.format;
+  report.footprint.held_bytes = info.bytes;
+  return report;
+}
+
+}  // namespace
+
+Inspection inspect(const std::filesystem::path& path, const InspectOptions& options) {
+  const Checkpoint checkpoint = open_checkpoint(path);
+  const auto [backend, notes] = open_backend(options.device);
+  Inspection inspection{
+      .device = backend->device(), .device_description = backend->description(), .notes = notes};
+  inspection.notes.insert(inspection.notes.end(), checkpoint.notes.begin(), checkpoint.notes.end());
+
+  int64_t all_bytes = 0;
+  for (const auto& [name, tensor] : checkpoint.tensors) all_bytes += tensor.bytes();
+  Footprint& total = inspection.total;
+  for (const auto& [name, tensor] : checkpoint.tensors) {
+    inspection.tensors.push_back(report_on(tensor, *backend, options.device.weights));
+    const Footprint& footprint = inspection.tensors.back().footprint;
+    total.values += footprint.values;
+    total.stored_bytes += footprint.stored_bytes;
+    total.held_bytes += footprint.held_bytes;
+    if (options.on_progress) options.on_progress(total.stored_bytes, all_bytes);
+  }
+  return inspection;
+}
+
+}  // namespace tare
