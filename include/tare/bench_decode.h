@@ -21,7 +21,7 @@ struct DecodeBenchResult {
   double prompt_tokens_per_second = 0;  ///< Over the whole batch, as is the next.
   double decode_tokens_per_second = 0;
   double read_bytes_per_second = 0;  ///< What the device's memory delivers, as measured.
-  /// The share of that which decoding reaches, counting the weights and the KV cache once a step.
+  /// The share of that which decoding reaches, counting EngineInfo::step_bytes for each step.
   double fraction_of_limit = 0;
 };
 

@@ -18,7 +18,8 @@
 
 namespace tare {
 
-/// Made-up weights in a named shape, such as "llama-1b" or "llama-8b".
+/// Made-up weights in a named shape, such as "llama-1b" or "llama-8b", or in that of the text
+/// of a config.json.
 struct RandomModel {
   std::string shape;
 };
@@ -53,6 +54,7 @@ struct EngineInfo {
   std::vector<std::string> notes;
   std::int64_t weight_bytes = 0;  ///< As held, metadata and padding included.
   std::int64_t dense_bytes = 0;   ///< As the checkpoint has them.
+  std::int64_t step_bytes = 0;    ///< The weights that a step reads: all but an untied embedding.
   std::int64_t kv_bytes_per_token = 0;
   int context = 0;
   int vocabulary = 0;
@@ -91,6 +93,8 @@ class TARE_API Engine {
 
   /// Queues a request. Throws if it is invalid, or could never fit.
   [[nodiscard]] Generation submit(Request request);
+  /// Queues all of them at one instant, in order, or throws and queues none.
+  [[nodiscard]] std::vector<Generation> submit_all(std::vector<Request> requests);
   /// Submits a request, and waits for all of its answer. Throws if it fails.
   Output generate(Request request);
 

@@ -18,6 +18,8 @@ class Channel;
 /// method. Tokens wait here until they are read: the engine never waits for a reader.
 class TARE_API Generation {
  public:
+  /// For engines: see Engine::submit.
+  explicit Generation(std::shared_ptr<Channel> channel);
   Generation(Generation&&) noexcept = default;
   Generation& operator=(Generation&& other) noexcept;
   ~Generation();
@@ -47,9 +49,6 @@ class TARE_API Generation {
   void supply_mask(std::span<const std::uint32_t> words);
 
  private:
-  friend class Engine;
-  explicit Generation(std::shared_ptr<Channel> channel);
-
   std::shared_ptr<Channel> channel_;
 };
 

@@ -9,7 +9,7 @@
 
 namespace tare {
 
-/// A set of ids, and a file descriptor that is readable while the set is not empty. Any thread may
+/// A list of ids, and a file descriptor that is readable while it is not empty. Any thread may
 /// call any method, and none blocks.
 class TARE_API Notifier {
  public:
@@ -18,7 +18,7 @@ class TARE_API Notifier {
 
   /// For poll, epoll or asyncio's add_reader. Neither read nor close it.
   [[nodiscard]] int descriptor() const;
-  /// Empties the set. Call Generation::poll on each of these: an id comes again
+  /// Empties the list. Call Generation::poll on each of these: an id comes again
   /// only once its news has been read.
   std::vector<std::uint64_t> take();
   /// Adds an id. Engines call this.

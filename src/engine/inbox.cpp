@@ -1,0 +1,53 @@
+#include "engine/inbox.h"
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+namespace tare {
+
+bool Inbox::post(std::vector<Job> jobs) {
+  {
+    const std::scoped_lock lock(mutex_);
+    if (mail_.closed) return false;
+    std::ranges::move(jobs, std::back_inserter(mail_.jobs));
+  }
+  posted_.notify_one();
+  return true;
+}
+
+void Inbox::post(Change change) {
+  {
+    const std::scoped_lock lock(mutex_);
+    if (mail_.closed) return;
+    mail_.changes.push_back(std::move(change));
+  }
+  posted_.notify_one();
+}
+
+void Inbox::close() {
+  {
+    const std::scoped_lock lock(mutex_);
+    mail_.closed = true;
+  }
+  posted_.notify_one();
+}
+
+Mail Inbox::take() {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(mail_, {.closed = mail_.closed});
+}
+
+void Inbox::wait(std::optional<Clock::time_point> deadline) {
+  const auto has_mail = [&] {
+    return mail_.closed || !mail_.jobs.empty() || !mail_.changes.empty();
+  };
+  std::unique_lock lock(mutex_);
+  if (deadline) {
+    posted_.wait_until(lock, *deadline, has_mail);
+  } else {
+    posted_.wait(lock, has_mail);
+  }
+}
+
+}  // namespace tare

@@ -1,0 +1,77 @@
+#include "engine/loaded_model.h"
+
+#include <algorithm>
+#include <chrono>
+#include <utility>
+#include <variant>
+
+#include "engine/sizing.h"
+
+namespace tare {
+namespace {
+
+/// The bytes of the embedding if it is only looked up, and not multiplied by as well.
+int64_t lookup_only_bytes(const Graph& graph, const Backend& backend, Weights weights) {
+  int64_t bytes = 0;
+  for (const Node& node : graph.nodes()) {
+    const auto* embed = std::get_if<op::Embed>(&node.op);
+    if (embed == nullptr) continue;
+    const bool is_tied = std::ranges::any_of(graph.nodes(), [&](const Node& other) {
+      const auto* matmul = std::get_if<op::Matmul>(&other.op);
+      return matmul != nullptr && matmul->weights.name == embed->table.name;
+    });
+    if (!is_tied) bytes += backend.estimate_bytes(embed->table, weights);
+  }
+  return bytes;
+}
+
+}  // namespace
+
+LoadedModel::LoadedModel(const Model& model, const EngineOptions& options) {
+  const auto start = std::chrono::steady_clock::now();
+  check_options(options, model.context_length);
+  auto [backend, notes] = open_backend(options.device);
+  backend_ = std::move(backend);
+  notes.insert(notes.end(), model.notes.begin(), model.notes.end());
+
+  Memory memory{.device = backend_->device(), .before_loading = backend_->available_bytes()};
+  const Weights weights = options.device.weights;
+  runner_ = std::make_unique<Runner>(
+      *backend_, model.graph, LoadOptions{.weights = weights, .on_progress = options.on_progress});
+  memory.page_bytes = runner_->page_bytes();
+
+  // The workspace grows with the pool, so it is sized for a pool that has all of the room.
+  const StepLimits step = step_limits(options, memory.device, model.context_length);
+  memory.room = backend_->available_bytes();
+  Capacity capacity{.tokens = step.sequences + step.budget.tokens,
+                    .outputs = step.sequences + step.budget.scores,
+                    .pages = size_pool(options, model.context_length, memory).pool.pages};
+  memory.room -= runner_->workspace_bytes(capacity);
+  const PoolSize size = size_pool(options, model.context_length, memory);
+  if (size.note) notes.push_back(*size.note);
+  capacity.pages = size.pool.pages;
+  runner_->reserve(capacity);
+
+  loop_options_ = {.terms = {.vocabulary = runner_->vocabulary(),
+                             .context = size.context,
+                             .end_tokens = model.end_tokens,
+                             .defaults = model.generation},
+                   .pool = size.pool,
+                   .step = step};
+  const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
+  info_ = {
+      .device = memory.device,
+      .device_description = backend_->description(),
+      .notes = std::move(notes),
+      .weight_bytes = runner_->weight_bytes(),
+      .dense_bytes = runner_->dense_bytes(),
+      .step_bytes = runner_->weight_bytes() - lookup_only_bytes(model.graph, *backend_, weights),
+      .kv_bytes_per_token = memory.page_bytes / kPageTokens,
+      .context = size.context,
+      .vocabulary = runner_->vocabulary(),
+      .page_tokens = kPageTokens,
+      .end_tokens = model.end_tokens,
+      .load_seconds = seconds.count()};
+}
+
+}  // namespace tare

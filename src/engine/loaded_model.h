@@ -1,0 +1,36 @@
+// A model on a device, with a KV pool that fits there.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "engine/loop.h"
+#include "graph/runner.h"
+#include "models/model.h"
+#include "tare/engine.h"
+
+namespace tare {
+
+class LoadedModel : public Executor {
+ public:
+  LoadedModel(const Model& model, const EngineOptions& options);
+
+  [[nodiscard]] const EngineInfo& info() const { return info_; }
+  [[nodiscard]] const LoopOptions& loop_options() const { return loop_options_; }
+
+  std::span<const Pick> step(std::span<const Segment> segments) override {
+    return runner_->step(segments);
+  }
+  void read_logits(int first, std::span<float> into) override { runner_->read_logits(first, into); }
+
+ protected:
+  Runner& runner() { return *runner_; }
+
+ private:
+  std::unique_ptr<Backend> backend_;
+  std::unique_ptr<Runner> runner_;
+  EngineInfo info_;
+  LoopOptions loop_options_;
+};
+
+}  // namespace tare

@@ -1,0 +1,204 @@
+#include "engine/loop.h"
+
+#include <chrono>
+#include <exception>
+#include <string>
+#include <utility>
+
+#include "core/error.h"
+#include "engine/channel.h"
+
+namespace tare {
+namespace {
+
+/// How long nothing may run for want of pages before those who wait for their callers lose theirs.
+/// A mask usually comes within a millisecond, and computing pages again is far slower.
+constexpr std::chrono::milliseconds kPatience(100);
+
+}  // namespace
+
+Loop::Loop(Executor& executor, const LoopOptions& options)
+    : executor_(executor),
+      terms_(std::make_shared<const Terms>(options.terms)),
+      pool_(options.pool),
+      scheduler_(pool_, options.step),
+      totals_{.total_pages = pool_.total()},
+      stats_(totals_),
+      thread_([this] { run(); }) {}
+
+Loop::~Loop() {
+  inbox_->close();
+  thread_.join();
+}
+
+std::vector<Generation> Loop::submit_all(std::vector<Request> requests) {
+  std::vector<Job> jobs;
+  jobs.reserve(requests.size());
+  for (Request& request : requests) jobs.push_back(make_job(std::move(request)));
+  return enqueue(std::move(jobs));
+}
+
+Generation Loop::submit(Request request) {
+  std::vector<Request> one;
+  one.push_back(std::move(request));
+  return std::move(submit_all(std::move(one)).front());
+}
+
+void Loop::logits(std::span<const Token> tokens, std::span<float> into) {
+  if (into.size() != tokens.size() * terms_->vocabulary) {
+    fail("the logits are {} x {} floats, but there is room for {}", tokens.size(),
+         terms_->vocabulary, into.size());
+  }
+  std::vector<Job> one;
+  one.push_back(make_job({.prompt = {tokens.begin(), tokens.end()}, .max_tokens = 0}, into));
+  if (enqueue(std::move(one)).front().wait().finish_reason == FinishReason::kCancelled) {
+    fail("the engine was destroyed before it had computed the logits");
+  }
+}
+
+EngineStats Loop::stats() const {
+  const std::scoped_lock lock(mutex_);
+  EngineStats stats = stats_;
+  stats.queued = unfinished_ - stats.running;
+  return stats;
+}
+
+Job Loop::make_job(Request request, std::span<float> logits) const {
+  admit(request, *terms_);
+  auto channel = std::make_shared<Channel>(request, terms_, inbox_);
+  return {std::make_unique<Sequence>(channel->id(), std::move(request), terms_->context, logits),
+          std::move(channel)};
+}
+
+std::vector<Generation> Loop::enqueue(std::vector<Job> jobs) {
+  std::vector<Generation> generations;
+  generations.reserve(jobs.size());
+  for (const Job& job : jobs) generations.emplace_back(job.channel);
+
+  const std::scoped_lock lock(mutex_);
+  if (!inbox_->post(std::move(jobs))) fail("the engine has stopped: {}", stats_.failure);
+  unfinished_ += static_cast<int>(generations.size());
+  return generations;
+}
+
+void Loop::run() {
+  try {
+    while (read_mail()) {
+      const auto chunks = scheduler_.plan();
+      if (chunks.empty()) {
+        wait_for_work();
+      } else {
+        step(chunks);
+      }
+    }
+    finish_all(FinishReason::kCancelled, {});
+  } catch (const std::exception& error) {
+    totals_.failure = error.what();
+    {
+      const std::scoped_lock lock(mutex_);
+      stats_.failure = totals_.failure;
+      inbox_->close();
+    }
+    touched_.clear();
+    read_mail();
+    finish_all(FinishReason::kFailed, "the engine has stopped: " + totals_.failure);
+  }
+}
+
+bool Loop::read_mail() {
+  Mail mail = inbox_->take();
+  for (Job& posted : mail.jobs) {
+    const uint64_t id = posted.sequence->id();
+    Job& job = jobs_[id] = std::move(posted);
+    scheduler_.add(*job.sequence);
+    if (job.sequence->finished()) touched_.push_back(&job);
+  }
+  for (const Change& change : mail.changes) {
+    const auto found = jobs_.find(change.id);
+    if (found == jobs_.end() || found->second.sequence->finished()) continue;
+    Job& job = found->second;
+    change.apply(*job.sequence);
+    if (job.sequence->finished()) touched_.push_back(&job);
+  }
+  if (!touched_.empty()) report();
+  return !mail.closed;
+}
+
+void Loop::step(std::span<const Chunk> chunks) {
+  draws_.clear();
+  for (const auto& [sequence, tokens] : chunks) {
+    sequence->add_draws(static_cast<int>(tokens.size()), draws_);
+  }
+  segments_.clear();
+  size_t first = 0;
+  for (const auto& [sequence, tokens] : chunks) {
+    const auto count = static_cast<int>(tokens.size());
+    const auto pages = std::span(sequence->pages().pages);
+    segments_.push_back({.tokens = tokens,
+                         .position = sequence->computed(),
+                         .pages = pages.first(pages_for(sequence->computed() + count)),
+                         .is_prompt = sequence->in_prompt(),
+                         .draws = std::span(draws_).subspan(first, sequence->draw_count(count))});
+    first += segments_.back().draws.size();
+  }
+
+  const auto picks = executor_.step(segments_);
+
+  first = 0;
+  for (const auto& [sequence, tokens] : chunks) {
+    const auto count = static_cast<int>(tokens.size());
+    const auto own = picks.subspan(first, sequence->draw_count(count));
+    const auto logits = sequence->logits_for(count);
+    if (!logits.empty()) executor_.read_logits(static_cast<int>(first), logits);
+    sequence->advance(count, own, pool_, totals_);
+    touched_.push_back(&jobs_.at(sequence->id()));
+    first += own.size();
+  }
+  ++totals_.steps;
+  last_step_ = Inbox::Clock::now();
+  report();
+}
+
+void Loop::wait_for_work() {
+  report();
+  if (!scheduler_.short_of_pages()) {
+    inbox_->wait(std::nullopt);
+  } else if (Inbox::Clock::now() < last_step_ + kPatience) {
+    inbox_->wait(last_step_ + kPatience);
+  } else {
+    scheduler_.preempt_idle();
+  }
+}
+
+void Loop::finish_all(FinishReason reason, const std::string& error) {
+  for (auto& [id, job] : jobs_) {
+    job.sequence->finish(reason, error);
+    touched_.push_back(&job);
+  }
+  report();
+}
+
+void Loop::report() {
+  int finished = 0;
+  for (const Job* job : touched_) {
+    if (!job->sequence->finished()) continue;
+    scheduler_.remove(*job->sequence);
+    ++finished;
+  }
+  totals_.running = scheduler_.running();
+  totals_.preemptions = scheduler_.preemptions();
+  totals_.used_pages = pool_.used();
+  totals_.cached_pages = pool_.cached();
+  {
+    const std::scoped_lock lock(mutex_);
+    stats_ = totals_;
+    unfinished_ -= finished;
+  }
+  for (const Job* job : touched_) {
+    job->channel->deliver(job->sequence->news());
+    if (job->sequence->finished()) jobs_.erase(job->sequence->id());
+  }
+  touched_.clear();
+}
+
+}  // namespace tare

@@ -1,0 +1,81 @@
+// The engine's thread: read the mail, plan a step, run it, deliver the tokens.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <thread>
+#include <unordered_map>
+#include <vector>
+
+#include "engine/admission.h"
+#include "engine/inbox.h"
+#include "engine/scheduler.h"
+#include "graph/runner.h"
+#include "tare/engine.h"
+
+namespace tare {
+
+/// All that the loop knows of a model. The methods are those of Runner.
+class Executor {
+ public:
+  virtual ~Executor() = default;
+
+  virtual std::span<const Pick> step(std::span<const Segment> segments) = 0;
+  virtual void read_logits(int first, std::span<float> into) = 0;
+};
+
+struct LoopOptions {
+  Terms terms;
+  PoolOptions pool;  ///< Enough pages for a full context.
+  StepLimits step;
+};
+
+/// The public methods are those of Engine.
+class Loop {
+ public:
+  /// `executor` must outlive the loop.
+  Loop(Executor& executor, const LoopOptions& options);
+  ~Loop();
+
+  std::vector<Generation> submit_all(std::vector<Request> requests);
+  Generation submit(Request request);
+  void logits(std::span<const Token> tokens, std::span<float> into);
+  [[nodiscard]] EngineStats stats() const;
+
+ private:
+  Job make_job(Request request, std::span<float> logits = {}) const;
+  std::vector<Generation> enqueue(std::vector<Job> jobs);
+
+  void run();
+  /// Returns false once the inbox is closed.
+  bool read_mail();
+  void step(std::span<const Chunk> chunks);
+  void wait_for_work();
+  void finish_all(FinishReason reason, const std::string& error);
+  /// Publishes the statistics, and only then the news, so that a reader never sees stale figures.
+  void report();
+
+  Executor& executor_;
+  const std::shared_ptr<const Terms> terms_;
+  const std::shared_ptr<Inbox> inbox_ = std::make_shared<Inbox>();
+
+  // Only the engine's thread uses these.
+  PagePool pool_;
+  Scheduler scheduler_;
+  std::unordered_map<uint64_t, Job> jobs_;
+  std::vector<Job*> touched_;  ///< Those that may have news, each once.
+  std::vector<Segment> segments_;
+  std::vector<Draw> draws_;
+  EngineStats totals_;
+  Inbox::Clock::time_point last_step_;
+
+  mutable std::mutex mutex_;  ///< Guards the next two.
+  EngineStats stats_;
+  int unfinished_ = 0;
+
+  std::thread thread_;
+};
+
+}  // namespace tare

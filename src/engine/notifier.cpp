@@ -1,0 +1,48 @@
+#include "tare/notifier.h"
+
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <mutex>
+#include <system_error>
+#include <utility>
+
+#include "core/error.h"
+
+namespace tare {
+namespace {
+
+int checked(int result) {
+  if (result < 0) fail("a notifier's eventfd failed: {}", std::system_category().message(errno));
+  return result;
+}
+
+}  // namespace
+
+struct Notifier::State {
+  int descriptor = checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  std::mutex mutex;
+  std::vector<uint64_t> ids;
+};
+
+Notifier::Notifier() : state_(std::make_unique<State>()) {}
+
+Notifier::~Notifier() { close(state_->descriptor); }
+
+int Notifier::descriptor() const { return state_->descriptor; }
+
+std::vector<uint64_t> Notifier::take() {
+  const std::scoped_lock lock(state_->mutex);
+  eventfd_t count = 0;
+  if (!state_->ids.empty()) checked(eventfd_read(state_->descriptor, &count));
+  return std::exchange(state_->ids, {});
+}
+
+void Notifier::post(uint64_t id) {
+  const std::scoped_lock lock(state_->mutex);
+  if (state_->ids.empty()) checked(eventfd_write(state_->descriptor, 1));
+  state_->ids.push_back(id);
+}
+
+}  // namespace tare

@@ -1,0 +1,81 @@
+#include "engine/sampler.h"
+
+#include <algorithm>
+#include <limits>
+
+namespace tare {
+
+Sampler::Sampler(const Request& request)
+    : base_{.temperature = request.sampling.temperature.value_or(0),
+            .top_k = std::max(request.sampling.top_k.value_or(0), 0),
+            .top_p = request.sampling.top_p.value_or(1),
+            .min_p = request.sampling.min_p.value_or(0),
+            .seed = request.sampling.seed.value_or(0),
+            .token_limit = request.token_limit,
+            .alternatives = request.logprobs.value_or(-1)},
+      repetition_(request.sampling.repetition_penalty.value_or(1)),
+      presence_(request.sampling.presence_penalty),
+      frequency_(request.sampling.frequency_penalty),
+      stop_tokens_(request.stop_tokens),
+      until_stop_allowed_(request.min_tokens) {
+  std::ranges::sort(stop_tokens_);
+  for (const auto& [token, bias] : request.sampling.logit_bias) {
+    entry(token).bias = bias;
+    refresh(token);
+  }
+  if (until_stop_allowed_ > 0) {
+    for (const Token stop : stop_tokens_) refresh(stop);
+  }
+}
+
+void Sampler::note_given(std::span<const Token> tokens) {
+  if (repetition_ == 1) return;
+  for (const Token token : tokens) {
+    entry(token).given = true;
+    refresh(token);
+  }
+}
+
+void Sampler::note_generated(Token token) {
+  if (repetition_ != 1 || presence_ != 0 || frequency_ != 0) {
+    ++entry(token).generated;
+    refresh(token);
+  }
+  if (until_stop_allowed_ > 0 && --until_stop_allowed_ == 0) {
+    for (const Token stop : stop_tokens_) refresh(stop);
+  }
+}
+
+bool Sampler::is_stop(Token token) const { return std::ranges::binary_search(stop_tokens_, token); }
+
+Draw Sampler::draw(int position) const {
+  Draw draw = base_;
+  draw.position = position;
+  draw.adjustments = adjustments_.data();
+  draw.adjustment_count = static_cast<int32_t>(adjustments_.size());
+  return draw;
+}
+
+Sampler::Entry& Sampler::entry(Token token) {
+  const auto [place, is_new] = entries_.try_emplace(token);
+  if (is_new) {
+    place->second.index = static_cast<int>(adjustments_.size());
+    adjustments_.push_back({.token = token});
+  }
+  return place->second;
+}
+
+void Sampler::refresh(Token token) {
+  const Entry& seen = entry(token);
+  Adjustment& adjustment = adjustments_[seen.index];
+  adjustment.repetition = seen.given || seen.generated > 0 ? repetition_ : 1;
+  adjustment.bias = seen.bias;
+  if (seen.generated > 0) {
+    adjustment.bias -= presence_ + frequency_ * static_cast<float>(seen.generated);
+  }
+  if (until_stop_allowed_ > 0 && is_stop(token)) {
+    adjustment.bias = -std::numeric_limits<float>::infinity();
+  }
+}
+
+}  // namespace tare

@@ -1,0 +1,170 @@
+#include "engine/sequence.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <utility>
+
+namespace tare {
+namespace {
+
+Logprobs logprobs_of(const Pick& pick, int alternatives) {
+  Logprobs logprobs{.chosen = {pick.token, pick.logprob}};
+  for (int i = 0; i < alternatives && pick.top_tokens[i] >= 0; ++i) {
+    logprobs.alternatives.push_back({pick.top_tokens[i], pick.top_logprobs[i]});
+  }
+  return logprobs;
+}
+
+std::string explain_failed(const Pick& pick, int position) {
+  if (pick.token == Pick::kNoneAllowed) {
+    return fmt::format("the mask, logit_bias and min_tokens leave no token for position {}",
+                       position + 1);
+  }
+  return fmt::format("the model's logits at position {} are not finite", position);
+}
+
+}  // namespace
+
+Sequence::Sequence(uint64_t id, Request request, int context, std::span<float> logits)
+    : id_(id),
+      sampler_(request),
+      salt_(std::move(request.cache_salt)),
+      context_(context),
+      max_tokens_(std::min(request.max_tokens.value_or(context), context)),
+      prompt_alternatives_(request.prompt_logprobs.value_or(-1)),
+      alternatives_(request.logprobs.value_or(-1)),
+      masked_(request.masked),
+      open_(request.open_prompt),
+      logits_(logits) {
+  append(request.prompt);
+  finish_if_only_reading();
+}
+
+void Sequence::append(std::span<const Token> tokens) {
+  tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
+  sampler_.note_given(tokens);
+  news_.usage.prompt_tokens = size();
+}
+
+void Sequence::close_prompt() {
+  open_ = false;
+  started_ = Clock::now();
+  finish_if_only_reading();
+}
+
+void Sequence::finish(FinishReason reason, std::string error) {
+  if (finished()) return;
+  news_.finish_reason = reason;
+  news_.error = std::move(error);
+}
+
+bool Sequence::may_grow() const {
+  const int answer = std::min(max_tokens_, context_ - news_.usage.prompt_tokens);
+  return open_ || pages_.size() < pages_for(news_.usage.prompt_tokens + answer - 1);
+}
+
+void Sequence::adopt_cached(PagePool& pool) {
+  // A page holds no logits, so tokens that are still to be scored must run.
+  pool.adopt(pages_, prefix(scored_ < score_end() ? scored_ : goal() - 1));
+  computed_ = std::max(computed_, pages_.shared * kPageTokens);
+}
+
+void Sequence::release_pages(PagePool& pool) {
+  pool.release(pages_);
+  computed_ = 0;
+}
+
+std::span<const Token> Sequence::chunk(Budget budget) const {
+  int count = std::min(backlog(), budget.tokens);
+  if (in_prompt()) count = std::min(count, news_.usage.prompt_tokens - computed_);
+  if (scored_ < score_end()) count = std::min(count, scored_ - computed_ + budget.scores);
+  return std::span(tokens_).subspan(computed_, count);
+}
+
+int Sequence::draw_count(int count) const {
+  const int end = computed_ + count;
+  if (scored_ < score_end()) return std::max(end - scored_, 0);
+  return end == size() ? 1 : 0;
+}
+
+void Sequence::add_draws(int count, std::vector<Draw>& draws) const {
+  const int end = computed_ + count;
+  for (int position = end - draw_count(count); position < end; ++position) {
+    if (position < score_end()) {
+      draws.push_back({.forced = logits_.empty() ? tokens_[position + 1] : 0,
+                       .alternatives = prompt_alternatives_});
+    } else {
+      draws.push_back(sampler_.draw(position + 1));
+      if (masked_) draws.back().mask = mask_.data();
+    }
+  }
+}
+
+std::span<float> Sequence::logits_for(int count) const {
+  if (logits_.empty()) return {};
+  const size_t row = logits_.size() / tokens_.size();
+  return logits_.subspan(row * scored_, row * draw_count(count));
+}
+
+void Sequence::advance(int count, std::span<const Pick> picks, PagePool& pool,
+                       EngineStats& totals) {
+  Usage& usage = news_.usage;
+  const int skipped = std::max(computed_ - furthest_, 0);
+  computed_ += count;
+  usage.cached_tokens += skipped;
+  totals.cached_tokens += skipped;
+  totals.prompt_tokens += std::max(std::min(computed_, usage.prompt_tokens) - furthest_, 0);
+  furthest_ = std::max(furthest_, computed_);
+  pool.publish(pages_, prefix(computed_));
+
+  int position = computed_ - static_cast<int>(picks.size());
+  for (const Pick& pick : picks) {
+    if (pick.token < 0) return finish(FinishReason::kFailed, explain_failed(pick, position));
+    if (position++ < score_end()) {
+      ++scored_;
+      if (logits_.empty()) news_.prompt_logprobs.push_back(logprobs_of(pick, prompt_alternatives_));
+    } else {
+      accept(pick);
+      ++totals.generated_tokens;
+    }
+  }
+  finish_if_only_reading();
+}
+
+int Sequence::goal() const {
+  const bool can_pick = !open_ && max_tokens_ > 0 && (!masked_ || !mask_.empty());
+  return can_pick || !logits_.empty() ? size() : size() - 1;
+}
+
+int Sequence::score_end() const {
+  if (!logits_.empty()) return size();
+  return prompt_alternatives_ >= 0 ? news_.usage.prompt_tokens - 1 : 0;
+}
+
+Prefix Sequence::prefix(int count) const { return {std::span(tokens_).first(count), salt_}; }
+
+void Sequence::accept(const Pick& pick) {
+  tokens_.push_back(pick.token);
+  sampler_.note_generated(pick.token);
+  mask_.clear();
+  news_.tokens.push_back(pick.token);
+  if (alternatives_ >= 0) news_.logprobs.push_back(logprobs_of(pick, alternatives_));
+
+  Usage& usage = news_.usage;
+  const double seconds = std::chrono::duration<double>(Clock::now() - started_).count();
+  if (usage.generated_tokens++ == 0) usage.first_token_seconds = seconds;
+  usage.decode_seconds = seconds - usage.first_token_seconds;
+
+  if (sampler_.is_stop(pick.token)) {
+    finish(FinishReason::kStop);
+  } else if (usage.generated_tokens == max_tokens_ || size() == context_) {
+    finish(FinishReason::kLength);
+  }
+}
+
+void Sequence::finish_if_only_reading() {
+  if (max_tokens_ == 0 && !open_ && goal() <= furthest_) finish(FinishReason::kLength);
+}
+
+}  // namespace tare

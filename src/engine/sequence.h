@@ -1,0 +1,99 @@
+// One request's tokens, and how far the model has come with them.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "engine/page_pool.h"
+#include "engine/sampler.h"
+#include "tare/engine.h"
+
+namespace tare {
+
+/// What is left of a step.
+struct Budget {
+  int tokens = 0;
+  int scores = 0;  ///< Rows of logits.
+};
+
+/// A token is computed once its keys and values are stored. The last one is held back until the
+/// token after it can be picked, since that takes its logits.
+class Sequence {
+ public:
+  /// The request has been through `admit`. With `logits`, every token's logits go there.
+  Sequence(uint64_t id, Request request, int context, std::span<float> logits = {});
+
+  [[nodiscard]] uint64_t id() const { return id_; }
+
+  void append(std::span<const Token> tokens);
+  void close_prompt();
+  void set_mask(std::vector<uint32_t> mask) { mask_ = std::move(mask); }
+  void finish(FinishReason reason, std::string error = {});
+  [[nodiscard]] bool finished() const { return news_.finish_reason != FinishReason::kNone; }
+
+  /// What has not been delivered yet. Whoever delivers it empties its lists.
+  Output& news() { return news_; }
+
+  /// The tokens that could be computed now. Zero while it waits for a mask or for more prompt.
+  [[nodiscard]] int backlog() const { return goal() > furthest_ ? goal() - computed_ : 0; }
+  [[nodiscard]] int computed() const { return computed_; }
+  [[nodiscard]] bool in_prompt() const { return computed_ < news_.usage.prompt_tokens; }
+  [[nodiscard]] const PageList& pages() const { return pages_; }
+  /// Whether it may ever need more pages than it has.
+  [[nodiscard]] bool may_grow() const;
+
+  /// Skips over tokens that the cache holds, though never all of the backlog.
+  void adopt_cached(PagePool& pool);
+  [[nodiscard]] int missing_pages() const { return pages_for(goal()) - pages_.size(); }
+  void take_missing_pages(PagePool& pool) { pool.grow(pages_, pages_for(goal())); }
+  /// What they held has to be computed again.
+  void release_pages(PagePool& pool);
+
+  /// The next tokens to compute: within the budget, and either all given or all generated.
+  [[nodiscard]] std::span<const Token> chunk(Budget budget) const;
+  /// How many of the last tokens of a chunk of `count` have draws.
+  [[nodiscard]] int draw_count(int count) const;
+  void add_draws(int count, std::vector<Draw>& draws) const;
+  /// Where the logits of those draws belong. Empty if nobody wants them.
+  [[nodiscard]] std::span<float> logits_for(int count) const;
+  /// Takes the result of a chunk of `count`, and adds to the counts in `totals`.
+  void advance(int count, std::span<const Pick> picks, PagePool& pool, EngineStats& totals);
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  [[nodiscard]] int size() const { return static_cast<int>(tokens_.size()); }
+  /// How many tokens can be computed with what has been given.
+  [[nodiscard]] int goal() const;
+  /// The logits of the tokens before this one are wanted for scores.
+  [[nodiscard]] int score_end() const;
+  [[nodiscard]] Prefix prefix(int count) const;
+  void accept(const Pick& pick);
+  void finish_if_only_reading();
+
+  uint64_t id_;
+  Sampler sampler_;
+  std::vector<Token> tokens_;
+  std::string salt_;
+  int context_;
+  int max_tokens_;
+  int prompt_alternatives_;  ///< Negative if the prompt is not scored.
+  int alternatives_;         ///< The same for the answer.
+  bool masked_;
+  bool open_;
+  std::span<float> logits_;
+  std::vector<uint32_t> mask_;  ///< For the next token. Empty until it is given.
+
+  PageList pages_;
+  int computed_ = 0;
+  int furthest_ = 0;  ///< The most that has ever been computed.
+  int scored_ = 0;
+  Clock::time_point started_ = Clock::now();
+  Output news_;
+};
+
+}  // namespace tare

@@ -1,0 +1,92 @@
+#include "engine/sizing.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+
+namespace tare {
+namespace {
+
+constexpr int kMaxSequences = 4096;
+constexpr int kMaxStepTokens = 65536;
+constexpr int64_t kMaxPages = 1 << 24;
+/// Rows of logits in a step for scoring prompts. Each takes up to a megabyte.
+constexpr int kScoresPerStep = 64;
+/// A host's memory is shared with everything else, so by default little is kept for the cache.
+constexpr int64_t kMaxHostCacheBytes = int64_t{2} << 30;
+
+int wanted_context(const EngineOptions& options, int model_context) {
+  return options.max_context > 0 ? options.max_context : model_context;
+}
+
+/// The bytes that the pool may take.
+int64_t allowance(const EngineOptions& options, int64_t context_bytes, const Memory& memory) {
+  if (options.kv_bytes > memory.room) {
+    fail("a KV pool of {} does not fit in the {} of memory that the model leaves",
+         describe_bytes(options.kv_bytes), describe_bytes(std::max<int64_t>(memory.room, 0)));
+  }
+  if (options.kv_bytes > 0) return options.kv_bytes;
+  if (options.memory_fraction > 0) {
+    const double withheld =
+        (1 - options.memory_fraction) * static_cast<double>(memory.before_loading);
+    return memory.room - static_cast<int64_t>(withheld);
+  }
+  // Half is left for others, unless a context that was asked for needs more.
+  const int64_t asked = options.max_context > 0 ? context_bytes : 0;
+  const int64_t share = std::max(memory.room / 2, std::min(asked, memory.room / 10 * 9));
+  return std::min(share, context_bytes * options.max_sequences);
+}
+
+}  // namespace
+
+void check_options(const EngineOptions& options, int model_context) {
+  if (options.max_context < 0 || options.max_context > model_context) {
+    fail("max_context is {}, but the model's context is {} tokens", options.max_context,
+         model_context);
+  }
+  if (options.max_sequences < 1 || options.max_sequences > kMaxSequences) {
+    fail("max_sequences must be from 1 to {}, but is {}", kMaxSequences, options.max_sequences);
+  }
+  if (options.step_tokens < 0 || options.step_tokens > kMaxStepTokens) {
+    fail("step_tokens must be from 0 to {}, but is {}", kMaxStepTokens, options.step_tokens);
+  }
+  if (options.kv_bytes < 0) fail("kv_bytes must be at least 0, but is {}", options.kv_bytes);
+  if (!(options.memory_fraction >= 0 && options.memory_fraction <= 1)) {
+    fail("memory_fraction must be from 0 to 1, but is {}", options.memory_fraction);
+  }
+}
+
+StepLimits step_limits(const EngineOptions& options, Device device, int model_context) {
+  const int64_t most = int64_t{wanted_context(options, model_context)} * options.max_sequences;
+  const int asked = options.step_tokens > 0 ? options.step_tokens : default_step_tokens(device);
+  const auto tokens = static_cast<int>(std::min<int64_t>(asked, most));
+  return {.sequences = options.max_sequences,
+          .budget = {.tokens = tokens, .scores = std::min(tokens, kScoresPerStep)}};
+}
+
+PoolSize size_pool(const EngineOptions& options, int model_context, const Memory& memory) {
+  const int wanted = wanted_context(options, model_context);
+  const int64_t context_bytes = pages_for(wanted) * memory.page_bytes;
+  const int64_t bytes = std::max<int64_t>(allowance(options, context_bytes, memory), 0);
+  const int64_t pages = std::min(bytes / memory.page_bytes, kMaxPages);
+
+  PoolSize size{.context = static_cast<int>(std::min<int64_t>(wanted, pages * kPageTokens))};
+  if (size.context < wanted) {
+    const std::string cause =
+        fmt::format("a context of {} tokens needs {} of KV cache, and there is room for {}", wanted,
+                    describe_bytes(context_bytes), describe_bytes(bytes));
+    if (options.max_context > 0 || pages == 0) throw Error(cause);
+    size.note = fmt::format("the context is shrunk to {} tokens to fit: {}", size.context, cause);
+  }
+
+  int64_t cached = pages;
+  if (memory.device == Device::kCpu && options.kv_bytes == 0 && options.memory_fraction == 0) {
+    const int64_t cache_bytes = std::min(memory.room / 8, kMaxHostCacheBytes);
+    cached = std::clamp<int64_t>(cache_bytes / memory.page_bytes, 1, pages);
+  }
+  size.pool = {.pages = static_cast<int>(pages),
+               .cached_pages = options.prefix_cache ? static_cast<int>(cached) : 0};
+  return size;
+}
+
+}  // namespace tare

@@ -1,0 +1,38 @@
+// Fits the KV pool and the context to the memory that the weights have left.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "engine/page_pool.h"
+#include "engine/scheduler.h"
+#include "tare/engine.h"
+
+namespace tare {
+
+/// Throws if an option is out of range. A model's own context is `model_context`.
+void check_options(const EngineOptions& options, int model_context);
+
+StepLimits step_limits(const EngineOptions& options, Device device, int model_context);
+
+/// The tokens of prompt that a step holds unless the options say otherwise.
+constexpr int default_step_tokens(Device device) { return device == Device::kCpu ? 256 : 2048; }
+
+struct Memory {
+  Device device = Device::kCpu;
+  int64_t before_loading = 0;  ///< What was free then.
+  int64_t room = 0;            ///< What is free beside the weights and the workspace.
+  int64_t page_bytes = 0;
+};
+
+struct PoolSize {
+  PoolOptions pool;
+  int context = 0;
+  std::optional<std::string> note;
+};
+
+/// Throws if what the options ask for does not fit, or if not even one page does.
+PoolSize size_pool(const EngineOptions& options, int model_context, const Memory& memory);
+
+}  // namespace tare
