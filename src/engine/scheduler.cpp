@@ -26,7 +26,7 @@ std::span<const Chunk> Scheduler::plan() {
     Sequence& sequence = *sequences_[index];
     if (sequence.backlog() == 0) continue;
     --places;
-    if (sequence.backlog() > 1 && sequence.chunk(budget).empty()) continue;
+    if (sequence.backlog() > 1 && budget.tokens == 0) continue;
     if (!provide_pages(index, growing)) {
       short_of_pages_ = true;
       break;
@@ -35,7 +35,6 @@ std::span<const Chunk> Scheduler::plan() {
 
     const bool is_free = sequence.backlog() == 1;
     const auto tokens = sequence.chunk(is_free ? Budget{.tokens = 1, .scores = 1} : budget);
-    if (tokens.empty()) continue;
     chunks_.push_back({&sequence, tokens});
     if (is_free) continue;
     const auto count = static_cast<int>(tokens.size());

@@ -9,7 +9,7 @@
 
 namespace tare {
 
-/// Each of the sequences in a step may run one token, with its logits, outside the budget.
+/// A sequence with one token to run is outside the budget, as is each one's first row of logits.
 struct StepLimits {
   int sequences = 0;
   Budget budget;

@@ -1,0 +1,122 @@
+// A stand-in for a model, whose every result is a hash of what its KV pages hold.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <numeric>
+#include <span>
+#include <vector>
+
+#include "core/numeric.h"
+#include "engine/loop.h"
+
+namespace tare {
+
+constexpr int kFakeVocabulary = 96;
+
+inline uint64_t extend_hash(uint64_t hash, Token token) { return mix_bits(hash * 31 + token + 1); }
+
+/// The allowed token that comes first, counting on from the hash.
+inline Token fake_pick(uint64_t hash, const uint32_t* mask = nullptr) {
+  for (int i = 0; i < kFakeVocabulary; ++i) {
+    const auto token = static_cast<Token>((hash % kFakeVocabulary + i) % kFakeVocabulary);
+    if (mask_allows(mask, token)) return token;
+  }
+  return Pick::kNoneAllowed;
+}
+
+inline float fake_score(uint64_t hash) { return -static_cast<float>(hash % 1000); }
+
+/// What the model answers, worked out without any engine.
+inline std::vector<Token> fake_answer(std::span<const Token> prompt, int count,
+                                      const uint32_t* mask = nullptr) {
+  uint64_t hash = std::accumulate(prompt.begin(), prompt.end(), uint64_t{0}, extend_hash);
+  std::vector<Token> answer(count);
+  for (Token& token : answer) {
+    token = fake_pick(hash, mask);
+    hash = extend_hash(hash, token);
+  }
+  return answer;
+}
+
+/// `length` tokens. Prompts of one family are prefixes of each other.
+inline std::vector<Token> prompt_of(int length, int family = 0) {
+  return fake_answer(std::vector<Token>{family}, length);
+}
+
+inline LoopOptions fake_options(int pages = 64, int context = 256) {
+  return {.terms = {.vocabulary = kFakeVocabulary, .context = context},
+          .pool = {.pages = pages, .cached_pages = pages},
+          .step = {.sequences = 8, .budget = {.tokens = 48, .scores = 8}}};
+}
+
+/// It also checks that each step keeps Runner's contract and the loop's limits.
+class FakeModel : public Executor {
+ public:
+  explicit FakeModel(const LoopOptions& options)
+      : limits_(options.step), slots_(size_t{kPageTokens} * options.pool.pages) {}
+
+  /// Called on the engine's thread after each step. It may change the picks, block or throw.
+  std::function<void(std::span<const Segment>, std::span<Pick>)> on_step;
+
+  std::span<const Pick> step(std::span<const Segment> segments) override {
+    picks_.clear();
+    size_t tokens = 0;
+    for (const Segment& segment : segments) {
+      tokens += segment.tokens.size();
+      for (int position = segment.position; const Token token : segment.tokens) {
+        slot(segment, position++) = token;
+      }
+    }
+    for (const Segment& segment : segments) attend(segment);
+    EXPECT_TRUE(std::ranges::is_sorted(segments, {}, &Segment::is_prompt));
+    EXPECT_LE(segments.size(), limits_.sequences);
+    EXPECT_LE(tokens, limits_.sequences + limits_.budget.tokens);
+    EXPECT_LE(picks_.size(), limits_.sequences + limits_.budget.scores);
+    if (on_step) on_step(segments, picks_);
+    return picks_;
+  }
+
+  void read_logits(int first, std::span<float> into) override {
+    for (size_t i = 0; i < into.size(); ++i) {
+      into[i] = picks_.at(first + i / kFakeVocabulary).logprob;
+    }
+  }
+
+ private:
+  Token& slot(const Segment& segment, int position) {
+    return slots_.at(segment.pages[position / kPageTokens] * kPageTokens + position % kPageTokens);
+  }
+
+  void attend(const Segment& segment) {
+    const int end = segment.position + static_cast<int>(segment.tokens.size());
+    const int first_drawn = end - static_cast<int>(segment.draws.size());
+    EXPECT_GE(first_drawn, segment.position);
+    EXPECT_EQ(segment.pages.size(), pages_for(end));
+    uint64_t hash = 0;
+    for (int position = 0; position < end; ++position) {
+      hash = extend_hash(hash, slot(segment, position));
+      if (position < first_drawn) continue;
+      const Draw& draw = segment.draws[position - first_drawn];
+      picks_.push_back({.token = draw.forced >= 0 ? draw.forced : fake_pick(hash, draw.mask),
+                        .logprob = fake_score(hash)});
+    }
+  }
+
+  StepLimits limits_;
+  std::vector<Token> slots_;
+  std::vector<Pick> picks_;
+};
+
+struct FakeEngine {
+  explicit FakeEngine(const LoopOptions& options = fake_options())
+      : model(options), loop(model, options) {}
+
+  Output generate(Request request) { return loop.submit(std::move(request)).wait(); }
+
+  FakeModel model;
+  Loop loop;
+};
+
+}  // namespace tare

@@ -1,0 +1,187 @@
+// A request's answer depends on the request alone. Log-probabilities are compared bit for bit.
+#include <gtest/gtest.h>
+
+#include <bit>
+#include <map>
+
+#include "engine/loaded_model.h"
+#include "engine/tiny_model.h"
+
+namespace tare {
+namespace {
+
+/// Fills each page with NaNs just before a sequence first writes to it, as if it had been while
+/// free.
+class PoisonedModel : public LoadedModel {
+ public:
+  using LoadedModel::LoadedModel;
+
+  std::span<const Pick> step(std::span<const Segment> segments) override {
+    for (const Segment& segment : segments) {
+      for (const int32_t page : segment.pages.subspan(pages_for(segment.position))) {
+        runner().fill_page(page, std::byte{0xff});
+      }
+    }
+    return LoadedModel::step(segments);
+  }
+};
+
+struct PoisonedEngine {
+  PoisonedEngine(const std::string& shape, const EngineOptions& options)
+      : model(random_model(shape), options), loop(model, model.loop_options()) {}
+
+  PoisonedModel model;
+  Loop loop;
+};
+
+/// Each token, with the bits of its log-probability.
+using Answer = std::vector<std::pair<Token, uint32_t>>;
+
+Answer answer_of(Generation& generation) {
+  Answer answer;
+  for (const Logprobs& each : generation.wait().logprobs) {
+    answer.emplace_back(each.chosen.token, std::bit_cast<uint32_t>(each.chosen.logprob));
+  }
+  return answer;
+}
+
+template <class AnyEngine>
+std::vector<Answer> answers_of(AnyEngine& engine, const std::vector<Request>& requests) {
+  std::vector<Answer> answers;
+  for (Generation& each : engine.submit_all(requests)) answers.push_back(answer_of(each));
+  return answers;
+}
+
+template <class AnyEngine>
+std::vector<float> logits_of(AnyEngine& engine, const std::vector<Token>& tokens) {
+  std::vector<float> logits(tokens.size() * kTinyVocabulary);
+  engine.logits(tokens, logits);
+  return logits;
+}
+
+Request request_for(std::vector<Token> prompt, int tokens, const Sampling& sampling = {}) {
+  return {.prompt = std::move(prompt),
+          .max_tokens = tokens,
+          .sampling = sampling,
+          .ignore_eos = true,
+          .logprobs = 0};
+}
+
+/// The first answer crosses into a second page, and the second into a third.
+std::vector<Request> requests() {
+  return {request_for(random_tokens(27, 1), 8),
+          request_for(random_tokens(60, 2), 7, {.temperature = 1, .top_p = 0.9F, .seed = 5}),
+          request_for(random_tokens(3, 3), 4,
+                      {.temperature = 2, .top_k = 20, .repetition_penalty = 1.2F, .seed = 6})};
+}
+
+class SameTokens : public testing::TestWithParam<Device> {
+ protected:
+  void SetUp() override {
+    options.device = {.device = GetParam(), .threads = 1, .deterministic = true};
+    if (GetParam() == Device::kCpu) return;
+    try {
+      open_backend(options.device);
+    } catch (const Error& error) {
+      GTEST_SKIP() << error.what();
+    }
+  }
+
+  /// The answers to `requests`, one at a time, in whole prompts, with no cache and no poison.
+  static const std::vector<Answer>& alone() {
+    static std::map<Device, std::vector<Answer>> known;
+    std::vector<Answer>& answers = known[GetParam()];
+    if (answers.empty()) {
+      Engine engine(RandomModel{tiny_shape()},
+                    {.device = {.device = GetParam(), .threads = 1, .deterministic = true},
+                     .max_sequences = 1,
+                     .prefix_cache = false});
+      answers = answers_of(engine, requests());
+    }
+    return answers;
+  }
+
+  EngineOptions options{.max_sequences = 4};
+};
+
+TEST_P(SameTokens, InACrowdAndFromTheCache) {
+  PoisonedEngine engine(tiny_shape(), options);
+  ASSERT_EQ(alone()[0].size(), 8);
+  EXPECT_EQ(answers_of(engine.loop, requests()), alone());
+  EXPECT_EQ(answers_of(engine.loop, requests()), alone());
+  EXPECT_EQ(engine.loop.stats().cached_tokens, kPageTokens);
+  EXPECT_EQ(engine.loop.stats().used_pages, 0);
+}
+
+TEST_P(SameTokens, InChunksFromDenseWeightsOnMoreThreads) {
+  options.step_tokens = 19;
+  options.device.weights = Weights::kDense;
+  options.device.threads = 3;
+  PoisonedEngine engine(tiny_shape(), options);
+  EXPECT_EQ(answers_of(engine.loop, requests()), alone());
+}
+
+TEST_P(SameTokens, AfterPreemption) {
+  const int64_t token_bytes = Engine(RandomModel{tiny_shape()}, options).info().kv_bytes_per_token;
+  options.kv_bytes = token_bytes * kPageTokens * 4;
+  options.prefix_cache = false;
+  PoisonedEngine engine(tiny_shape(), options);
+  EXPECT_EQ(answers_of(engine.loop, requests()), alone());
+  EXPECT_GT(engine.loop.stats().preemptions, 0);
+  EXPECT_EQ(engine.loop.stats().used_pages, 0);
+}
+
+TEST_P(SameTokens, WhetherATokenWasGeneratedOrGivenInPieces) {
+  PoisonedEngine engine(tiny_shape(), options);
+  Request request = requests()[0];
+  request.max_tokens = 2;
+  request.open_prompt = true;
+  Generation generation = engine.loop.submit(request);
+  for (int i = 0; i < 6; ++i) generation.append({&alone()[0][i].first, 1});
+  generation.close_prompt();
+  EXPECT_EQ(answer_of(generation), Answer(alone()[0].begin() + 6, alone()[0].end()));
+}
+
+TEST_P(SameTokens, LogitsFromLosslessWeightsWholeAndDenseOnesInChunks) {
+  Engine lossless(RandomModel{tiny_shape()}, options);
+  options.step_tokens = 13;
+  options.device.weights = Weights::kDense;
+  PoisonedEngine dense(tiny_shape(), options);
+  EXPECT_LT(lossless.info().weight_bytes, dense.model.info().weight_bytes);
+  EXPECT_EQ(logits_of(lossless, random_tokens(35, 4)), logits_of(dense.loop, random_tokens(35, 4)));
+}
+
+// With one layer, a token's logits depend on exactly the tokens in its window.
+TEST_P(SameTokens, AtTheEdgeOfAWindowChunkedAndCached) {
+  constexpr int kWindow = 34;
+  const std::string shape = tiny_shape(kWindow, 1);
+  const auto around_the_edge = [](const std::vector<Token>& tokens) {
+    std::vector<Request> requests;
+    for (const int length : {kWindow - 1, kWindow, kWindow + 1}) {
+      requests.push_back(request_for({tokens.begin(), tokens.begin() + length}, 1));
+    }
+    return requests;
+  };
+  std::vector<Token> tokens = random_tokens(kWindow + 1, 5);
+  options.prefix_cache = false;
+  Engine whole(RandomModel{shape}, options);
+  const std::vector<Answer> expected = answers_of(whole, around_the_edge(tokens));
+
+  options.prefix_cache = true;
+  options.step_tokens = 11;
+  PoisonedEngine chunked(shape, options);
+  EXPECT_EQ(answers_of(chunked.loop, around_the_edge(tokens)), expected);
+  EXPECT_EQ(chunked.loop.stats().cached_tokens, 2 * kPageTokens);
+
+  tokens[0] ^= 1;
+  const std::vector<Answer> changed = answers_of(chunked.loop, around_the_edge(tokens));
+  EXPECT_NE(changed[0], expected[0]);
+  EXPECT_NE(changed[1], expected[1]);
+  EXPECT_EQ(changed[2], expected[2]);
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, SameTokens, testing::Values(Device::kCpu));
+INSTANTIATE_TEST_SUITE_P(Cuda, SameTokens, testing::Values(Device::kCuda));
+
+}  // namespace
+}  // namespace tare

@@ -1,0 +1,32 @@
+// A model small enough to run on a GPU's host twin.
+#pragma once
+
+#include <fmt/format.h>
+
+#include <random>
+#include <string>
+#include <vector>
+
+#include "tare/request.h"
+
+namespace tare {
+
+constexpr int kTinyVocabulary = 100;
+
+/// For RandomModel. Without a window, each token sees all before it.
+inline std::string tiny_shape(int window = 0, int layers = 2) {
+  return fmt::format(
+      R"({{"model_type": "mistral", "vocab_size": {}, "hidden_size": 128, "intermediate_size": 128,
+           "num_hidden_layers": {}, "num_attention_heads": 2, "num_key_value_heads": 1,
+           "max_position_embeddings": 128, "sliding_window": {}}})",
+      kTinyVocabulary, layers, window > 0 ? std::to_string(window) : "null");
+}
+
+inline std::vector<Token> random_tokens(int count, unsigned seed) {
+  std::mt19937 random(seed);
+  std::vector<Token> tokens(count);
+  for (Token& token : tokens) token = static_cast<Token>(random() % kTinyVocabulary);
+  return tokens;
+}
+
+}  // namespace tare
