@@ -1,0 +1,24 @@
+# `cmake --install` installs the components "library" and "development". A wheel takes "library",
+# "bundled" and "python".
+include(GNUInstallDirs)
+include(CMakePackageConfigHelpers)
+
+set_target_properties(tare PROPERTIES INSTALL_RPATH $ORIGIN)
+install(TARGETS tare EXPORT tare LIBRARY COMPONENT library
+        INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(DIRECTORY include/tare TYPE INCLUDE COMPONENT development)
+
+# The public headers use no other library, so the exported target is all the package needs.
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/tare)
+install(EXPORT tare NAMESPACE tare:: FILE tareConfig.cmake DESTINATION ${package_folder}
+        COMPONENT development)
+write_basic_package_version_file(tareConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+install(FILES ${PROJECT_BINARY_DIR}/tareConfigVersion.cmake DESTINATION ${package_folder}
+        COMPONENT development)
+
+# What libtare.so links that another machine may lack.
+get_target_property(hwy_type hwy::hwy TYPE)
+if(hwy_type STREQUAL SHARED_LIBRARY)
+  install(FILES $<TARGET_FILE:hwy::hwy> TYPE LIB RENAME $<TARGET_SONAME_FILE_NAME:hwy::hwy>
+          COMPONENT bundled EXCLUDE_FROM_ALL)
+endif()

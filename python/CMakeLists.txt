@@ -1,0 +1,30 @@
+# The binding: a part of Tare's build (TARE_PYTHON), or a project of its own over an installed Tare.
+if(NOT TARGET tare::tare)
+  cmake_minimum_required(VERSION 3.24)
+  project(tare_python LANGUAGES CXX)
+  if(NOT CMAKE_BUILD_TYPE)
+    set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+  endif()
+  find_package(tare REQUIRED)
+endif()
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS
+                    binding/module.cpp binding/engine.cpp binding/reports.cpp)
+target_link_libraries(_native PRIVATE tare::tare)
+target_compile_options(_native PRIVATE -Wall -Wextra)
+target_compile_definitions(_native PRIVATE TARE_VERSION="${tare_VERSION}")
+
+# A wheel holds the libraries in tare/lib.
+set_target_properties(_native PROPERTIES INSTALL_RPATH $ORIGIN/lib)
+install(TARGETS _native LIBRARY DESTINATION tare COMPONENT python EXCLUDE_FROM_ALL)
+
+# Makes the source folder importable, with this build's module.
+add_custom_target(python_in_place
+  COMMAND ${CMAKE_COMMAND} -E create_symlink $<TARGET_FILE:_native>
+          ${CMAKE_CURRENT_SOURCE_DIR}/tare/$<TARGET_FILE_NAME:_native>
+  DEPENDS _native)

@@ -1,0 +1,38 @@
+// What the parts of the Python module share.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+
+#include "tare/error.h"
+
+namespace tare::python {
+
+namespace nb = nanobind;
+
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+/// Lets one Python thread watch and cancel another's long call. The worker never takes the GIL,
+/// which a loading tokenizer holds for as long as the weights take to pack.
+struct Progress {
+  std::atomic<std::int64_t> done = 0;
+  std::atomic<std::int64_t> total = 0;
+  std::atomic<bool> cancelled = false;
+
+  std::function<void(std::int64_t, std::int64_t)> callback() {
+    return [this](std::int64_t done_now, std::int64_t total_now) {
+      if (cancelled) throw Error("cancelled");
+      total = total_now;
+      done = done_now;
+    };
+  }
+};
+
+void bind_requests(nb::module_& module);
+void bind_engine(nb::module_& module);
+void bind_reports(nb::module_& module);
+
+}  // namespace tare::python

@@ -1,0 +1,137 @@
+#include "tare/engine.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include <new>
+#include <string>
+#include <vector>
+
+#include "binding.h"
+
+namespace tare::python {
+namespace {
+
+void bind_options(nb::module_& module) {
+  nb::enum_<Device>(module, "Device")
+      .value("auto", Device::kAuto)
+      .value("cpu", Device::kCpu)
+      .value("cuda", Device::kCuda);
+  nb::enum_<Weights>(module, "Weights")
+      .value("lossless", Weights::kLossless)
+      .value("dense", Weights::kDense);
+  nb::class_<DeviceOptions>(module, "DeviceOptions")
+      .def(nb::init<>())
+      .def_rw("device", &DeviceOptions::device)
+      .def_rw("threads", &DeviceOptions::threads)
+      .def_rw("weights", &DeviceOptions::weights)
+      .def_rw("deterministic", &DeviceOptions::deterministic);
+  nb::class_<EngineOptions>(module, "EngineOptions")
+      .def(nb::init<>())
+      .def_rw("device", &EngineOptions::device)
+      .def_rw("max_context", &EngineOptions::max_context)
+      .def_rw("max_sequences", &EngineOptions::max_sequences);
+  nb::class_<RandomModel>(module, "RandomModel").def(nb::init<std::string>());
+}
+
+void bind_state(nb::module_& module) {
+  nb::class_<EngineInfo>(module, "EngineInfo")
+      .def_ro("device", &EngineInfo::device)
+      .def_ro("device_description", &EngineInfo::device_description)
+      .def_ro("notes", &EngineInfo::notes)
+      .def_ro("weight_bytes", &EngineInfo::weight_bytes)
+      .def_ro("dense_bytes", &EngineInfo::dense_bytes)
+      .def_ro("kv_bytes_per_token", &EngineInfo::kv_bytes_per_token)
+      .def_ro("context", &EngineInfo::context)
+      .def_ro("vocabulary", &EngineInfo::vocabulary)
+      .def_ro("end_tokens", &EngineInfo::end_tokens)
+      .def_ro("load_seconds", &EngineInfo::load_seconds);
+  nb::class_<EngineStats>(module, "EngineStats")
+      .def_ro("queued", &EngineStats::queued)
+      .def_ro("running", &EngineStats::running)
+      .def_ro("used_pages", &EngineStats::used_pages)
+      .def_ro("steps", &EngineStats::steps)
+      .def_ro("generated_tokens", &EngineStats::generated_tokens);
+}
+
+}  // namespace
+
+void bind_requests(nb::module_& module) {
+  nb::class_<Notifier>(module, "Notifier")
+      .def(nb::init<>())
+      .def("fileno", &Notifier::descriptor)
+      .def("take", &Notifier::take);
+  nb::class_<Sampling>(module, "Sampling")
+      .def_rw("temperature", &Sampling::temperature)
+      .def_rw("top_k", &Sampling::top_k)
+      .def_rw("top_p", &Sampling::top_p)
+      .def_rw("min_p", &Sampling::min_p)
+      .def_rw("repetition_penalty", &Sampling::repetition_penalty)
+      .def_rw("presence_penalty", &Sampling::presence_penalty)
+      .def_rw("frequency_penalty", &Sampling::frequency_penalty)
+      .def_rw("logit_bias", &Sampling::logit_bias)
+      .def_rw("seed", &Sampling::seed);
+  nb::class_<Request>(module, "Request")
+      .def(nb::init<>())
+      .def_rw("prompt", &Request::prompt)
+      .def_rw("max_tokens", &Request::max_tokens)
+      .def_rw("min_tokens", &Request::min_tokens)
+      .def_rw("sampling", &Request::sampling)
+      .def_rw("stop_tokens", &Request::stop_tokens)
+      .def_rw("ignore_eos", &Request::ignore_eos)
+      .def_rw("token_limit", &Request::token_limit)
+      .def_rw("notifier", &Request::notifier);
+  nb::enum_<FinishReason>(module, "FinishReason")
+      .value("none", FinishReason::kNone)
+      .value("stop", FinishReason::kStop)
+      .value("length", FinishReason::kLength)
+      .value("cancelled", FinishReason::kCancelled)
+      .value("failed", FinishReason::kFailed);
+  nb::class_<Usage>(module, "Usage")
+      .def_ro("prompt_tokens", &Usage::prompt_tokens)
+      .def_ro("cached_tokens", &Usage::cached_tokens)
+      .def_ro("generated_tokens", &Usage::generated_tokens)
+      .def_ro("first_token_seconds", &Usage::first_token_seconds)
+      .def_ro("decode_seconds", &Usage::decode_seconds);
+  nb::class_<Output>(module, "Output")
+      .def_ro("tokens", &Output::tokens)
+      .def_ro("finish_reason", &Output::finish_reason)
+      .def_ro("error", &Output::error)
+      .def_ro("usage", &Output::usage);
+  nb::class_<Generation>(module, "Generation")
+      .def_prop_ro("id", &Generation::id)
+      .def("poll", &Generation::poll)
+      .def("cancel", &Generation::cancel);
+}
+
+void bind_engine(nb::module_& module) {
+  using Logits = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+  bind_options(module);
+  bind_state(module);
+  nb::class_<Engine>(module, "Engine")
+      .def(
+          "__init__",
+          [](Engine* self, const ModelSource& model, EngineOptions options, Progress& progress) {
+            options.on_progress = progress.callback();
+            new (self) Engine(model, options);
+          },
+          WithoutGil())
+      .def_prop_ro("info", &Engine::info, nb::rv_policy::copy)
+      .def("stats", &Engine::stats, WithoutGil())
+      .def("submit", &Engine::submit, WithoutGil())
+      .def(
+          "logits",
+          [](Engine& self, const std::vector<Token>& tokens, const Logits& into) {
+            self.logits(tokens, {into.data(), into.size()});
+          },
+          nb::arg("tokens"), nb::arg("into").noconvert(), WithoutGil());
+}
+
+}  // namespace tare::python

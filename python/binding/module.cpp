@@ -1,0 +1,42 @@
+// tare._native: include/tare, name for name. _native.pyi declares it to type checkers.
+#include <cstring>
+#include <exception>
+
+#include "binding.h"
+
+namespace nb = nanobind;
+
+namespace {
+
+void raise_tare_error(const std::exception_ptr& exception, void* python_type) {
+  try {
+    std::rethrow_exception(exception);
+  } catch (const tare::Error& error) {
+    // A message may quote a path or a tensor's name that is not UTF-8.
+    const auto size = static_cast<Py_ssize_t>(std::strlen(error.what()));
+    const nb::object text = nb::steal(PyUnicode_DecodeUTF8(error.what(), size, "backslashreplace"));
+    if (text.is_valid()) PyErr_SetObject(static_cast<PyObject*>(python_type), text.ptr());
+  }
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  using tare::python::Progress;
+
+  // A program may well end while its model is alive.
+  nb::set_leak_warnings(false);
+  nb::object error_type = nb::module_::import_("tare.errors").attr("TareError");
+  nb::register_exception_translator(raise_tare_error, error_type.release().ptr());
+  module.attr("version") = TARE_VERSION;
+
+  nb::class_<Progress>(module, "Progress")
+      .def(nb::init<>())
+      .def_prop_ro("done", [](const Progress& progress) { return progress.done.load(); })
+      .def_prop_ro("total", [](const Progress& progress) { return progress.total.load(); })
+      .def("cancel", [](Progress& progress) { progress.cancelled = true; });
+
+  tare::python::bind_requests(module);
+  tare::python::bind_engine(module);
+  tare::python::bind_reports(module);
+}

@@ -1,0 +1,126 @@
+"""One request's answer: in pieces as it arrives, and whole."""
+
+import select
+from collections.abc import Collection, Generator, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from tare import _native
+from tare.errors import TareError
+from tare.text.stream import TextStream
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    #: The end or stop token included, which `text` leaves out.
+    tokens: list[int]
+    #: "stop" or "length"; "cancelled" if it was broken off.
+    finish_reason: str
+    prompt_tokens: int = 0
+    cached_tokens: int = field(default=0, compare=False)
+    first_token_seconds: float = field(default=0, compare=False)
+    #: After the first token. Zero if there was no second.
+    tokens_per_second: float = field(default=0, compare=False)
+
+
+class Piece(str):
+    """The next text of an answer. It is empty while a character or a stop string is undecided."""
+
+    tokens: list[int]
+    #: None until the last piece.
+    finish_reason: str | None
+
+    @property
+    def text(self) -> str:
+        return str(self)
+
+
+class Answer:
+    """Never blocks: `read` it when the notifier that it was submitted with gives its `id`."""
+
+    def __init__(
+        self, generation: _native.Generation, text: TextStream | None, stop_tokens: Collection[int]
+    ) -> None:
+        self._generation = generation
+        self._stream = text
+        self._stop_tokens = stop_tokens
+        self._texts: list[str] = []
+        self._tokens: list[int] = []
+        self._usage: _native.Usage | None = None
+        self.finish_reason: str | None = None
+
+    @property
+    def id(self) -> int:
+        return self._generation.id
+
+    def read(self) -> Piece | None:
+        """What has arrived since the last call, if anything. Raises if the request failed."""
+        output = None if self.finish_reason else self._generation.poll()
+        if output is None:
+            return None
+        if output.finish_reason is _native.FinishReason.failed:
+            raise TareError(output.error)
+        if output.finish_reason is not _native.FinishReason.none:
+            self.finish_reason = output.finish_reason.name
+
+        text, tokens = self._decode(output.tokens)
+        self._texts.append(text)
+        self._tokens += tokens
+        self._usage = output.usage
+        piece = Piece(text)
+        piece.tokens, piece.finish_reason = tokens, self.finish_reason
+        return piece
+
+    def cancel(self) -> None:
+        self._generation.cancel()
+
+    def completion(self) -> Completion:
+        """All that has been read."""
+        whole = "".join(self._texts), self._tokens, self.finish_reason or "cancelled"
+        if (usage := self._usage) is None:
+            return Completion(*whole)
+        speed = (usage.generated_tokens - 1) / usage.decode_seconds if usage.decode_seconds else 0
+        return Completion(
+            *whole, usage.prompt_tokens, usage.cached_tokens, usage.first_token_seconds, speed
+        )
+
+    def _decode(self, tokens: list[int]) -> tuple[str, list[int]]:
+        """The text of `tokens`, and those of them that come before the end of a stop string."""
+        if self._stream is None:
+            return "", tokens
+        texts = []
+        for count, token in enumerate(tokens, 1):
+            if token not in self._stop_tokens:
+                texts.append(self._stream.push(token))
+            if self._stream.stopped:
+                tokens = tokens[:count]
+                break
+        if self.finish_reason:
+            texts.append(self._stream.flush())
+        if self._stream.stopped:
+            self.finish_reason = "stop"
+            self.cancel()
+        return "".join(texts), tokens
+
+
+def follow(answers: Iterable[Answer], notifier: _native.Notifier) -> Generator[Piece, None, None]:
+    """Yields the answers' pieces until all have ended. Leaving early cancels the rest."""
+    running = {answer.id: answer for answer in answers}
+    # Waiting here, and not in the engine, lets Python handle signals.
+    news = select.poll()
+    news.register(notifier, select.POLLIN)
+    try:
+        while running:
+            news.poll()
+            for key in notifier.take():
+                if key in running and (piece := running[key].read()) is not None:
+                    if piece.finish_reason:
+                        del running[key]
+                    yield piece
+    finally:
+        cancel_all(list(running.values()))
+
+
+def cancel_all(answers: Sequence[Answer]) -> None:
+    for answer in answers:
+        answer.cancel()

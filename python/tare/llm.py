@@ -1,0 +1,235 @@
+"""tare.LLM: the engine, with a model's tokenizer and chat template around it."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Generator, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, cast, overload
+
+from tare import _native, hub
+from tare.answer import Answer, Completion, Piece, cancel_all, follow
+from tare.errors import TareError
+from tare.job import Job, stderr_is_terminal
+from tare.options import GenerationOptions, engine_options, make_request
+from tare.text.stream import TextStream
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+    from typing_extensions import Unpack
+
+    from tare.text.chat import Chat
+    from tare.text.tokenizer import Tokenizer
+
+Prompt = str | Sequence[int]
+Conversation = Sequence[Mapping[str, Any]]
+
+
+class LLM:
+    """A loaded model. Any thread may call it, and calls made at the same time share its steps."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        device: str = "auto",
+        threads: int | None = None,
+        weights: str = "lossless",
+        kv: str = "exact",
+        draft: str = "auto",
+        deterministic: bool = False,
+        max_context: int | None = None,
+        max_sequences: int | None = None,
+        chat_template: str | None = None,
+        progress: bool | None = None,
+    ) -> None:
+        """Loads a Hugging Face folder or id. `progress` bars are drawn on a terminal by default."""
+        options = engine_options(
+            device=device,
+            threads=threads,
+            weights=weights,
+            kv=kv,
+            draft=draft,
+            deterministic=deterministic,
+            max_context=max_context,
+            max_sequences=max_sequences,
+        )
+        progress = stderr_is_terminal() if progress is None else progress
+        self.folder = folder = hub.resolve(model, progress=progress)
+        self._tokenizer: Tokenizer | None = None
+        self._chat_template = chat_template
+
+        with Job(lambda watcher: _native.Engine(folder, options, watcher)) as loading:
+            # The text libraries are imported, and the tokenizer is read, while the weights pack.
+            if os.path.lexists(folder / "tokenizer.json"):
+                from tare.text import chat, tokenizer  # noqa: F401
+
+                self._tokenizer = tokenizer.Tokenizer(folder)
+            self.engine = loading.result("Loading" if progress else None)
+        self.info = self.engine.info
+        for note in self.info.notes:
+            warnings.warn(note, stacklevel=2)
+
+    @property
+    def weight_bytes(self) -> int:
+        """As held in memory, metadata and padding included."""
+        return self.info.weight_bytes
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return self.info.kv_bytes_per_token
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise TareError(f"{self.folder}: has no tokenizer.json, so it takes only token ids")
+        return self._tokenizer
+
+    @cached_property
+    def chat_format(self) -> Chat:
+        from tare.text.chat import Chat
+
+        return Chat(self.folder, self.tokenizer, self._chat_template)
+
+    @overload
+    def generate(  # type: ignore[overload-overlap]
+        self, prompt: Prompt, **options: Unpack[GenerationOptions]
+    ) -> Completion: ...
+    @overload
+    def generate(
+        self, prompt: Sequence[Prompt], **options: Unpack[GenerationOptions]
+    ) -> list[Completion]: ...
+    def generate(
+        self, prompt: Any, **options: Unpack[GenerationOptions]
+    ) -> Completion | list[Completion]:
+        """Continues text or token ids. A list of prompts runs as a batch, and gives a list."""
+        prompt = _plain(prompt)
+        is_batch = isinstance(_plain(_first(prompt)), str | list | tuple)
+        prompts = [self._ids(each) for each in (prompt if is_batch else [prompt])]
+        completions = self._complete(prompts, options, continues_text=True)
+        return completions if is_batch else completions[0]
+
+    @overload
+    def chat(
+        self,
+        messages: Conversation,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[GenerationOptions],
+    ) -> Completion: ...
+    @overload
+    def chat(
+        self,
+        messages: Sequence[Conversation],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[GenerationOptions],
+    ) -> list[Completion]: ...
+    def chat(
+        self,
+        messages: Any,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[GenerationOptions],
+    ) -> Completion | list[Completion]:
+        """The assistant's next message. A list of conversations runs as a batch."""
+        is_batch = isinstance(_first(messages), list | tuple)
+        variables = {"tools": tools, **(chat_template_kwargs or {})}
+        conversations = messages if is_batch else [messages]
+        prompts = [self.chat_format.encode(each, variables) for each in conversations]
+        completions = self._complete(prompts, options, continues_text=False)
+        return completions if is_batch else completions[0]
+
+    def stream(
+        self,
+        prompt: Prompt | Conversation,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[GenerationOptions],
+    ) -> Generator[Piece, None, None]:
+        """Yields the answer to one prompt or conversation. Closing it cancels the request."""
+        variables = {"tools": tools, **(chat_template_kwargs or {})}
+        is_chat = isinstance(_first(prompt), Mapping)
+        if is_chat:
+            ids: Sequence[int] = self.chat_format.encode(cast(Conversation, prompt), variables)
+        elif tools or chat_template_kwargs:
+            raise TareError("tools and chat_template_kwargs need a conversation, not a raw prompt")
+        else:
+            ids = self._ids(prompt)
+        notifier = _native.Notifier()
+        answer = self.submit(ids, options, notifier, continues_text=not is_chat)
+        return self._stream(answer, notifier)
+
+    def logits(self, prompt: Prompt) -> NDArray[np.float32]:
+        """The logits that follow each token of the prompt: [tokens, vocabulary]."""
+        import numpy as np
+
+        tokens = make_request(self._ids(prompt), {}).prompt
+        if len(tokens) > self.info.context:
+            raise TareError(
+                f"the prompt has {len(tokens)} tokens, but the context holds {self.info.context}"
+            )
+        logits = np.empty((len(tokens), self.info.vocabulary), np.float32)
+        self.engine.logits(tokens, logits)
+        return logits
+
+    def submit(
+        self,
+        prompt: Sequence[int],
+        options: GenerationOptions,
+        notifier: _native.Notifier,
+        *,
+        continues_text: bool,
+    ) -> Answer:
+        """Queues a request and returns at once, for callers with an event loop of their own."""
+        request = make_request(prompt, options)
+        request.notifier = notifier
+        stop = options.get("stop") or ()
+        text = None
+        if self._tokenizer or stop:
+            text = TextStream(self.tokenizer, stop, continues_text=continues_text)
+            request.token_limit = min(self.tokenizer.size, self.info.vocabulary)
+            # The engine has read the end tokens of the model's other two files.
+            end = self.tokenizer.id_of("eos_token")
+            if end is not None and end < self.info.vocabulary and not request.ignore_eos:
+                request.stop_tokens = [*request.stop_tokens, end]
+        unprinted = {*request.stop_tokens, *([] if request.ignore_eos else self.info.end_tokens)}
+        return Answer(self.engine.submit(request), text, unprinted)
+
+    def _ids(self, prompt: Any) -> Sequence[int]:
+        if isinstance(prompt, bytes | bytearray):
+            raise TareError("a prompt is text or token ids, not bytes")
+        return self.tokenizer.encode(prompt) if isinstance(prompt, str) else _plain(prompt)
+
+    def _complete(
+        self, prompts: Sequence[Sequence[int]], options: GenerationOptions, *, continues_text: bool
+    ) -> list[Completion]:
+        notifier = _native.Notifier()
+        answers: list[Answer] = []
+        try:
+            for prompt in prompts:
+                answers.append(self.submit(prompt, options, notifier, continues_text=continues_text))
+            for _ in follow(answers, notifier):
+                pass
+        finally:
+            cancel_all(answers)
+        return [answer.completion() for answer in answers]
+
+    def _stream(self, answer: Answer, notifier: _native.Notifier) -> Generator[Piece, None, None]:
+        """A method, so that the engine lives as long as the stream."""
+        yield from follow([answer], notifier)
+
+
+def _plain(value: Any) -> Any:
+    """Arrays and tensors as lists."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _first(value: Any) -> Any:
+    return value[0] if isinstance(value, list | tuple) and value else None

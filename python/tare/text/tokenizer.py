@@ -1,0 +1,158 @@
+"""A model's tokenizer.json, with what its other files say about special tokens."""
+
+import secrets
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from tare.errors import TareError, first_line
+from tare.files import read_json, read_text
+
+# About two million tokens of English.
+MAX_TEXT_CHARACTERS = 1 << 23
+
+_ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        source = read_text(path)
+        try:
+            self._backend = tokenizers.Tokenizer.from_str(source)
+        except Exception as error:  # tokenizers raises nothing narrower.
+            raise TareError(f"{path}: not a valid tokenizer: {first_line(error)}") from error
+        # Settings left over from training would silently cut prompts short.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+
+        self.config = read_json(folder / "tokenizer_config.json")
+        #: "bos_token", "eos_token" and the like, as chat templates name them.
+        self.named_tokens = _named_tokens(read_json(folder / "special_tokens_map.json"))
+        self.named_tokens |= _named_tokens(self.config)
+        try:
+            self._add_declared_tokens()
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            message = f"{folder / 'tokenizer_config.json'}: malformed added_tokens_decoder"
+            raise TareError(message) from error
+
+        added = self._backend.get_added_tokens_decoder()
+        #: Tokens that are matched in the text before the rest of it is split, by id.
+        self.added_tokens: dict[int, str] = {key: token.content for key, token in added.items()}
+        #: Tokens that steer the model and are no part of an answer's text.
+        self.special_ids = frozenset(
+            key
+            for key, token in added.items()
+            if token.special or token.content in self.named_tokens.values()
+        )
+        #: One past the last id. A model's vocabulary may be padded beyond it.
+        self.size: int = max(
+            self._backend.get_vocab_size(with_added_tokens=False), max(added, default=0) + 1
+        )
+
+    def id_of(self, name: str) -> int | None:
+        """The id of a named token, such as "eos_token"."""
+        token = self.named_tokens.get(name)
+        return None if token is None else self._backend.token_to_id(token)
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """The ids of a raw prompt, in which a control token's spelling means that token."""
+        encoding = _encode(self._backend, text, add_special_tokens)
+        ids: list[int] = encoding.ids
+        begins_twice = ids[:2] == [self.id_of("bos_token")] * 2
+        return ids[1:] if begins_twice and encoding.sequence_ids[0] is None else ids
+
+    def encode_quoting(self, text: str, quoted: Sequence[int]) -> list[int]:
+        """The ids of a rendered chat. No added token begins at the sorted offsets `quoted`."""
+        encoding = _encode(self._backend, text, add_special_tokens=False)
+        ids: list[int] = encoding.ids
+        if not quoted:
+            return ids
+
+        # The added tokens that stay divide the text into stretches that are encoded independently.
+        result: list[int] = []
+        first_token = first_character = 0
+        has_quote = False
+        for index, token in enumerate(ids):
+            if token not in self.added_tokens:
+                continue
+            begin, end = encoding.token_to_chars(index)
+            if bisect_left(quoted, begin) < bisect_left(quoted, end):
+                has_quote = True
+                continue
+            if has_quote:
+                result += self._encode_plainly(text, first_character, begin)
+            else:
+                result += ids[first_token:index]
+            result.append(token)
+            first_token, first_character, has_quote = index + 1, end, False
+        if has_quote:
+            return result + self._encode_plainly(text, first_character, len(text))
+        return result + ids[first_token:]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of `ids`, special tokens included."""
+        text: str = self._backend.decode(ids, skip_special_tokens=False)
+        return text
+
+    def _add_declared_tokens(self) -> None:
+        declared = self.config.get("added_tokens_decoder") or {}
+        for key in sorted(declared, key=int):
+            token = declared[key]
+            if self._backend.token_to_id(token["content"]) is None:
+                flags = {flag: token[flag] for flag in _ADDED_TOKEN_FLAGS if flag in token}
+                self._backend.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
+
+    def _encode_plainly(self, text: str, begin: int, end: int) -> list[int]:
+        plain, anchor = self._plain
+        # Some tokenizers put a space before the start of the text, but not after an added token.
+        skipped = 1 if begin else 0
+        ids = _encode(plain, anchor * skipped + text[begin:end], False).ids[skipped:]
+        result: list[int] = []
+        for token in ids:
+            if spelling := self.added_tokens.get(token):  # The merges arrived at it by themselves.
+                result += [piece.id for letter in spelling for piece in plain.model.tokenize(letter)]
+            else:
+                result.append(token)
+        return result
+
+    @cached_property
+    def _plain(self) -> tuple[tokenizers.Tokenizer, str]:
+        """The same vocabulary with just one added token, which no text contains; and that token."""
+        plain = tokenizers.Tokenizer(self._backend.model)
+        plain.normalizer = self._backend.normalizer
+        plain.pre_tokenizer = self._backend.pre_tokenizer
+        anchor = secrets.token_hex()
+        plain.add_special_tokens([anchor])
+        return plain, anchor
+
+
+def _encode(
+    backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool
+) -> tokenizers.Encoding:
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise TareError(
+            f"the prompt has {len(text):,} characters; the limit is {MAX_TEXT_CHARACTERS:,}"
+        )
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise TareError(f"the prompt is not valid UTF-8 at character {error.start}") from error
+    # Unlike encode, encode_batch releases the GIL.
+    encoding: tokenizers.Encoding
+    [encoding] = backend.encode_batch([text], add_special_tokens=add_special_tokens)
+    return encoding
+
+
+def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
+    extra = config.get("extra_special_tokens")
+    named = {}
+    for name, token in (config | extra if isinstance(extra, dict) else config).items():
+        content = token.get("content") if isinstance(token, dict) else token
+        if name.endswith("_token") and isinstance(content, str):
+            named[name] = content
+    return named
