@@ -4,6 +4,7 @@ project(tare VERSION 0.1.0 LANGUAGES CXX
 
 option(TARE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(TARE_CUDA "Build the CUDA kernels if nvcc is found" ON)
+option(TARE_PYTHON "Build the Python module" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
@@ -25,6 +26,10 @@ include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
 
 add_subdirectory(src)
+include(cmake/install.cmake)
+if(TARE_PYTHON)
+  add_subdirectory(python)
+endif()
 if(TARE_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)

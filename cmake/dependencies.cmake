@@ -1,4 +1,48 @@
+# Libraries come from the system if it has them, and otherwise from a pinned download, which is
+# linked statically. Without a network, put the archives in a folder and name it in TARE_ARCHIVES.
+include(FetchContent)
+set(TARE_ARCHIVES "" CACHE PATH "A folder of dependencies' archives, used instead of downloads")
+
+function(tare_download name url sha256)
+  if(TARE_ARCHIVES)
+    cmake_path(GET url FILENAME archive)
+    set(url ${TARE_ARCHIVES}/${name}-${archive})
+  endif()
+  message(STATUS "The system has no suitable ${name}: using ${url}")
+  # A SOURCE_SUBDIR without a CMakeLists.txt only unpacks it, so that it can be added below with
+  # EXCLUDE_FROM_ALL, which keeps its tools from being built and its files from being installed.
+  FetchContent_Declare(${name} URL ${url} URL_HASH SHA256=${sha256} SOURCE_SUBDIR none)
+  FetchContent_MakeAvailable(${name})
+
+  set(CMAKE_POLICY_VERSION_MINIMUM 3.5)
+  set(CMAKE_POLICY_DEFAULT_CMP0077 NEW)
+  set(BUILD_SHARED_LIBS OFF)
+  set(FMT_SYSTEM_HEADERS ON)
+  set(JSON_SystemInclude ON)
+  foreach(part CONTRIB EXAMPLES INSTALL TESTS)
+    set(HWY_ENABLE_${part} OFF CACHE BOOL "")
+  endforeach()
+  add_subdirectory(${${name}_SOURCE_DIR} ${${name}_BINARY_DIR} EXCLUDE_FROM_ALL)
+endfunction()
+
 find_package(Threads REQUIRED)
-find_package(fmt 9 REQUIRED)
-find_package(nlohmann_json 3.11 REQUIRED)
-find_package(hwy 1.0.3 REQUIRED)
+
+find_package(fmt 9 QUIET)
+if(NOT TARGET fmt::fmt-header-only)
+  tare_download(fmt https://github.com/fmtlib/fmt/archive/refs/tags/9.1.0.tar.gz
+                5dea48d1fcddc3ec571ce2058e13910a0d4a6bab4cc09a809d8b1dd1c88ae6f2)
+endif()
+
+find_package(nlohmann_json 3.11 QUIET)
+if(NOT TARGET nlohmann_json::nlohmann_json)
+  tare_download(json https://github.com/nlohmann/json/archive/refs/tags/v3.11.2.tar.gz
+                d69f9deb6a75e2580465c6c4c5111b89c4dc2fa94e3a85fcd2ffcd9a143d9273)
+endif()
+
+find_package(hwy 1.0.3 QUIET)
+if(NOT TARGET hwy::hwy)
+  tare_download(highway https://github.com/google/highway/archive/refs/tags/1.0.3.tar.gz
+                566fc77315878473d9a6bd815f7de78c73734acdcb745c3dde8579560ac5440e)
+  add_library(hwy::hwy ALIAS hwy)
+  target_include_directories(hwy SYSTEM INTERFACE $<TARGET_PROPERTY:hwy,SOURCE_DIR>)
+endif()

@@ -7,6 +7,6 @@ class TareError(Exception):
     __module__ = "tare"
 
 
-def first_line(error: BaseException) -> str:
+def first_line(error: BaseException | str) -> str:
     """What another library's exception says, fit to end one of our messages."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

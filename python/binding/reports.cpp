@@ -1,0 +1,94 @@
+// Calls that measure something. Each returns the dictionary that `--json` prints.
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include <filesystem>
+
+#include "binding.h"
+#include "tare/bench_decode.h"
+#include "tare/inspect.h"
+#include "tare/random_model.h"
+
+namespace tare::python {
+namespace {
+
+template <class Call>
+auto without_gil(const Call& call) {
+  const nb::gil_scoped_release released;
+  return call();
+}
+
+template <class Report>
+nb::dict describe_device(const Report& report) {
+  nb::dict result;
+  result["device"] = nb::cast(report.device).attr("name");
+  result["device_description"] = report.device_description;
+  result["notes"] = report.notes;
+  return result;
+}
+
+void add_footprint(const Footprint& footprint, nb::dict& result) {
+  result["values"] = footprint.values;
+  result["stored_bytes"] = footprint.stored_bytes;
+  result["held_bytes"] = footprint.held_bytes;
+  result["bits_per_value"] = footprint.bits_per_value();
+}
+
+nb::dict report_inspection(const std::filesystem::path& path, const DeviceOptions& device,
+                           Progress& progress) {
+  const Inspection found = without_gil([&] {
+    return inspect(path, {.device = device, .on_progress = progress.callback()});
+  });
+  nb::list tensors;
+  for (const TensorReport& tensor : found.tensors) {
+    nb::dict row;
+    row["name"] = tensor.name;
+    row["dtype"] = name_of(tensor.dtype);
+    row["shape"] = tensor.shape;
+    row["format"] = tensor.format;
+    add_footprint(tensor.footprint, row);
+    tensors.append(row);
+  }
+  nb::dict result = describe_device(found);
+  add_footprint(found.total, result);
+  result["tensors"] = tensors;
+  return result;
+}
+
+nb::dict report_decoding(const ModelSource& model, DecodeBenchOptions options, Progress& progress) {
+  options.engine.on_progress = progress.callback();
+  const DecodeBenchResult found = without_gil([&] { return bench_decode(model, options); });
+  nb::dict result = describe_device(found.engine);
+  result["batch"] = options.batch;
+  result["prompt_tokens"] = options.prompt_tokens;
+  result["tokens"] = options.tokens;
+  result["weight_bytes"] = found.engine.weight_bytes;
+  result["dense_bytes"] = found.engine.dense_bytes;
+  result["load_seconds"] = found.engine.load_seconds;
+  result["prompt_tokens_per_second"] = found.prompt_tokens_per_second;
+  result["decode_tokens_per_second"] = found.decode_tokens_per_second;
+  result["read_bytes_per_second"] = found.read_bytes_per_second;
+  result["fraction_of_limit"] = found.fraction_of_limit;
+  return result;
+}
+
+}  // namespace
+
+void bind_reports(nb::module_& module) {
+  nb::class_<DecodeBenchOptions>(module, "DecodeBenchOptions")
+      .def(nb::init<>())
+      .def_rw("engine", &DecodeBenchOptions::engine)
+      .def_rw("batch", &DecodeBenchOptions::batch)
+      .def_rw("prompt_tokens", &DecodeBenchOptions::prompt_tokens)
+      .def_rw("tokens", &DecodeBenchOptions::tokens)
+      .def_rw("repeats", &DecodeBenchOptions::repeats);
+  module.def("bench_decode", &report_decoding);
+  module.def("inspect", &report_inspection);
+  module.def("random_model_shapes", &random_model_shapes);
+  module.def("write_random_model", &write_random_model, WithoutGil());
+}
+
+}  // namespace tare::python

@@ -1,0 +1,137 @@
+"""The C++ library. Its headers, in include/tare, describe each name."""
+
+import enum
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+version: str
+
+class Progress:
+    @property
+    def done(self) -> int: ...
+    @property
+    def total(self) -> int: ...
+    def cancel(self) -> None: ...
+
+class Device(enum.Enum):
+    auto = 0
+    cpu = 1
+    cuda = 2
+
+class Weights(enum.Enum):
+    lossless = 0
+    dense = 1
+
+class DeviceOptions:
+    device: Device
+    threads: int
+    weights: Weights
+    deterministic: bool
+
+class EngineOptions:
+    device: DeviceOptions
+    max_context: int
+    max_sequences: int
+
+class RandomModel:
+    def __init__(self, shape: str, /) -> None: ...
+
+class Notifier:
+    def fileno(self) -> int: ...
+    def take(self) -> list[int]: ...
+
+class Sampling:
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: dict[int, float]
+    seed: int | None
+
+class Request:
+    prompt: Sequence[int]
+    max_tokens: int | None
+    min_tokens: int
+    sampling: Sampling
+    stop_tokens: Sequence[int]
+    ignore_eos: bool
+    token_limit: int
+    notifier: Notifier | None
+
+class FinishReason(enum.Enum):
+    none = 0
+    stop = 1
+    length = 2
+    cancelled = 3
+    failed = 4
+
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+    first_token_seconds: float
+    decode_seconds: float
+
+class Output:
+    tokens: list[int]
+    finish_reason: FinishReason
+    error: str
+    usage: Usage
+
+class Generation:
+    @property
+    def id(self) -> int: ...
+    def poll(self) -> Output | None: ...
+    def cancel(self) -> None: ...
+
+class EngineInfo:
+    device: Device
+    device_description: str
+    notes: list[str]
+    weight_bytes: int
+    dense_bytes: int
+    kv_bytes_per_token: int
+    context: int
+    vocabulary: int
+    end_tokens: list[int]
+    load_seconds: float
+
+class EngineStats:
+    queued: int
+    running: int
+    used_pages: int
+    steps: int
+    generated_tokens: int
+
+class Engine:
+    def __init__(
+        self, model: os.PathLike[str] | RandomModel, options: EngineOptions, progress: Progress, /
+    ) -> None: ...
+    @property
+    def info(self) -> EngineInfo: ...
+    def stats(self) -> EngineStats: ...
+    def submit(self, request: Request, /) -> Generation: ...
+    def logits(self, tokens: Sequence[int], into: NDArray[np.float32]) -> None: ...
+
+class DecodeBenchOptions:
+    engine: EngineOptions
+    batch: int
+    prompt_tokens: int
+    tokens: int
+    repeats: int
+
+def bench_decode(
+    model: os.PathLike[str] | RandomModel, options: DecodeBenchOptions, progress: Progress, /
+) -> dict[str, Any]: ...
+def inspect(
+    path: os.PathLike[str], device: DeviceOptions, progress: Progress, /
+) -> dict[str, Any]: ...
+def random_model_shapes() -> list[str]: ...
+def write_random_model(shape: str, folder: str | os.PathLike[str], /) -> None: ...

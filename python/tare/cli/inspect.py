@@ -1,0 +1,56 @@
+"""tare inspect: what a checkpoint holds, and what that takes in memory."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tare import _native, hub
+from tare.cli import flags
+from tare.cli.output import describe_bytes, describe_saving, say_notes, write_json, write_table
+from tare.errors import TareError
+from tare.job import Job, stderr_is_terminal
+from tare.options import engine_options
+
+
+def inspect(
+    path: Annotated[str, typer.Argument(help="A safetensors file, or a Hugging Face id or folder.")],
+    json: flags.Json = False,
+    device: flags.Device = "auto",
+    threads: flags.Threads = None,
+    weights: flags.Weights = "lossless",
+) -> None:
+    """List tensors with their formats and bits per value."""
+    options = engine_options(device=device, threads=threads, weights=weights).device
+    progress = stderr_is_terminal()
+    if path.endswith(".safetensors") and not os.path.exists(path):
+        raise TareError(f"{path}: no such file")
+    source = Path(path) if os.path.exists(path) else hub.resolve(path, progress=progress)
+    with Job(lambda watcher: _native.inspect(source, options, watcher)) as job:
+        report = job.result("Packing" if progress else None)
+    say_notes(report.pop("notes"))
+    if json:
+        write_json(report)
+        return
+
+    heading = ["tensor", "dtype", "format", "shape", "stored", "held", "bits/value"]
+    write_table([heading, *map(_row, report["tensors"])], text_columns=3)
+    print(
+        f"\n{len(report['tensors'])} tensors, {report['values']:,} values, "
+        f"{report['bits_per_value']:.2f} bits each on {report['device_description']}: "
+        + describe_saving(report["held_bytes"], report["stored_bytes"])
+    )
+
+
+def _row(tensor: Mapping[str, Any]) -> list[str]:
+    return [
+        tensor["name"],
+        tensor["dtype"],
+        tensor["format"],
+        " x ".join(map(str, tensor["shape"])) or "scalar",
+        describe_bytes(tensor["stored_bytes"]),
+        describe_bytes(tensor["held_bytes"]),
+        f"{tensor['bits_per_value']:.2f}",
+    ]

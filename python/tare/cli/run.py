@@ -1,0 +1,206 @@
+"""tare run: one answer, or a chat."""
+
+import contextlib
+import dataclasses
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
+
+import typer
+
+from tare import _native
+from tare.answer import Completion, follow
+from tare.cli import flags
+from tare.cli.output import describe_saving, say, write, write_json
+from tare.errors import TareError
+from tare.llm import LLM
+from tare.options import GenerationOptions
+
+
+def _sampling(text: str, **limits: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel="Sampling (by default, the model's)", **limits)
+
+
+def run(
+    model: Annotated[str, typer.Argument(help="A Hugging Face id or folder.")],
+    prompt: Annotated[
+        str | None, typer.Argument(help="Without it, a chat. - reads standard input.")
+    ] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Use no chat template.")] = False,
+    ids: Annotated[bool, typer.Option("--ids", help="Read and print token ids.")] = False,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    json: flags.Json = False,
+    max_tokens: Annotated[int | None, _sampling("Most tokens in an answer.", min=0)] = None,
+    temperature: Annotated[float | None, _sampling("0 is greedy.", min=0)] = None,
+    top_k: Annotated[int | None, _sampling("Keep this many tokens; 0 keeps all.", min=-1)] = None,
+    top_p: Annotated[float | None, _sampling("Keep this much probability.", min=0, max=1)] = None,
+    min_p: Annotated[
+        float | None, _sampling("Drop tokens under this share of the likeliest.", min=0, max=1)
+    ] = None,
+    repetition_penalty: Annotated[float | None, _sampling("1 is none.", min=0)] = None,
+    seed: Annotated[int | None, _sampling("Makes the answer repeatable.", min=0)] = None,
+    stop: Annotated[list[str] | None, _sampling("End before this text. May be repeated.")] = None,
+    device: flags.Device = "auto",
+    threads: flags.Threads = None,
+    weights: flags.Weights = "lossless",
+    kv: flags.Kv = "exact",
+    draft: flags.Draft = "auto",
+    deterministic: flags.Deterministic = False,
+    max_context: flags.MaxContext = None,
+) -> None:
+    """Answer a prompt, or chat in the terminal."""
+    if system is not None and (raw or ids):
+        raise typer.BadParameter("a raw prompt has no system message", param_hint="--system")
+    if prompt == "-":
+        prompt = "".join(_piped_lines())
+    llm = LLM(
+        model,
+        device=device,
+        threads=threads,
+        weights=weights,
+        kv=kv,
+        draft=draft,
+        deterministic=deterministic,
+        max_context=max_context,
+    )
+    if not (raw or ids or llm.chat_format.has_template or system is not None):
+        say("tare: the model has no chat template, so it continues each prompt as it is")
+        raw = True
+    options = GenerationOptions(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+        stop=stop,
+    )
+    session = Session(llm, options, raw=raw or ids, ids=ids, json=json, system=system)
+    if prompt is None:
+        _chat(session)
+    elif session.answer(prompt).finish_reason == "cancelled":
+        raise KeyboardInterrupt
+
+
+@dataclasses.dataclass
+class Session:
+    """Prints answers, and remembers the conversation unless prompts are raw."""
+
+    llm: LLM
+    options: GenerationOptions
+    raw: bool
+    ids: bool
+    json: bool
+    system: str | None
+    history: list[dict[str, str]] = dataclasses.field(default_factory=list)
+
+    def answer(self, prompt: str) -> Completion:
+        """Ctrl-C ends the answer where it is."""
+        tokens = self._encode(prompt)
+        notifier = _native.Notifier()
+        answer = self.llm.submit(tokens, self.options, notifier, continues_text=self.raw)
+        try:
+            for piece in follow([answer], notifier):
+                if not self.json:
+                    write("".join(f"{token} " for token in piece.tokens) if self.ids else piece)
+        except KeyboardInterrupt:
+            answer.cancel()
+        finally:
+            if not self.json:
+                write("\n")
+        completion = answer.completion()
+        self.history += [_message("user", prompt), _message("assistant", completion.text)]
+        self._report(completion)
+        return completion
+
+    def _encode(self, prompt: str) -> Sequence[int]:
+        if self.ids:
+            if not re.fullmatch(r"[\s,\[]*(\d{1,9}([\s,\]]+|$))*", prompt, re.ASCII):
+                raise TareError("with --ids, a prompt is numbers with spaces or commas between")
+            return [int(number) for number in re.findall(r"\d+", prompt)]
+        if self.raw:
+            return self.llm.tokenizer.encode(prompt)
+
+        system = [] if self.system is None else [_message("system", self.system)]
+        context = self.llm.info.context
+        room = min(self.options.get("max_tokens") or context, context // 4)
+        for forgotten in range(0, len(self.history) + 1, 2):
+            messages = [*system, *self.history[forgotten:], _message("user", prompt)]
+            tokens = self.llm.chat_format.encode(messages)
+            if len(tokens) + room <= context:
+                break
+        # A prompt that is too long by itself will be refused, and must not cost the history.
+        if forgotten and len(tokens) < context:
+            say(f"tare: the context is full; forgetting the {forgotten} oldest messages")
+            del self.history[:forgotten]
+        return tokens
+
+    def _report(self, completion: Completion) -> None:
+        info = self.llm.info
+        if self.json:
+            held = {"weight_bytes": info.weight_bytes, "dense_bytes": info.dense_bytes}
+            write_json({**dataclasses.asdict(completion), **held, "device": info.device.name})
+            return
+        ending = {"length": " (the limit)", "cancelled": " (interrupted)"}
+        say(
+            f"[{len(completion.tokens)} tokens{ending.get(completion.finish_reason, '')}, "
+            f"{completion.tokens_per_second:.1f} tokens/s on {info.device_description}; "
+            f"weights {describe_saving(info.weight_bytes, info.dense_bytes)}]"
+        )
+
+
+def _chat(session: Session) -> None:
+    is_interactive = sys.stdin.isatty()
+    for line in _typed_lines() if is_interactive else _piped_lines():
+        if line.strip() == "/exit":
+            return
+        if line.strip() == "/clear":
+            session.history.clear()
+        elif line.strip():
+            try:
+                if session.answer(line.removesuffix("\n")).finish_reason == "cancelled" and not is_interactive:
+                    raise KeyboardInterrupt
+            except TareError as error:
+                if not is_interactive:
+                    raise
+                say(f"tare: {error}")
+
+
+def _typed_lines() -> Iterator[str]:
+    with contextlib.suppress(ImportError):
+        import readline
+
+        # Pasted lines then make one message.
+        readline.parse_and_bind("set enable-bracketed-paste on")
+    say("Ctrl-C stops an answer, /clear forgets the conversation, and Ctrl-D or /exit leaves.")
+    while True:
+        try:
+            if sys.stdout.isatty():
+                yield input("\n> ")
+            else:
+                print("\n> ", end="", file=sys.stderr, flush=True)
+                yield input()
+        except EOFError:
+            say("")
+            return
+
+
+def _piped_lines() -> Iterator[str]:
+    from tare.text.tokenizer import MAX_TEXT_CHARACTERS
+
+    left = MAX_TEXT_CHARACTERS
+    try:
+        with open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False) as stream:
+            while line := stream.readline(left + 1):
+                left -= len(line)
+                if left < 0:
+                    raise TareError(f"standard input has over {MAX_TEXT_CHARACTERS:,} characters")
+                yield line
+    except UnicodeDecodeError as error:
+        raise TareError("standard input is not UTF-8 text") from error
+
+
+def _message(role: str, content: str) -> dict[str, str]:
+    return {"role": role, "content": content}
