@@ -46,3 +46,6 @@ if(NOT TARGET hwy::hwy)
   add_library(hwy::hwy ALIAS hwy)
   target_include_directories(hwy SYSTEM INTERFACE $<TARGET_PROPERTY:hwy,SOURCE_DIR>)
 endif()
+
+# NVIDIA's installer leaves nvcc off the PATH.
+set(ENV{PATH} "$ENV{PATH}:/usr/local/cuda/bin")

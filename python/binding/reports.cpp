@@ -39,9 +39,8 @@ void add_footprint(const Footprint& footprint, nb::dict& result) {
 
 nb::dict report_inspection(const std::filesystem::path& path, const DeviceOptions& device,
                            Progress& progress) {
-  const Inspection found = without_gil([&] {
-    return inspect(path, {.device = device, .on_progress = progress.callback()});
-  });
+  const Inspection found = without_gil(
+      [&] { return inspect(path, {.device = device, .on_progress = progress.callback()}); });
   nb::list tensors;
   for (const TensorReport& tensor : found.tensors) {
     nb::dict row;

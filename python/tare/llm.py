@@ -214,7 +214,9 @@ class LLM:
         answers: list[Answer] = []
         try:
             for prompt in prompts:
-                answers.append(self.submit(prompt, options, notifier, continues_text=continues_text))
+                answers.append(
+                    self.submit(prompt, options, notifier, continues_text=continues_text)
+                )
             for _ in follow(answers, notifier):
                 pass
         finally:

@@ -1,7 +1,7 @@
 """Users' options to the engine's structs. The engine itself checks their ranges."""
 
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, TypedDict
 
 from tare import _native
@@ -51,8 +51,8 @@ def engine_options(
     options = _native.EngineOptions()
     options.device.device = _native.Device[device]
     options.device.weights = _native.Weights[weights]
-    _assign(options.device, {"threads": threads, "deterministic": deterministic})
-    _assign(options, {"max_context": max_context, "max_sequences": max_sequences})
+    assign(options.device, threads=threads, deterministic=deterministic)
+    assign(options, max_context=max_context, max_sequences=max_sequences)
     return options
 
 
@@ -68,11 +68,12 @@ def make_request(prompt: Sequence[int], options: GenerationOptions) -> _native.R
             known = ", ".join(GenerationOptions.__annotations__)
             raise TareError(f"unknown option {name!r}; the options are {known}")
         if name != "stop":
-            _assign(request if hasattr(request, name) else request.sampling, {name: value})
+            assign(request if hasattr(request, name) else request.sampling, **{name: value})
     return request
 
 
-def _assign(struct: object, fields: Mapping[str, Any]) -> None:
+def assign(struct: object, /, **fields: Any) -> None:
+    """Sets those fields of a native struct that are not None."""
     for name, value in fields.items():
         try:
             if value is not None:

@@ -16,7 +16,9 @@ from tare.options import engine_options
 
 
 def inspect(
-    path: Annotated[str, typer.Argument(help="A safetensors file, or a Hugging Face id or folder.")],
+    path: Annotated[
+        str, typer.Argument(help="A safetensors file, or a Hugging Face id or folder.")
+    ],
     json: flags.Json = False,
     device: flags.Device = "auto",
     threads: flags.Threads = None,

@@ -160,7 +160,10 @@ def _chat(session: Session) -> None:
             session.history.clear()
         elif line.strip():
             try:
-                if session.answer(line.removesuffix("\n")).finish_reason == "cancelled" and not is_interactive:
+                if (
+                    session.answer(line.removesuffix("\n")).finish_reason == "cancelled"
+                    and not is_interactive
+                ):
                     raise KeyboardInterrupt
             except TareError as error:
                 if not is_interactive:

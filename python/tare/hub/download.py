@@ -67,7 +67,9 @@ def _list_files(hub_id: str) -> set[str]:
             cause = f"{constants.ENDPOINT} answers with HTTP status {error.response.status_code}"
         else:
             cause = f"{constants.ENDPOINT} cannot be reached: {first_line(error)}"
-        raise HubUnreachableError(f"{hub_id}: not a folder or a cached model, and {cause}") from error
+        raise HubUnreachableError(
+            f"{hub_id}: not a folder or a cached model, and {cause}"
+        ) from error
     return {file.rfilename for file in info.siblings or ()}
 
 

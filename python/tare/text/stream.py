@@ -86,7 +86,11 @@ class TextStream:
     """The text of one answer: `push` each token, and `flush` once after the last."""
 
     def __init__(
-        self, tokenizer: "Tokenizer", stop: str | Sequence[str] = (), *, continues_text: bool = False
+        self,
+        tokenizer: "Tokenizer",
+        stop: str | Sequence[str] = (),
+        *,
+        continues_text: bool = False,
     ) -> None:
         self._detokenizer = Detokenizer(tokenizer, continues_text=continues_text)
         self._filter = StopFilter(stop)

@@ -115,7 +115,9 @@ class Tokenizer:
         result: list[int] = []
         for token in ids:
             if spelling := self.added_tokens.get(token):  # The merges arrived at it by themselves.
-                result += [piece.id for letter in spelling for piece in plain.model.tokenize(letter)]
+                result += [
+                    piece.id for letter in spelling for piece in plain.model.tokenize(letter)
+                ]
             else:
                 result.append(token)
         return result
