@@ -1,1 +1,2 @@
-target_sources(tare_rooms PRIVATE dtype.cpp machine.cpp)
+target_sources(tare_rooms PRIVATE
+  buffer.cpp dtype.cpp machine.cpp random_tensor.cpp tensor_source.cpp thread_pool.cpp)

@@ -14,7 +14,7 @@ struct RandomTensor {
 };
 
 /// Normal values whose scale varies by row and by column, as that of trained weights does. They are
-/// computed as they are read, and are the same every time.
+/// computed as they are read, in whole rows, and are the same every time.
 TensorSource random_tensor(const RandomTensor& description);
 
 }  // namespace tare

@@ -38,4 +38,12 @@ TensorSource interleave_rows(TensorSource even, TensorSource odd);
 /// Every element of an F32, F16 or BF16 tensor.
 std::vector<float> read_floats(const TensorSource& source);
 
+constexpr int64_t kMaxMatrixSide = 1 << 24;
+
+/// Throws unless the tensor is F32, F16 or BF16.
+void require_computable(const TensorSource& source);
+
+/// Throws unless it is also a matrix with sides from 1 to kMaxMatrixSide.
+void require_matrix(const TensorSource& source);
+
 }  // namespace tare

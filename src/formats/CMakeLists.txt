@@ -1,1 +1,1 @@
-target_sources(tare_rooms PRIVATE)
+target_sources(tare_rooms PRIVATE lossless/panels.cpp)

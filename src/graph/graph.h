@@ -94,6 +94,19 @@ struct Node {
   bool outputs_only = false;  ///< Whether it has rows only for the tokens that keep_outputs kept.
 };
 
+/// The matrix that a node reads, or null.
+inline const TensorSource* matrix_of(const Node& node) {
+  if (const auto* embed = std::get_if<op::Embed>(&node.op)) return &embed->table;
+  if (const auto* matmul = std::get_if<op::Matmul>(&node.op)) return &matmul->weights;
+  return nullptr;
+}
+
+/// Whether a node's value is a KV cache rather than rows.
+inline bool is_cache(const Node& node) {
+  const auto* groups = std::get_if<op::Groups>(&node.op);
+  return groups != nullptr && groups->target != GroupsCall::Target::kRows;
+}
+
 /// Each method adds one operation, and throws if the shapes do not fit. Weights are F32, F16 or
 /// BF16. Vectors are read at once, and matrices only when the graph is loaded onto a device.
 class Graph {

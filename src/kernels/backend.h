@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "core/tensor_source.h"
 #include "kernels/calls.h"
@@ -50,6 +51,10 @@ class Backend {
   [[nodiscard]] virtual DType operand_type(DType stored) const = 0;
 
   [[nodiscard]] virtual int64_t available_bytes() const = 0;
+  /// About how many bytes the kernels will take for their own use.
+  [[nodiscard]] virtual int64_t scratch_bytes() const = 0;
+  /// Measures the bytes a second that a plain read of far more than the caches hold reaches.
+  virtual double read_bandwidth() = 0;
   /// Zeroed memory, which must not outlive the backend.
   virtual Buffer allocate(int64_t bytes) = 0;
   /// `from` may be reused as soon as this returns.

@@ -4,6 +4,7 @@
 // on the CPU, `out` is F32.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "core/buffer.h"
@@ -15,6 +16,10 @@ namespace tare {
 constexpr int kRowAlignment = 64;
 
 enum class Activation : uint8_t { kNone, kSilu, kGeluTanh, kTanh };
+
+// kGeluTanh is x * sigmoid(kGeluLinear * x + kGeluCubic * x^3).
+constexpr float kGeluLinear = 1.5957691216057308F;  // 2 * sqrt(2 / pi)
+constexpr float kGeluCubic = 0.044715F * kGeluLinear;
 
 /// out = x * W^T + bias, then the gate, then + residual.
 struct MatmulCall {
@@ -67,6 +72,13 @@ struct RotationsCall {
   Rows out;
 };
 
+/// The angle is rounded to F32, as it is in transformers.
+TARE_HOST_DEVICE void write_rotation(const RotationsCall& call, int row, int index) {
+  const float angle = static_cast<float>(call.places[row].position) * call.frequencies[index];
+  call.out.row(row)[index] = cosf(angle) * call.amplitude;
+  call.out.row(row)[index + call.out.width / 2] = sinf(angle) * call.amplitude;
+}
+
 /// Cuts each row of `x` into groups. Each is normalised, then rotated, then stored.
 struct GroupsCall {
   enum class Target : uint8_t { kRows, kKeys, kValues };
@@ -98,13 +110,18 @@ struct AttentionCall {
   Rows out;
   Cache keys;
   Cache values;
-  float scale = 1;
-  int window = 0;  ///< A token sees this many tokens, itself included. Zero sees all.
+  float scale = 1;  ///< Positive.
+  int window = 0;   ///< A token sees this many tokens, itself included. Zero sees all.
   const Place* places = nullptr;
   int prompt_rows = 0;  ///< As in MatmulCall. `runs` cover exactly these.
   const Run* runs = nullptr;
   int run_count = 0;
 };
+
+/// The first position that the token at `position` sees.
+TARE_HOST_DEVICE int first_visible(int position, int window) {
+  return window > 0 && position >= window ? position - window + 1 : 0;
+}
 
 struct SampleCall {
   Rows logits;

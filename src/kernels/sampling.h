@@ -1,10 +1,7 @@
-// What picking a token from a row of logits means. Every device follows these definitions.
+// How a token is to be picked from a row of logits, and what comes back.
 #pragma once
 
-#include <cmath>
 #include <cstdint>
-
-#include "core/numeric.h"
 
 namespace tare {
 
@@ -28,8 +25,8 @@ struct Draw {
   int32_t position = 0;     ///< With the seed and a token, decides that token's noise.
   int32_t token_limit = 0;  ///< Ids from here on are never picked. Zero allows all.
   int32_t forced = -1;      ///< If not negative, this token is the pick: it is only scored.
-  /// If not negative, the pick's log-probability is wanted, with those of this many of the likeliest
-  /// tokens. They come from the logits as the model gave them.
+  /// If not negative, the pick's log-probability is wanted, with those of this many of the
+  /// likeliest tokens. They come from the logits as the model gave them.
   int32_t alternatives = -1;
   const Adjustment* adjustments = nullptr;  ///< At most one for each token.
   int32_t adjustment_count = 0;
@@ -46,25 +43,5 @@ struct Pick {
   int32_t top_tokens[kMaxAlternatives];  ///< Likeliest first; -1 once the vocabulary runs out.
   float top_logprobs[kMaxAlternatives];
 };
-
-TARE_HOST_DEVICE float adjust(float logit, const Adjustment& by) {
-  return (logit > 0 ? logit / by.repetition : logit * by.repetition) + by.bias;
-}
-
-TARE_HOST_DEVICE bool mask_allows(const uint32_t* mask, int token) {
-  return mask == nullptr || (mask[token / 32] >> token % 32 & 1) != 0;
-}
-
-/// gumbel_noise lies within an interval this wide, so a token further behind than this cannot win.
-constexpr float kNoiseSpan = 26;
-
-/// The token with the highest logit / temperature + noise is a sample from the softmax.
-TARE_HOST_DEVICE float gumbel_noise(const Draw& draw, int token) {
-  const uint64_t counter = static_cast<uint64_t>(draw.position) << 32 | static_cast<uint32_t>(token);
-  const auto bits = static_cast<uint32_t>(mix_bits(mix_bits(draw.seed) + counter) >> 32);
-  // Small values decide the winner, and floats are dense there.
-  const float uniform = fminf((static_cast<float>(bits) + 0.5F) * 0x1p-32F, 1 - 0x1p-24F);
-  return -logf(-log1pf(-uniform));
-}
 
 }  // namespace tare

@@ -1,0 +1,26 @@
+#include "core/buffer.h"
+
+#include <sys/mman.h>
+
+#include <cerrno>
+#include <system_error>
+
+#include "core/error.h"
+
+namespace tare {
+
+Buffer allocate_host(int64_t bytes) {
+  if (bytes == 0) return {};
+  const auto length = static_cast<size_t>(bytes);
+  void* data = mmap(nullptr, length, PROT_READ | PROT_WRITE,
+                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (data == MAP_FAILED) {
+    fail("cannot allocate {} of host memory: {}", describe_bytes(bytes),
+         std::generic_category().message(errno));
+  }
+  // Huge pages spare a stream of weights its TLB misses. A kernel without them may refuse.
+  static_cast<void>(madvise(data, length, MADV_HUGEPAGE));
+  return {data, bytes, [length](void* mapped) { munmap(mapped, length); }};
+}
+
+}  // namespace tare

@@ -1,0 +1,97 @@
+#include "core/tensor_source.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <numeric>
+
+#include "core/error.h"
+#include "core/numeric.h"
+
+namespace tare {
+
+int64_t TensorSource::elements() const {
+  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
+}
+
+TensorSource view_of(std::string name, DType dtype, std::vector<int64_t> shape,
+                     std::span<const std::byte> data) {
+  TensorSource source{std::move(name), dtype, std::move(shape),
+                      [data](int64_t offset, std::span<std::byte> into) {
+                        std::ranges::copy(data.subspan(offset, into.size()), into.begin());
+                      }};
+  if (source.bytes() != std::ssize(data)) {
+    fail("{} needs {} bytes, but was given {}", source.name, source.bytes(), data.size());
+  }
+  return source;
+}
+
+TensorSource stack_rows(std::vector<TensorSource> parts) {
+  TensorSource stacked{"", parts.at(0).dtype, {0, parts[0].shape.at(1)}, {}};
+  for (const TensorSource& part : parts) {
+    stacked.name += (stacked.name.empty() ? "" : " + ") + part.name;
+    stacked.shape[0] += part.shape[0];
+  }
+  stacked.read = [parts = std::move(parts)](int64_t offset, std::span<std::byte> into) {
+    for (const TensorSource& part : parts) {
+      const int64_t here = std::min(part.bytes() - offset, std::ssize(into));
+      if (here > 0) {
+        part.read(offset, into.first(here));
+        into = into.subspan(here);
+      }
+      offset = std::max<int64_t>(offset - part.bytes(), 0);
+    }
+  };
+  return stacked;
+}
+
+TensorSource interleave_rows(TensorSource even, TensorSource odd) {
+  TensorSource mixed{
+      even.name + " | " + odd.name, even.dtype, {2 * even.shape.at(0), even.shape.at(1)}, {}};
+  const int64_t row_bytes = even.bytes() / even.shape[0];
+  mixed.read = [halves = std::array{std::move(even), std::move(odd)}, row_bytes](
+                   int64_t offset, std::span<std::byte> into) {
+    const int64_t first = offset / row_bytes;
+    const int64_t count = std::ssize(into) / row_bytes;
+    std::vector<std::byte> rows;
+    for (int64_t skip = 0; skip < std::min<int64_t>(count, 2); ++skip) {
+      const int64_t taken = ceil_div(count - skip, 2);
+      rows.resize(taken * row_bytes);
+      halves[(first + skip) % 2].read((first + skip) / 2 * row_bytes, rows);
+      for (int64_t i = 0; i < taken; ++i) {
+        std::memcpy(&into[(2 * i + skip) * row_bytes], &rows[i * row_bytes], row_bytes);
+      }
+    }
+  };
+  return mixed;
+}
+
+std::vector<float> read_floats(const TensorSource& source) {
+  require_computable(source);
+  return with_type(source.dtype, [&]<class T>(T) {
+    std::vector<T> stored(source.elements());
+    source.read(0, std::as_writable_bytes(std::span(stored)));
+    std::vector<float> floats(stored.size());
+    std::ranges::transform(stored, floats.begin(), [](T value) { return widen(value); });
+    return floats;
+  });
+}
+
+void require_computable(const TensorSource& source) {
+  if (!is_computable(source.dtype)) {
+    fail("{} is {}; expected BF16, F16 or F32", source.name, name_of(source.dtype));
+  }
+}
+
+void require_matrix(const TensorSource& source) {
+  require_computable(source);
+  const auto fits = [](int64_t side) { return side >= 1 && side <= kMaxMatrixSide; };
+  if (source.shape.size() != 2 || !std::ranges::all_of(source.shape, fits)) {
+    fail("{} has shape [{}]; expected a matrix with sides from 1 to {}", source.name,
+         fmt::join(source.shape, ", "), kMaxMatrixSide);
+  }
+}
+
+}  // namespace tare

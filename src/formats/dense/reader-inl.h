@@ -1,0 +1,57 @@
+// The SIMD decoder of dense panels. KV pages and widened weights are such panels too.
+#if defined(TARE_FORMATS_DENSE_READER_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TARE_FORMATS_DENSE_READER_INL_H
+#undef TARE_FORMATS_DENSE_READER_INL_H
+#else
+#define TARE_FORMATS_DENSE_READER_INL_H
+#endif
+
+#include "formats/dense/panels.h"
+#include "formats/panel-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace tare::HWY_NAMESPACE {
+
+/// Reads any number of columns. Unless they are `Cached`, it prefetches `ahead` bytes further on.
+template <class T, bool Cached = false>
+struct DenseReader {
+  const T* next;
+  int64_t ahead = kPrefetchBytes;
+
+  template <class Use>
+  HWY_INLINE void read(int columns, const Use& use) {
+#pragma GCC unroll 2
+    for (int column = 0; column < columns; ++column, next += kPanelRows) {
+      if constexpr (!Cached) prefetch(next, ahead, kPanelRows * sizeof(T));
+      if constexpr (std::is_same_v<T, BFloat16>) {
+        const auto* slots = reinterpret_cast<const uint8_t*>(next);
+#pragma GCC unroll 4
+        for (int index = 0; index < kParts / 2; ++index, slots += kVectorBytes) {
+          use_slots(hn::Load(kBytes, slots), column, index, use);
+        }
+      } else {
+#pragma GCC unroll 8
+        for (int part = 0; part < kParts; ++part) use(column, part, widened(next + part * kLanes));
+      }
+    }
+  }
+
+ private:
+  HWY_INLINE static Floats widened(const float* from) { return hn::Load(kFloats, from); }
+
+  HWY_INLINE static Floats widened(const Float16* from) {
+    const hn::Rebind<uint16_t, hn::ScalableTag<float>> bits;
+    const hn::Rebind<hwy::float16_t, hn::ScalableTag<float>> halves;
+    return hn::PromoteTo(kFloats, hn::BitCast(halves, hn::Load(bits, &from->bits)));
+  }
+};
+
+template <class T>
+HWY_INLINE DenseReader<T> reader_of(const DensePanels<T>& matrix, int panel) {
+  return {matrix.panel(panel)};
+}
+
+}  // namespace tare::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,67 @@
+// The lossless layout for the CPU: 4-bit codes, and one table a panel. With 3-bit codes, the extra
+// patches and shifts cost a CPU more than the bit saves.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string_view>
+
+#include "core/buffer.h"
+#include "core/thread_pool.h"
+#include "formats/panel.h"
+
+namespace tare {
+
+class LosslessPanels {
+ public:
+  using Element = BFloat16;
+  static constexpr std::string_view kName = "lossless-4";
+  static constexpr int kTileColumns = kColumnMultiple;
+  static constexpr int kTileWeights = kPanelRows * kTileColumns;
+  static constexpr int kPairWeights = 2 * kPanelRows;
+  static constexpr int kPairs = kTileColumns / 2;
+
+  /// Eight columns, as four pairs. Each 16 bytes of a pair are eight slots of its first column and
+  /// then the same slots of its second, which is how x86 and Arm interleave bytes at every width.
+  struct Tile {
+    uint8_t codes[kPairs / 2]
+                 [kPairWeights];  ///< An even pair's in the low nibbles, the next above.
+    uint8_t low[kPairs][kPairWeights];
+  };
+
+  /// Tile number << 16 | position in the tile << 8 | xor for the high byte.
+  using Patch = uint32_t;
+  static constexpr Patch kEndOfPatches = ~Patch{0};
+
+  struct Panel {
+    alignas(16) std::array<uint8_t, 16> high_bytes;  ///< The table, by code.
+    int64_t first_patch;                             ///< They are sorted, and end in kEndOfPatches.
+  };
+
+  /// Nothing, if this layout would not be smaller than the dense one.
+  static std::optional<LosslessPanels> pack(const TensorSource& source, ThreadPool& pool);
+
+  [[nodiscard]] const PanelShape& shape() const { return shape_; }
+  [[nodiscard]] int64_t bytes() const;
+  [[nodiscard]] const Panel& panel(int index) const { return panels_[index]; }
+  [[nodiscard]] const Patch* patches(int index) const {
+    return &patches_[panels_[index].first_patch];
+  }
+  [[nodiscard]] Tile* tiles(int index) const {
+    return tiles_.as<Tile>() + int64_t{index} * (shape_.padded_columns() / kTileColumns);
+  }
+
+  /// The plain decoder: fills [kPanelRows][padded_columns].
+  void decode_panel(int index, std::span<BFloat16> rows) const;
+
+ private:
+  explicit LosslessPanels(const PanelShape& shape);
+  std::vector<Patch> encode_panel(int index, std::span<const BFloat16> rows);
+
+  PanelShape shape_;
+  Buffer tiles_;
+  std::vector<Panel> panels_;
+  std::vector<Patch> patches_;
+};
+
+}  // namespace tare

@@ -1,0 +1,100 @@
+#include "graph/step.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+
+namespace tare {
+namespace {
+
+constexpr size_t kAlignment = 16;
+
+}  // namespace
+
+template <class T>
+const T* Step::Parcel::add(std::span<const T> array) {
+  const size_t offset = host.size();
+  const auto bytes = std::as_bytes(array);
+  host.insert(host.end(), bytes.begin(), bytes.end());
+  host.resize(round_up(host.size(), kAlignment));
+  return reinterpret_cast<const T*>(device.as() + offset);
+}
+
+void Step::Parcel::send(Backend& backend) {
+  backend.upload(device.as(), host);
+  host.clear();
+}
+
+Step::Step(Backend& backend, const Capacity& capacity, int vocabulary)
+    : backend_(backend), capacity_(capacity), mask_words_(ceil_div(vocabulary, 32)) {
+  const size_t bytes = capacity.tokens * (sizeof(int32_t) + sizeof(Place) + sizeof(Run)) +
+                       capacity.outputs * (sizeof(int32_t) + sizeof(Draw)) + 5 * kAlignment;
+  arrays_.device = backend.allocate(static_cast<int64_t>(bytes));
+}
+
+void Step::upload(std::span<const Segment> segments) {
+  ids_.clear();
+  runs_.clear();
+  output_rows_.clear();
+  size = {};
+  for (const Segment& segment : segments) {
+    const int count = static_cast<int>(segment.tokens.size());
+    if (!segment.is_prompt && size.prompt_tokens > 0) fail("a step's prompts must come last");
+    if (segment.draws.size() > segment.tokens.size() ||
+        std::ssize(segment.pages) * kPageTokens < segment.position + count) {
+      fail("a segment has more draws than tokens, or too few pages");
+    }
+    ids_.insert(ids_.end(), segment.tokens.begin(), segment.tokens.end());
+    for (int i = 0; segment.is_prompt && i < count; i += kRunTokens) {
+      runs_.push_back({size.tokens + i, std::min(kRunTokens, count - i)});
+    }
+    size.tokens += count;
+    size.prompt_tokens += segment.is_prompt ? count : 0;
+    for (int back = static_cast<int>(segment.draws.size()); back > 0; --back) {
+      output_rows_.push_back(size.tokens - back);
+    }
+  }
+  size.runs = static_cast<int>(runs_.size());
+  size.outputs = static_cast<int>(output_rows_.size());
+  if (size.tokens > capacity_.tokens || size.outputs > capacity_.outputs) {
+    fail("a step of {} tokens and {} outputs exceeds the capacity of {} and {}", size.tokens,
+         size.outputs, capacity_.tokens, capacity_.outputs);
+  }
+  upload_referents(segments);
+  ids = arrays_.add<int32_t>(ids_);
+  places = arrays_.add<Place>(places_);
+  runs = arrays_.add<Run>(runs_);
+  output_rows = arrays_.add<int32_t>(output_rows_);
+  draws = arrays_.add<Draw>(draws_);
+  arrays_.send(backend_);
+}
+
+void Step::upload_referents(std::span<const Segment> segments) {
+  size_t bytes = 0;
+  for (const Segment& segment : segments) {
+    bytes += segment.pages.size_bytes() + kAlignment;
+    for (const Draw& draw : segment.draws) {
+      bytes += draw.adjustment_count * sizeof(Adjustment) + 2 * kAlignment;
+      bytes += draw.mask != nullptr ? mask_words_ * sizeof(uint32_t) : 0;
+    }
+  }
+  if (static_cast<int64_t>(bytes) > referents_.device.bytes()) {
+    referents_.device = backend_.allocate(static_cast<int64_t>(2 * bytes));
+  }
+  places_.clear();
+  draws_.clear();
+  for (const Segment& segment : segments) {
+    const int32_t* pages = referents_.add(segment.pages);
+    for (int i = 0; i < std::ssize(segment.tokens); ++i) {
+      places_.push_back({pages, segment.position + i});
+    }
+    for (Draw draw : segment.draws) {
+      draw.adjustments = referents_.add(std::span(draw.adjustments, draw.adjustment_count));
+      if (draw.mask != nullptr) draw.mask = referents_.add(std::span(draw.mask, mask_words_));
+      draws_.push_back(draw);
+    }
+  }
+  referents_.send(backend_);
+}
+
+}  // namespace tare

@@ -1,0 +1,63 @@
+// What the kernels need to know of one step, on their device.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "graph/runner.h"
+
+namespace tare {
+
+class Step {
+ public:
+  /// How many of each thing a step has. The addresses of its arrays follow from this alone, so
+  /// launches that were recorded for one step serve every other of the same size.
+  struct Size {
+    int tokens = 0;
+    int prompt_tokens = 0;
+    int runs = 0;
+    int outputs = 0;
+
+    auto operator<=>(const Size&) const = default;
+  };
+
+  Step(Backend& backend, const Capacity& capacity, int vocabulary);
+
+  /// Describes the segments to the device.
+  void upload(std::span<const Segment> segments);
+
+  Size size;
+  const int32_t* ids = nullptr;
+  const Place* places = nullptr;
+  const Run* runs = nullptr;
+  const int32_t* output_rows = nullptr;
+  const Draw* draws = nullptr;
+
+ private:
+  /// Arrays that are gathered on the host, and go to the device in one copy.
+  struct Parcel {
+    Buffer device;
+    std::vector<std::byte> host;
+
+    /// Returns where the array will be on the device.
+    template <class T>
+    const T* add(std::span<const T> array);
+    void send(Backend& backend);
+  };
+
+  /// Sends page tables, adjustments and masks, which the other arrays point to.
+  void upload_referents(std::span<const Segment> segments);
+
+  Backend& backend_;
+  Capacity capacity_;
+  size_t mask_words_;
+  Parcel arrays_;
+  Parcel referents_;  // Grows, and so moves, as steps need.
+  std::vector<int32_t> ids_;
+  std::vector<Place> places_;
+  std::vector<Run> runs_;
+  std::vector<int32_t> output_rows_;
+  std::vector<Draw> draws_;
+};
+
+}  // namespace tare

@@ -1,0 +1,47 @@
+// Activation functions on vectors.
+#if defined(TARE_KERNELS_CPU_ACTIVATION_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TARE_KERNELS_CPU_ACTIVATION_INL_H
+#undef TARE_KERNELS_CPU_ACTIVATION_INL_H
+#else
+#define TARE_KERNELS_CPU_ACTIVATION_INL_H
+#endif
+
+#include <hwy/contrib/math/math-inl.h>
+
+#include "core/simd-inl.h"
+#include "kernels/calls.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace tare::HWY_NAMESPACE {
+
+/// e^x, or zero where that would be a denormal, on which processors are slow. Keeps NaN.
+HWY_INLINE Floats exponential(Floats x) {
+  const auto vanishes = hn::Lt(x, splat(-80));
+  return hn::IfThenZeroElse(vanishes, hn::Exp(kFloats, hn::IfThenZeroElse(vanishes, x)));
+}
+
+/// x * sigmoid(gate).
+HWY_INLINE Floats times_sigmoid(Floats x, Floats gate) {
+  return hn::Div(x, hn::Add(splat(1), exponential(hn::Min(hn::Neg(gate), splat(80)))));
+}
+
+HWY_INLINE Floats activate(Activation activation, Floats x) {
+  switch (activation) {
+    case Activation::kSilu:
+      return times_sigmoid(x, x);
+    case Activation::kGeluTanh:
+      return times_sigmoid(
+          x, hn::Mul(x, hn::MulAdd(hn::Mul(x, x), splat(kGeluCubic), splat(kGeluLinear))));
+    case Activation::kTanh:
+      // Highway's tanh clamps its argument, which would hide a NaN.
+      return hn::IfThenElse(hn::IsNaN(x), x, hn::Tanh(kFloats, x));
+    case Activation::kNone:
+      break;
+  }
+  return x;
+}
+
+}  // namespace tare::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

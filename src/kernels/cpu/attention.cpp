@@ -1,0 +1,245 @@
+// Attention on the CPU. Positions are cut into fixed ranges. Each range gets a softmax of its own,
+// and those merge in order, so a result is the same however tokens are batched or threads shared.
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+#include "kernels/cpu/cache.h"
+#include "kernels/cpu/kernels.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/attention.cpp"
+#include <hwy/foreach_target.h>
+
+#include "kernels/cpu/activation-inl.h"
+#include "kernels/cpu/product-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace tare::HWY_NAMESPACE {
+namespace {
+
+constexpr int kRangePages = 4;
+constexpr int kRangeTokens = kRangePages * kPageTokens;
+constexpr float kUnseen = -std::numeric_limits<float>::infinity();
+
+// The softmax state of one query is a row of floats: the weighted values, and then these two.
+constexpr int kPeak = 0;
+constexpr int kMass = 1;
+constexpr int kStateTail = 16;  // Keeps rows aligned.
+
+/// The queries of one run of tokens that share one KV head: row token * group + head in the group.
+class Queries {
+ public:
+  Queries(const AttentionCall& call, Run run, int kv_head)
+      : call_(call),
+        run_(run),
+        place_(call.places[run.first]),
+        kv_head_(kv_head),
+        size_(call.keys.head_size),
+        padded_(cpu::padded_head_size(call.keys)),
+        group_(call.queries.width / size_ / call.keys.heads) {}
+
+  [[nodiscard]] int first_range() const { return first_seen(0) / kRangeTokens; }
+  [[nodiscard]] int end_range() const { return ceil_div(end_seen(run_.count - 1), kRangeTokens); }
+  [[nodiscard]] int64_t state_floats() const { return rows() * state_stride(); }
+  [[nodiscard]] int64_t scratch_floats() const {
+    return int64_t{rows()} * (kRangeTokens + padded_);
+  }
+
+  /// Writes the states of one range.
+  template <class T>
+  void attend(int range, float* states, float* scratch) const {
+    float* scores = scratch;
+    float* queries = scratch + int64_t{rows()} * kRangeTokens;
+    for (int row = 0; row < rows(); ++row) {
+      std::copy_n(head_of(call_.queries, row), size_, queries + int64_t{row} * padded_);
+    }
+    std::fill(scores, queries, 0.0F);
+    std::fill_n(states, state_floats(), 0.0F);
+
+    const int end = end_seen(run_.count - 1);
+    const int first_page = std::max(range * kRangePages, first_seen(0) / kPageTokens);
+    const int end_page = std::min((range + 1) * kRangePages, ceil_div(end, kPageTokens));
+    const auto page_of = [&](const Cache& cache, int page) {
+      return cpu::head_in_page<T>(cache, place_.pages[page], kv_head_);
+    };
+    const auto reader = [](const T* now, const T* next) {
+      return DenseReader<T>{now, (next - now) * int64_t{sizeof(T)}};
+    };
+    for (int page = first_page; page < end_page; ++page) {
+      const T* next =
+          page + 1 < end_page ? page_of(call_.keys, page + 1) : page_of(call_.values, first_page);
+      add_product(
+          reader(page_of(call_.keys, page), next), size_,
+          {queries, padded_, &scores[page % kRangePages * kPageTokens], kRangeTokens, rows()});
+    }
+    for (int row = 0; row < rows(); ++row) {
+      exponentiate(row / group_, range, scores + int64_t{row} * kRangeTokens,
+                   states + row * state_stride() + padded_);
+    }
+    for (int page = first_page; page < end_page; ++page) {
+      const int written = std::min(kPageTokens, end - page * kPageTokens);
+      const T* next = page + 1 < end_page
+                          ? page_of(call_.values, page + 1)
+                          : page_of(call_.keys, std::min(end_page, (end - 1) / kPageTokens));
+      DenseReader<T> values = reader(page_of(call_.values, page), next);
+      for (int first = 0; first < padded_; first += kPanelRows) {
+        add_product(values, written,
+                    {&scores[page % kRangePages * kPageTokens], kRangeTokens, states + first,
+                     state_stride(), rows()});
+        values.next += kPanelRows * kPageTokens;
+      }
+    }
+  }
+
+  /// Merges the states of a range into those of all the ranges before it.
+  void merge(const float* later, float* states) const {
+    for (int row = 0; row < rows(); ++row, later += state_stride(), states += state_stride()) {
+      const float* theirs = later + padded_;
+      float* ours = states + padded_;
+      if (theirs[kMass] == 0) continue;
+      if (ours[kMass] == 0) {
+        std::copy_n(later, state_stride(), states);
+        continue;
+      }
+      const float peak = std::max(ours[kPeak], theirs[kPeak]);
+      const float keep = std::exp(ours[kPeak] - peak);
+      const float take = std::exp(theirs[kPeak] - peak);
+      for (int i = 0; i < padded_; i += kLanes) {
+        store(hn::MulAdd(load(later + i), splat(take), hn::Mul(load(states + i), splat(keep))),
+              states + i);
+      }
+      ours[kPeak] = peak;
+      ours[kMass] = ours[kMass] * keep + theirs[kMass] * take;
+    }
+  }
+
+  void finish(const float* states) const {
+    for (int row = 0; row < rows(); ++row, states += state_stride()) {
+      const Floats scale = splat(1 / states[padded_ + kMass]);
+      for (int i = 0; i < size_; i += kLanes) {
+        store(hn::Mul(load(states + i), scale), head_of(call_.out, row) + i, size_ - i);
+      }
+    }
+  }
+
+ private:
+  [[nodiscard]] int rows() const { return run_.count * group_; }
+  [[nodiscard]] int64_t state_stride() const { return padded_ + kStateTail; }
+  [[nodiscard]] int end_seen(int token) const { return place_.position + token + 1; }
+  [[nodiscard]] int first_seen(int token) const {
+    return first_visible(place_.position + token, call_.window);
+  }
+  [[nodiscard]] float* head_of(const Rows& all, int row) const {
+    return all.row(run_.first + row / group_) + int64_t{kv_head_ * group_ + row % group_} * size_;
+  }
+
+  /// Turns a row of scores into weights, which are zero where the token sees nothing.
+  void exponentiate(int token, int range, float* scores, float* tail) const {
+    const int first = std::clamp(first_seen(token) - range * kRangeTokens, 0, kRangeTokens);
+    const int end = std::clamp(end_seen(token) - range * kRangeTokens, 0, kRangeTokens);
+    if (first == end) {
+      std::fill_n(scores, kRangeTokens, 0.0F);
+      return;
+    }
+    std::fill(scores, scores + first, kUnseen);
+    std::fill(scores + end, scores + kRangeTokens, kUnseen);
+    Floats peaks = splat(kUnseen);
+    for (int i = 0; i < end; i += kLanes) peaks = hn::Max(peaks, load(scores + i));
+    const float peak = max_of(peaks);
+    Floats mass = splat(0);
+    for (int i = 0; i < kRangeTokens; i += kLanes) {
+      const Floats weights =
+          i >= end
+              ? splat(0)
+              : exponential(hn::Mul(hn::Sub(load(scores + i), splat(peak)), splat(call_.scale)));
+      store(weights, scores + i);
+      mass = hn::Add(mass, weights);
+    }
+    tail[kPeak] = peak * call_.scale;
+    tail[kMass] = sum_of(mass);
+  }
+
+  const AttentionCall& call_;
+  Run run_;
+  Place place_;
+  int kv_head_;
+  int size_;
+  int padded_;
+  int group_;
+};
+
+/// One thread takes all of a task's ranges.
+template <class T>
+void attend_whole(cpu::Workers& workers, int worker, const Queries& queries) {
+  float* states = workers.scratch(worker, 2 * queries.state_floats() + queries.scratch_floats());
+  float* later = states + queries.state_floats();
+  float* scratch = later + queries.state_floats();
+  queries.attend<T>(queries.first_range(), states, scratch);
+  for (int range = queries.first_range() + 1; range < queries.end_range(); ++range) {
+    queries.attend<T>(range, later, scratch);
+    queries.merge(later, states);
+  }
+  queries.finish(states);
+}
+
+/// Too few tasks to keep the threads evenly busy: they share out the ranges instead.
+template <class T, class Task>
+void attend_split(cpu::Workers& workers, int tasks, const Task& task_of) {
+  int ranges = 0;
+  for (int task = 0; task < tasks; ++task) {
+    ranges = std::max(ranges, task_of(task).end_range() - task_of(task).first_range());
+  }
+  const int64_t stride = task_of(0).state_floats();
+  float* states = workers.shared_scratch(stride * tasks * ranges);
+  workers.pool.run(tasks * ranges, [&](int piece, int worker) {
+    const Queries queries = task_of(piece / ranges);
+    const int range = queries.first_range() + piece % ranges;
+    if (range >= queries.end_range()) return;
+    queries.attend<T>(range, states + piece * stride,
+                      workers.scratch(worker, queries.scratch_floats()));
+  });
+  workers.pool.run(tasks, [&](int task, int) {
+    const Queries queries = task_of(task);
+    float* first = states + stride * task * ranges;
+    for (int i = 1; i < queries.end_range() - queries.first_range(); ++i) {
+      queries.merge(first + i * stride, first);
+    }
+    queries.finish(first);
+  });
+}
+
+}  // namespace
+
+void attention(cpu::Workers& workers, const AttentionCall& call) {
+  const int singles = call.queries.count - call.prompt_rows;
+  const int runs = singles + call.run_count;
+  const int tasks = runs * call.keys.heads;
+  const auto task_of = [&](int task) {
+    const int run = task % runs;
+    return Queries(call, run < singles ? Run{run, 1} : call.runs[run - singles], task / runs);
+  };
+  with_type(call.keys.dtype, [&]<class T>(T) {
+    if (call.run_count == 0 && tasks < 4 * workers.pool.threads()) {
+      attend_split<T>(workers, tasks, task_of);
+      return;
+    }
+    workers.pool.run(
+        tasks, [&](int task, int worker) { attend_whole<T>(workers, worker, task_of(task)); });
+  });
+}
+
+}  // namespace tare::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace tare {
+
+HWY_EXPORT(attention);
+
+void cpu::attention(Workers& workers, const AttentionCall& call) {
+  HWY_DYNAMIC_DISPATCH(attention)(workers, call);
+}
+
+}  // namespace tare
+#endif

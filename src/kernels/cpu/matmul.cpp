@@ -1,0 +1,165 @@
+// The CPU's matmul, generic over formats, and the table of those formats.
+#include <cstring>
+
+#include "kernels/cpu/kernels.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/matmul.cpp"
+#include <hwy/foreach_target.h>
+
+#include "formats/lossless/reader-inl.h"
+#include "kernels/cpu/activation-inl.h"
+#include "kernels/cpu/product-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace tare::HWY_NAMESPACE {
+namespace {
+
+// A task is one panel and at most this many rows of x.
+constexpr int kTaskRows = 264;
+
+/// The epilogue: turns one row's sums over one panel into its part of the output.
+void finish(const MatmulCall& call, int row, int panel, float* sums) {
+  const bool gated = call.gate != Activation::kNone;
+  const int span = gated ? kPanelRows / 2 : kPanelRows;
+  const int first = panel * span;
+  const int width = std::min(span, call.out.width - first);
+  if (call.bias != nullptr) {
+    const float* bias = call.bias + int64_t{panel} * kPanelRows;
+    for (int i = 0; i < (gated ? 2 * width : width); ++i) sums[i] += bias[i];
+  }
+  for (int i = 0; i < width; i += kLanes) {
+    Floats value = load(sums + i);
+    if (gated) {
+      const float* pairs = sums + int64_t{2} * i;
+      const Floats lower = load(pairs);
+      const Floats upper = load(pairs + kLanes);
+      value = hn::Mul(activate(call.gate, hn::ConcatEven(kFloats, upper, lower)),
+                      hn::ConcatOdd(kFloats, upper, lower));
+    }
+    if (call.residual.data != nullptr) {
+      value = hn::Add(value, load(call.residual.row(row) + first + i, width - i));
+    }
+    store(value, call.out.row(row) + first + i, width - i);
+  }
+}
+
+template <class Format>
+class Matrix final : public PackedMatrix {
+ public:
+  Matrix(cpu::Workers& workers, Format format) : workers_(workers), format_(std::move(format)) {}
+
+  [[nodiscard]] Info info() const override {
+    return {Format::kName, kDTypeOf<Element>, shape().rows, shape().columns, format_.bytes()};
+  }
+
+  void multiply(const MatmulCall& call) const override {
+    const int panels = shape().panels();
+    workers_.pool.run(panels * ceil_div(call.x.count, kTaskRows), [&](int task, int) HWY_ATTR {
+      const int panel = task % panels;
+      const int first = task / panels * kTaskRows;
+      const int count = std::min(kTaskRows, call.x.count - first);
+      HWY_ALIGN float sums[kTaskRows][kPanelRows];
+      std::memset(sums, 0, count * sizeof sums[0]);
+      add_product(reader_of(format_, panel), shape().padded_columns(),
+                  {call.x.row(first), call.x.stride, sums[0], kPanelRows, count});
+      for (int row = 0; row < count; ++row) finish(call, first + row, panel, sums[row]);
+    });
+  }
+
+  void gather(const int32_t* rows, const Rows& out) const override {
+    workers_.pool.run(out.count, [&](int index, int) HWY_ATTR {
+      auto reader = reader_of(format_, rows[index] / kPanelRows);
+      for (int left = 0; left < out.width; left += kBlockColumns) {
+        const int width = std::min(kBlockColumns, out.width - left);
+        HWY_ALIGN float widened[kBlockColumns][kPanelRows];
+        reader = widen_columns(reader, round_up(width, kColumnMultiple), widened[0]);
+        for (int i = 0; i < width; ++i)
+          out.row(index)[left + i] = widened[i][rows[index] % kPanelRows];
+      }
+    });
+  }
+
+  void unpack(std::span<std::byte> into) const override {
+    const size_t row_bytes = shape().columns * sizeof(Element);
+    workers_.pool.run(shape().panels(), [&](int panel, int) {
+      std::vector<Element> rows(shape().panel_elements());
+      format_.decode_panel(panel, rows);
+      for (int row = 0; row < shape().rows_in(panel); ++row) {
+        std::memcpy(&into[(panel * kPanelRows + row) * row_bytes],
+                    &rows[row * shape().padded_columns()], row_bytes);
+      }
+    });
+  }
+
+ private:
+  using Element = typename Format::Element;
+
+  [[nodiscard]] const PanelShape& shape() const { return format_.shape(); }
+
+  cpu::Workers& workers_;
+  Format format_;
+};
+
+template <class Format>
+std::unique_ptr<PackedMatrix> hold(cpu::Workers& workers, Format format) {
+  return std::make_unique<Matrix<Format>>(workers, std::move(format));
+}
+
+}  // namespace
+
+std::unique_ptr<PackedMatrix> pack(cpu::Workers& workers, const TensorSource& source,
+                                   Weights weights) {
+  if (weights == Weights::kLossless && source.dtype == DType::kBF16) {
+    if (auto packed = LosslessPanels::pack(source, workers.pool)) {
+      return hold(workers, std::move(*packed));
+    }
+  }
+  return with_type(source.dtype,
+                   [&]<class T>(T) { return hold(workers, DensePanels<T>(source, workers.pool)); });
+}
+
+uint32_t read_through(cpu::Workers& workers, std::span<const std::byte> memory) {
+  constexpr int kTaskBytes = 1 << 20;
+  std::atomic<uint32_t> total = 0;
+  workers.pool.run(static_cast<int>(memory.size() / kTaskBytes), [&](int task, int) HWY_ATTR {
+    const auto* words = reinterpret_cast<const uint32_t*>(&memory[size_t{kTaskBytes} * task]);
+    auto sums = hn::Zero(kWords);
+    for (int line = 0; line < kTaskBytes; line += kCacheLine) {
+      prefetch(words, kPrefetchBytes, kCacheLine);
+      for (int i = 0; i < kCacheLine; i += kVectorBytes, words += kLanes) {
+        sums = hn::Add(sums, hn::Load(kWords, words));
+      }
+    }
+    total += hn::GetLane(hn::SumOfLanes(kWords, sums));
+  });
+  return total;
+}
+
+std::string_view simd_target() {
+  return HWY_TARGET <= HWY_AVX3 ? "AVX-512" : hwy::TargetName(HWY_TARGET);
+}
+
+}  // namespace tare::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace tare {
+
+HWY_EXPORT(pack);
+HWY_EXPORT(read_through);
+HWY_EXPORT(simd_target);
+
+std::unique_ptr<PackedMatrix> cpu::pack(Workers& workers, const TensorSource& source,
+                                        Weights weights) {
+  return HWY_DYNAMIC_DISPATCH(pack)(workers, source, weights);
+}
+
+uint32_t cpu::read_through(Workers& workers, std::span<const std::byte> memory) {
+  return HWY_DYNAMIC_DISPATCH(read_through)(workers, memory);
+}
+
+std::string_view cpu::simd_target() { return HWY_DYNAMIC_DISPATCH(simd_target)(); }
+
+}  // namespace tare
+#endif

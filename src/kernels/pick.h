@@ -1,0 +1,125 @@
+// Picking a token, written once for every device, without sorting.
+//
+// Each token runs a race, in a time that is exponential noise over its probability. The winner is a
+// sample. The noise depends only on the seed, the position and the token.
+//
+// A device supplies a team, which makes whole passes over a row of floats:
+//   top(row, after)        the first in order of falling value and rising id that follows `after`
+//   mass(row, weighing)    the sum of the weights
+//   race(row, weighing, draw)        the id with the least race_time, and the lowest among equals
+//   kth_largest(row, k)    for k from 1
+//   for_each(count, use)   calls use(i), and waits until all have returned
+//   leads()                true on just one of the team's threads
+#pragma once
+
+#include <cmath>
+
+#include "core/numeric.h"
+#include "kernels/sampling.h"
+
+namespace tare {
+
+struct Logits {
+  const float* values;
+  int count;
+};
+
+struct Ranked {
+  float value = INFINITY;  ///< As it starts, it comes before everything.
+  int token = -1;
+  bool all_finite = true;  ///< Of the row that it was found in.
+};
+
+/// A logit from `floor` up weighs exp((logit - peak) * sharpness). The others weigh nothing.
+struct Weighing {
+  float peak;
+  float sharpness = 1;
+  float floor = -INFINITY;
+};
+
+/// In (0, 1). Small values decide the race, and floats are dense there.
+TARE_HOST_DEVICE float uniform_noise(const Draw& draw, int token) {
+  const uint64_t counter =
+      static_cast<uint64_t>(draw.position) << 32 | static_cast<uint32_t>(token);
+  const auto bits = static_cast<uint32_t>(mix_bits(mix_bits(draw.seed) + counter) >> 32);
+  const float uniform = (static_cast<float>(bits) + 0.5F) * 0x1p-32F;
+  return uniform < 1 ? uniform : 1 - 0x1p-24F;
+}
+
+/// The token's time, or infinity if it cannot beat `record`, which spares most tokens a logarithm.
+TARE_HOST_DEVICE float race_time(const Draw& draw, int token, float weight, float record) {
+  if (!(weight > 0)) return INFINITY;
+  const float uniform = uniform_noise(draw, token);
+  return uniform > 1.001F * weight * record ? INFINITY : -log1pf(-uniform) / weight;
+}
+
+template <class Team>
+TARE_HOST_DEVICE Logits apply_adjustments(Team& team, Logits logits, const Draw& draw,
+                                          int vocabulary, float* scratch) {
+  team.for_each(vocabulary, [&](int token) {
+    const bool allowed = draw.mask == nullptr || (draw.mask[token / 32] >> token % 32 & 1) != 0;
+    scratch[token] = allowed ? logits.values[token] : -INFINITY;
+  });
+  team.for_each(draw.adjustment_count, [&](int i) {
+    const Adjustment by = draw.adjustments[i];
+    const float logit = scratch[by.token];
+    scratch[by.token] = (logit > 0 ? logit / by.repetition : logit * by.repetition) + by.bias;
+  });
+  return {scratch, logits.count};
+}
+
+template <class Team>
+TARE_HOST_DEVICE int sample_token(Team& team, Logits logits, float peak, const Draw& draw) {
+  const float temperature = fmaxf(draw.temperature, 1e-20F);
+  Weighing kept{peak, 1 / temperature};
+  if (draw.top_k > 0 && draw.top_k < logits.count)
+    kept.floor = team.kth_largest(logits, draw.top_k);
+  const float nucleus = draw.top_p < 1 ? draw.top_p * team.mass(logits, kept) : 0;
+  if (draw.min_p > 0) kept.floor = fmaxf(kept.floor, peak + temperature * logf(draw.min_p));
+  // A winner among more tokens than the nucleus holds also wins within it, if it belongs there. If
+  // it does not, neither does any token as unlikely, and the rest race again.
+  while (true) {
+    const int winner = team.race(logits, kept, draw);
+    if (draw.top_p >= 1 || logits.values[winner] == peak) return winner;
+    kept.floor = nextafterf(logits.values[winner], INFINITY);
+    if (team.mass(logits, kept) < nucleus) return winner;
+  }
+}
+
+template <class Team>
+TARE_HOST_DEVICE int choose_token(Team& team, Logits raw, Ranked best, const Draw& draw,
+                                  float* scratch) {
+  if (!best.all_finite) return Pick::kNonFinite;
+  if (draw.forced >= 0) return draw.forced;
+  Logits logits = raw;
+  if (draw.token_limit > 0 && draw.token_limit < raw.count) logits.count = draw.token_limit;
+  if (draw.mask != nullptr || draw.adjustment_count > 0) {
+    logits = apply_adjustments(team, logits, draw, raw.count, scratch);
+  }
+  if (logits.values != raw.values || best.token >= logits.count) best = team.top(logits, {});
+  if (best.token < 0 || best.value == -INFINITY) return Pick::kNoneAllowed;
+  if (draw.temperature == 0 || best.value == INFINITY) return best.token;
+  return sample_token(team, logits, best.value, draw);
+}
+
+/// `scratch` has room for a copy of the logits.
+template <class Team>
+TARE_HOST_DEVICE void pick_token(Team& team, Logits logits, const Draw& draw, float* scratch,
+                                 Pick& pick) {
+  const Ranked best = team.top(logits, {});
+  const int token = choose_token(team, logits, best, draw, scratch);
+  if (team.leads()) pick.token = token;
+  if (token < 0 || draw.alternatives < 0) return;
+
+  const float log_mass = logf(team.mass(logits, {best.value}));
+  if (team.leads()) pick.logprob = logits.values[token] - best.value - log_mass;
+  Ranked next = best;
+  for (int i = 0; i < draw.alternatives; ++i) {
+    if (i > 0 && next.token >= 0) next = team.top(logits, next);
+    if (!team.leads()) continue;
+    pick.top_tokens[i] = next.token;
+    pick.top_logprobs[i] = next.value - best.value - log_mass;
+  }
+}
+
+}  // namespace tare
