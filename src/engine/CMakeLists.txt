@@ -1,3 +1,3 @@
 target_sources(tare_rooms PRIVATE
-  admission.cpp channel.cpp generation.cpp inbox.cpp loop.cpp
+  admission.cpp channel.cpp engine.cpp generation.cpp inbox.cpp loaded_model.cpp loop.cpp
   notifier.cpp page_pool.cpp sampler.cpp scheduler.cpp sequence.cpp sizing.cpp)
