@@ -8,6 +8,6 @@ function(tare_add_tests room)
   add_test(NAME ${room} COMMAND ${room}_tests)
 endfunction()
 
-foreach(room core kernels io graph models engine workflows)
+foreach(room core kernels io graph models engine workflows fuzz)
   add_subdirectory(${room})
 endforeach()

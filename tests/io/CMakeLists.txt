@@ -1,0 +1,1 @@
+tare_add_tests(io config_test.cpp safetensors_test.cpp)

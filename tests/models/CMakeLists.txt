@@ -1,0 +1,1 @@
+tare_add_tests(models model_test.cpp)

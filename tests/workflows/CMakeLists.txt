@@ -1,0 +1,1 @@
+tare_add_tests(workflows inspect_test.cpp)

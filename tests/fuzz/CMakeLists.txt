@@ -1,0 +1,16 @@
+tare_add_tests(fuzz mutation_test.cpp targets.cpp)
+target_compile_definitions(fuzz_tests PRIVATE TARE_FUZZ_CORPUS="${CMAKE_CURRENT_SOURCE_DIR}/corpus")
+
+option(TARE_FUZZ "Build libFuzzer programs, with sanitizers. Needs Clang and its own build folder" OFF)
+if(TARE_FUZZ)
+  set(sanitizers address,undefined)
+  target_compile_options(tare_settings INTERFACE
+    "$<$<COMPILE_LANGUAGE:CXX>:-g1;-fsanitize=fuzzer-no-link,${sanitizers};-fno-sanitize-recover=all>")
+  target_link_options(tare_settings INTERFACE -fsanitize=${sanitizers})
+  foreach(target config safetensors_header)
+    add_executable(fuzz_${target} libfuzzer.cpp targets.cpp)
+    target_compile_definitions(fuzz_${target} PRIVATE TARE_FUZZ_TARGET=${target})
+    target_include_directories(fuzz_${target} PRIVATE ..)
+    target_link_libraries(fuzz_${target} PRIVATE tare_rooms tare_gpu -fsanitize=fuzzer)
+  endforeach()
+endif()

@@ -1,0 +1,292 @@
+"""The logits of every family and option, against transformers in float32."""
+
+import functools
+import os
+import random
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import LocalEntryNotFoundError
+from random_checkpoints import (
+    SIZES,
+    load_reference,
+    logits_of,
+    relative_error,
+    write_checkpoint,
+    write_config,
+)
+from safetensors.torch import load_file, save_file
+
+import tare
+from tare import _native
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
+# On the CPU, nothing is rounded to the model's type but the KV cache.
+TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 1e-2, torch.float16: 2e-3}
+TOKENS = random.Random(0).choices(range(SIZES["vocab_size"]), k=75)
+
+LLAMA = {**SIZES, "model_type": "llama"}
+MISTRAL = {**SIZES, "model_type": "mistral"}
+QWEN2 = {**SIZES, "model_type": "qwen2", "sliding_window": 9, "max_window_layers": 1}
+QWEN3 = {**QWEN2, "model_type": "qwen3", "head_dim": 32}
+GEMMA3 = {**SIZES, "model_type": "gemma3_text", "head_dim": 16, "query_pre_attn_scalar": 24}
+ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"]}
+LINEAR = {"rope_type": "linear", "factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+LLAMA3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "image_size": 8,
+    "patch_size": 4,
+}
+
+# Each case is a configuration, and the options under test on top of it. Keys are spelled as
+# transformers 4 spelled them; what transformers writes today is tested as well.
+CASES = {
+    "llama": (LLAMA, {"rope_theta": 500.0, "rms_norm_eps": 0.01}),
+    "llama-tied": ({**LLAMA, "tie_word_embeddings": True, "sliding_window": 9}, {}),
+    "llama-gelu": (LLAMA, {"hidden_act": "gelu_pytorch_tanh"}),
+    "llama-biases": (LLAMA, {"attention_bias": True, "mlp_bias": True}),
+    "llama-multi-head": ({**LLAMA, "num_key_value_heads": None, "head_dim": 64}, {}),
+    "rope-linear": (LLAMA, {"rope_scaling": {"type": "linear", "factor": 4.0}}),
+    "rope-llama3": (LLAMA, {"rope_scaling": LLAMA3}),
+    "rope-yarn": (QWEN2, {"rope_scaling": YARN}),
+    "rope-yarn-ramp": (
+        {**LLAMA, "rope_scaling": YARN},
+        {"rope_scaling": {**YARN, "beta_fast": 4, "beta_slow": 0.5, "truncate": False}},
+    ),
+    "rope-yarn-mscale": (
+        {**LLAMA, "rope_scaling": YARN},
+        {"rope_scaling": {**YARN, "mscale": 0.5, "mscale_all_dim": 2.0}},
+    ),
+    "rope-yarn-amplitude": (
+        {**LLAMA, "rope_scaling": YARN},
+        {"rope_scaling": {**YARN, "attention_factor": 0.8}},
+    ),
+    "mistral": ({**MISTRAL, "sliding_window": None, "head_dim": 24}, {}),
+    "mistral-window": ({**MISTRAL, "sliding_window": 33}, {"sliding_window": 32}),
+    "mistral-layer-types": ({**MISTRAL, "sliding_window": 9, "head_dim": 16}, ALTERNATING),
+    "qwen2": ({**QWEN2, "hidden_size": 112, "num_attention_heads": 14}, {}),
+    "qwen2-window": (QWEN2, {"use_sliding_window": True}),
+    "qwen3": ({key: value for key, value in QWEN3.items() if key != "head_dim"}, {}),
+    "qwen3-window": (
+        {**QWEN3, "use_sliding_window": True},
+        {**ALTERNATING, "attention_bias": True},
+    ),
+    "gemma3": (
+        {**GEMMA3, "sliding_window": 9},
+        {
+            "sliding_window_pattern": 2,
+            "query_pre_attn_scalar": 40,
+            "rope_theta": 2000.0,
+            "rope_local_base_freq": 100.0,
+            "rope_scaling": LINEAR,
+        },
+    ),
+    "gemma3-capped": (
+        {**GEMMA3, **ALTERNATING, "num_key_value_heads": 1, "head_dim": 256},
+        {"final_logit_softcapping": 4.0, "attention_bias": True},
+    ),
+    # As in Google's checkpoints, text_config leaves out whatever has its default value.
+    "gemma3-multimodal": (
+        {
+            "model_type": "gemma3",
+            "mm_tokens_per_image": 4,
+            "vision_config": VISION,
+            "text_config": {
+                "model_type": "gemma3_text",
+                "vocab_size": SIZES["vocab_size"],
+                "hidden_size": 40,
+                "intermediate_size": 48,
+                "num_hidden_layers": 6,
+                "sliding_window": 9,
+                "rope_scaling": LINEAR,
+            },
+        },
+        {},
+    ),
+}
+F16_CASES = ["llama-biases", "mistral-window", "qwen2", "qwen3", "gemma3"]
+
+pytestmark = pytest.mark.filterwarnings("ignore:this model is multimodal")
+
+
+def config_of(case):
+    base, options = CASES[case]
+    return {**base, **options}
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    """Gives the folder of a case, which transformers wrote. Tests change only copies."""
+
+    @functools.cache
+    def make(case, dtype=torch.float32):
+        folder = tmp_path_factory.mktemp(case)
+        write_checkpoint(folder, config_of(case), dtype)
+        return folder
+
+    return make
+
+
+@pytest.fixture(
+    scope="module",
+    params=[{"device": "cpu"}, {"device": "cuda"}, {"device": "cuda", "deterministic": True}],
+    ids=["cpu", "cuda", "cuda-deterministic"],
+)
+def engine_options(request, checkpoint):
+    if request.param["device"] == "cuda":
+        chosen = tare.LLM(checkpoint("llama"), max_sequences=1).info
+        if chosen.device is not _native.Device.cuda:
+            pytest.skip(" ".join(["no GPU can be used.", *chosen.notes]))
+    return {**request.param, "max_sequences": 1}
+
+
+def cpu_logits(folder):
+    return tare.LLM(folder, device="cpu", threads=1).logits(TOKENS)
+
+
+def decode(llm, prompt, count):
+    """Sampled tokens, and the ids and log-probabilities of the 20 likeliest at each step."""
+    request = _native.Request()
+    request.prompt, request.max_tokens, request.ignore_eos = prompt, count, True
+    request.sampling.temperature, request.sampling.seed, request.logprobs = 1, 0, 20
+    output = llm.engine.generate(request)
+    steps = [step.alternatives for step in output.logprobs]
+    ids = torch.tensor([[score.token for score in step] for step in steps])
+    return output.tokens, ids, torch.tensor([[score.logprob for score in step] for step in steps])
+
+
+def check_against_transformers(folder, dtype, options, tokens):
+    llm = tare.LLM(folder, max_context=256, **options)
+    prompt = tokens[:5]
+    answer, ids, logprobs = decode(llm, prompt, 64)
+
+    def results_of(model):
+        decoding = logits_of(model, prompt + answer[:-1])[len(prompt) - 1 :]
+        return logits_of(model, tokens), decoding.log_softmax(-1).gather(-1, ids)
+
+    expected = results_of(load_reference(folder))
+    errors = map(relative_error, (llm.logits(tokens), logprobs), expected)
+    limits = [TOLERANCE[dtype]] * 2
+    if options["device"] == "cuda" and dtype != torch.float32:
+        limits = map(relative_error, results_of(load_reference(folder, dtype)), expected)
+    for path, error, limit in zip(["prompt", "decoding"], errors, limits, strict=True):
+        print(f"{path}: relative error {error:.2e}, limit {limit:.2e}")
+        assert error <= limit, path
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [(case, dtype) for case in CASES for dtype in DTYPES if dtype != "f16" or case in F16_CASES],
+)
+def test_random_model_matches_transformers(checkpoint, engine_options, case, dtype):
+    dtype = DTYPES[dtype]
+    check_against_transformers(checkpoint(case, dtype), dtype, engine_options, TOKENS)
+
+
+def test_real_model_matches_transformers(engine_options):
+    try:
+        folder = snapshot_download(REAL_MODEL, allow_patterns=["*.json", "model.safetensors"])
+    except LocalEntryNotFoundError:
+        if os.environ.get("HF_HUB_OFFLINE") != "1":
+            raise
+        pytest.skip(f"{REAL_MODEL} is not cached, and the hub is switched off")
+    from tokenizers import Tokenizer
+
+    text = (
+        "The tare is the weight of an empty container. A grocer who sells 250 g of olives first "
+        "puts the tub on the scales, and then sets them to zero, so that nobody pays for plastic."
+    )
+    tokens = Tokenizer.from_file(f"{folder}/tokenizer.json").encode(text).ids
+    check_against_transformers(folder, torch.bfloat16, engine_options, tokens)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_old_spellings_and_omitted_defaults_give_the_same_logits(checkpoint, tmp_path, case):
+    folder = shutil.copytree(checkpoint(case), tmp_path / "copy")
+    write_config(folder, config_of(case))
+    np.testing.assert_array_equal(cpu_logits(folder), cpu_logits(checkpoint(case)))
+
+
+@pytest.mark.parametrize(("case", "key"), [(case, key) for case in CASES for key in CASES[case][1]])
+def test_ignoring_an_option_would_show(checkpoint, tmp_path, case, key):
+    base, options = CASES[case]
+    folder = shutil.copytree(checkpoint(case), tmp_path / "copy")
+    write_config(folder, base | {name: value for name, value in options.items() if name != key})
+    right, wrong = (logits_of(load_reference(each), TOKENS) for each in (checkpoint(case), folder))
+    assert relative_error(wrong, right) > 100 * TOLERANCE[torch.float32]
+
+
+@pytest.mark.parametrize("case", ["llama-biases", "qwen2", "qwen3", "gemma3"])
+def test_misplacing_a_bias_or_a_norm_would_show(checkpoint, case):
+    model = load_reference(checkpoint(case)).requires_grad_(False)
+    right = logits_of(model, TOKENS)
+    for name, weight in model.named_parameters():
+        if weight.ndim == 1:
+            weight.copy_(weight.flip(0))
+            error = relative_error(logits_of(model, TOKENS), right)
+            assert error > 100 * TOLERANCE[torch.float32], name
+            weight.copy_(weight.flip(0))
+
+
+def test_shards_give_the_same_logits(checkpoint, tmp_path):
+    write_checkpoint(tmp_path, config_of("qwen2"), max_shard_size="100KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    np.testing.assert_array_equal(cpu_logits(tmp_path), cpu_logits(checkpoint("qwen2")))
+
+
+def edited_copy(source, destination, edit):
+    shutil.copytree(source, destination)
+    save_file(edit(load_file(source / "model.safetensors")), destination / "model.safetensors")
+    return destination
+
+
+@pytest.mark.parametrize(
+    ("case", "prefix"),
+    [
+        ("gemma3-multimodal", "language_model.model."),
+        ("gemma3-multimodal", "model.language_model."),
+        ("llama-tied", ""),
+    ],
+)
+def test_weights_are_found_under_each_prefix(checkpoint, tmp_path, case, prefix):
+    def rename(tensors):
+        old = next(name for name in tensors if name.endswith("embed_tokens.weight"))
+        old = old.removesuffix("embed_tokens.weight")
+        return {name.replace(old, prefix): tensor for name, tensor in tensors.items()}
+
+    folder = edited_copy(checkpoint(case), tmp_path / "copy", rename)
+    np.testing.assert_array_equal(cpu_logits(folder), cpu_logits(checkpoint(case)))
+
+
+@pytest.mark.parametrize("factor", [1, -1], ids=["equal", "different"])
+def test_tied_head_stored_twice_is_shared_only_if_equal(checkpoint, tmp_path, factor):
+    def add_head(tensors):
+        return tensors | {"lm_head.weight": factor * tensors["model.embed_tokens.weight"]}
+
+    original = checkpoint("llama-tied")
+    folder = edited_copy(original, tmp_path / "copy", add_head)
+    np.testing.assert_array_equal(cpu_logits(folder), factor * cpu_logits(original))
+    once, twice = (tare.LLM(each, device="cpu").weight_bytes for each in (original, folder))
+    assert (twice == once) == (factor == 1)
+
+
+def test_weights_of_mixed_types_match_transformers(checkpoint, tmp_path):
+    def narrow_some(tensors):
+        types = {"k_proj": torch.bfloat16, "up_proj": torch.float16, "norm": torch.bfloat16}
+        return {
+            name: tensor.to(types.get(name.split(".")[-2], torch.float32))
+            for name, tensor in tensors.items()
+        }
+
+    folder = edited_copy(checkpoint("llama-biases"), tmp_path / "copy", narrow_some)
+    expected = logits_of(load_reference(folder), TOKENS)
+    assert relative_error(cpu_logits(folder), expected) < TOLERANCE[torch.float32]
