@@ -22,7 +22,7 @@ inline uint64_t extend_hash(uint64_t hash, Token token) { return mix_bits(hash *
 inline Token fake_pick(uint64_t hash, const uint32_t* mask = nullptr) {
   for (int i = 0; i < kFakeVocabulary; ++i) {
     const auto token = static_cast<Token>((hash % kFakeVocabulary + i) % kFakeVocabulary);
-    if (mask_allows(mask, token)) return token;
+    if (mask == nullptr || (mask[token / 32] >> token % 32 & 1) != 0) return token;
   }
   return Pick::kNoneAllowed;
 }
