@@ -86,6 +86,7 @@ void bind_requests(nb::module_& module) {
       .def_rw("stop_tokens", &Request::stop_tokens)
       .def_rw("ignore_eos", &Request::ignore_eos)
       .def_rw("token_limit", &Request::token_limit)
+      .def_rw("logprobs", &Request::logprobs)
       .def_rw("notifier", &Request::notifier);
   nb::enum_<FinishReason>(module, "FinishReason")
       .value("none", FinishReason::kNone)
@@ -99,8 +100,15 @@ void bind_requests(nb::module_& module) {
       .def_ro("generated_tokens", &Usage::generated_tokens)
       .def_ro("first_token_seconds", &Usage::first_token_seconds)
       .def_ro("decode_seconds", &Usage::decode_seconds);
+  nb::class_<TokenScore>(module, "TokenScore")
+      .def_ro("token", &TokenScore::token)
+      .def_ro("logprob", &TokenScore::logprob);
+  nb::class_<Logprobs>(module, "Logprobs")
+      .def_ro("chosen", &Logprobs::chosen)
+      .def_ro("alternatives", &Logprobs::alternatives);
   nb::class_<Output>(module, "Output")
       .def_ro("tokens", &Output::tokens)
+      .def_ro("logprobs", &Output::logprobs)
       .def_ro("finish_reason", &Output::finish_reason)
       .def_ro("error", &Output::error)
       .def_ro("usage", &Output::usage);
@@ -126,6 +134,7 @@ void bind_engine(nb::module_& module) {
       .def_prop_ro("info", &Engine::info, nb::rv_policy::copy)
       .def("stats", &Engine::stats, WithoutGil())
       .def("submit", &Engine::submit, WithoutGil())
+      .def("generate", &Engine::generate, WithoutGil())
       .def(
           "logits",
           [](Engine& self, const std::vector<Token>& tokens, const Logits& into) {

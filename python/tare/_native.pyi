@@ -63,6 +63,7 @@ class Request:
     stop_tokens: Sequence[int]
     ignore_eos: bool
     token_limit: int
+    logprobs: int | None
     notifier: Notifier | None
 
 class FinishReason(enum.Enum):
@@ -79,8 +80,17 @@ class Usage:
     first_token_seconds: float
     decode_seconds: float
 
+class TokenScore:
+    token: int
+    logprob: float
+
+class Logprobs:
+    chosen: TokenScore
+    alternatives: list[TokenScore]
+
 class Output:
     tokens: list[int]
+    logprobs: list[Logprobs]
     finish_reason: FinishReason
     error: str
     usage: Usage
@@ -118,6 +128,7 @@ class Engine:
     def info(self) -> EngineInfo: ...
     def stats(self) -> EngineStats: ...
     def submit(self, request: Request, /) -> Generation: ...
+    def generate(self, request: Request, /) -> Output: ...
     def logits(self, tokens: Sequence[int], into: NDArray[np.float32]) -> None: ...
 
 class DecodeBenchOptions:
