@@ -8,11 +8,11 @@
 
 namespace tare {
 
-extern const Family kLlama, kMistral, kQwen2, kQwen3, kGemma3;
+extern const Family kLlama, kMistral, kMinistral, kQwen2, kQwen3, kGemma3;
 
 namespace {
 
-constexpr std::array kFamilies = {&kLlama, &kMistral, &kQwen2, &kQwen3, &kGemma3};
+constexpr std::array kFamilies = {&kLlama, &kMistral, &kMinistral, &kQwen2, &kQwen3, &kGemma3};
 
 const Family& find_family(const Config& config) {
   const std::string type = config.text("model_type");

@@ -10,6 +10,10 @@ import pytest
 import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
+
+import tare
 from random_checkpoints import (
     SIZES,
     load_reference,
@@ -18,9 +22,6 @@ from random_checkpoints import (
     write_checkpoint,
     write_config,
 )
-from safetensors.torch import load_file, save_file
-
-import tare
 from tare import _native
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -199,8 +200,6 @@ def test_real_model_matches_transformers(engine_options):
         if os.environ.get("HF_HUB_OFFLINE") != "1":
             raise
         pytest.skip(f"{REAL_MODEL} is not cached, and the hub is switched off")
-    from tokenizers import Tokenizer
-
     text = (
         "The tare is the weight of an empty container. A grocer who sells 250 g of olives first "
         "puts the tub on the scales, and then sets them to zero, so that nobody pays for plastic."
