@@ -2,10 +2,10 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <optional>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 namespace tare {
@@ -21,11 +21,11 @@ struct Sampling {
   std::optional<int> top_k;          ///< Zero or -1 keeps all.
   std::optional<float> top_p;
   std::optional<float> min_p;
-  std::optional<float> repetition_penalty;  ///< On the tokens of the prompt and of the answer.
-  float presence_penalty = 0;               ///< Taken off each token that is in the answer.
-  float frequency_penalty = 0;              ///< The same, for each time that it is.
-  std::map<Token, float> logit_bias;        ///< Minus infinity bans a token.
-  std::optional<std::uint64_t> seed;        ///< Random if not set.
+  std::optional<float> repetition_penalty;      ///< On the tokens of the prompt and of the answer.
+  float presence_penalty = 0;                   ///< Taken off each token that is in the answer.
+  float frequency_penalty = 0;                  ///< The same, for each time that it is.
+  std::unordered_map<Token, float> logit_bias;  ///< Minus infinity bans a token.
+  std::optional<std::uint64_t> seed;            ///< Random if not set.
 };
 
 struct Request {
