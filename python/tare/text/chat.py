@@ -88,6 +88,6 @@ class Chat:
         if not is_assistant and "content" not in fields:
             raise TareError(f"message {index} has no content")
         if reasoning := [fields[key] for key in _REASONING_KEYS if key in fields]:
-            fields["reasoning_content"] = reasoning[0]
-            fields.setdefault("thinking", reasoning[0])
+            # Clients and templates have several names for it.
+            fields = {"thinking": reasoning[0]} | fields | {"reasoning_content": reasoning[0]}
         return (self._assistant_quoter if is_assistant else self._quoter).quote(fields)

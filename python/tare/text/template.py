@@ -1,4 +1,4 @@
-"""Finds a model's chat templates, and renders them in the dialect of Jinja that they are written in.
+"""Finds a model's chat templates, and renders them in Hugging Face's dialect of Jinja.
 
 A template is a stranger's code. It runs in Jinja's sandbox, and sees only JSON values.
 """

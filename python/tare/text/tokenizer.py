@@ -36,7 +36,7 @@ class Tokenizer:
         self.named_tokens |= _named_tokens(self.config)
         try:
             self._add_declared_tokens()
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+        except (LookupError, TypeError, ValueError) as error:
             message = f"{folder / 'tokenizer_config.json'}: malformed added_tokens_decoder"
             raise TareError(message) from error
 
@@ -74,13 +74,14 @@ class Tokenizer:
             return ids
 
         # The added tokens that stay divide the text into stretches that are encoded independently.
+        offsets = encoding.offsets
         result: list[int] = []
         first_token = first_character = 0
         has_quote = False
         for index, token in enumerate(ids):
             if token not in self.added_tokens:
                 continue
-            begin, end = encoding.token_to_chars(index)
+            begin, end = offsets[index]
             if bisect_left(quoted, begin) < bisect_left(quoted, end):
                 has_quote = True
                 continue

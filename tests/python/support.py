@@ -1,0 +1,53 @@
+"""What several test files use."""
+
+import json
+import os
+import subprocess
+import sys
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TINY_CONFIG = {
+    "model_type": "llama",
+    "torch_dtype": "bfloat16",
+    "vocab_size": 512,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+}
+TARE = [sys.executable, "-m", "tare"]
+
+
+def update_json(path, **changes):
+    """None removes a key."""
+    merged = (json.loads(path.read_text()) if path.exists() else {}) | changes
+    path.write_text(json.dumps({key: value for key, value in merged.items() if value is not None}))
+
+
+def run(*command, env=(), **options):
+    if "input" not in options:
+        options["stdin"] = subprocess.DEVNULL
+    return subprocess.run(
+        list(map(str, command)),
+        env=os.environ | dict(env),
+        capture_output=True,
+        text=True,
+        timeout=1500,
+        **options,
+    )
+
+
+def output_of(*command, **options):
+    result = run(*command, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def assistant(content, **fields):
+    return {"role": "assistant", "content": content, **fields}
