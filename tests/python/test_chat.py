@@ -23,8 +23,8 @@ CONVERSATION = [
     user("Thanks\r\n"),
 ]
 TEMPLATES = {
-    "whitespace": "  {% for m in messages %}\n  {{ m.role }}\r\n  {%- if m.content %} !{% endif %}\n"
-    "{% endfor %}\n{{ add_generation_prompt }}\n",
+    "whitespace": "  {% for m in messages %}\n  {{ m.role }}\r\n  {%- if m.content %} !"
+    "{% endif %}\n{% endfor %}\n{{ add_generation_prompt }}\n",
     "tojson": "{{ tools | tojson }}{{ messages | tojson(indent=2, ensure_ascii=true) }}"
     "{{ tools | tojson(separators=(',', ':'), sort_keys=true) }}",
     "loop controls": "{% for m in messages %}{% if loop.first %}{% continue %}{% endif %}"
