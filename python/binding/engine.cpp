@@ -3,12 +3,12 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/unordered_map.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include <memory>
 #include <new>
 #include <string>
 #include <vector>
@@ -17,6 +17,12 @@
 
 namespace tare::python {
 namespace {
+
+/// A shared_ptr that nanobind made would take the GIL to release it: on the engine's thread, which
+/// a destructor that holds the GIL may be joining.
+struct SharedNotifier {
+  std::shared_ptr<Notifier> notifier = std::make_shared<Notifier>();
+};
 
 void bind_options(nb::module_& module) {
   nb::enum_<Device>(module, "Device")
@@ -63,10 +69,10 @@ void bind_state(nb::module_& module) {
 }  // namespace
 
 void bind_requests(nb::module_& module) {
-  nb::class_<Notifier>(module, "Notifier")
+  nb::class_<SharedNotifier>(module, "Notifier")
       .def(nb::init<>())
-      .def("fileno", &Notifier::descriptor)
-      .def("take", &Notifier::take);
+      .def("fileno", [](SharedNotifier& self) { return self.notifier->descriptor(); })
+      .def("take", [](SharedNotifier& self) { return self.notifier->take(); });
   nb::class_<Sampling>(module, "Sampling")
       .def_rw("temperature", &Sampling::temperature)
       .def_rw("top_k", &Sampling::top_k)
@@ -87,7 +93,7 @@ void bind_requests(nb::module_& module) {
       .def_rw("ignore_eos", &Request::ignore_eos)
       .def_rw("token_limit", &Request::token_limit)
       .def_rw("logprobs", &Request::logprobs)
-      .def_rw("notifier", &Request::notifier);
+      .def("notify", [](Request& self, const SharedNotifier& to) { self.notifier = to.notifier; });
   nb::enum_<FinishReason>(module, "FinishReason")
       .value("none", FinishReason::kNone)
       .value("stop", FinishReason::kStop)

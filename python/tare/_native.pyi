@@ -64,7 +64,7 @@ class Request:
     ignore_eos: bool
     token_limit: int
     logprobs: int | None
-    notifier: Notifier | None
+    def notify(self, notifier: Notifier, /) -> None: ...
 
 class FinishReason(enum.Enum):
     none = 0

@@ -189,7 +189,7 @@ class LLM:
     ) -> Answer:
         """Queues a request and returns at once, for callers with an event loop of their own."""
         request = make_request(prompt, options)
-        request.notifier = notifier
+        request.notify(notifier)
         stop = options.get("stop") or ()
         text = None
         if self._tokenizer or stop:

@@ -15,6 +15,7 @@ from tare.files import read_json, read_text
 # About two million tokens of English.
 MAX_TEXT_CHARACTERS = 1 << 23
 
+_LONG_TEXT_CHARACTERS = 4096
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -145,10 +146,10 @@ def _encode(
         text.encode()
     except UnicodeEncodeError as error:
         raise TareError(f"the prompt is not valid UTF-8 at character {error.start}") from error
-    # Unlike encode, encode_batch releases the GIL.
-    encoding: tokenizers.Encoding
-    [encoding] = backend.encode_batch([text], add_special_tokens=add_special_tokens)
-    return encoding
+    if len(text) < _LONG_TEXT_CHARACTERS:
+        return backend.encode(text, add_special_tokens=add_special_tokens)
+    # This releases the GIL, but starts a pool of threads.
+    return backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
 
 
 def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
