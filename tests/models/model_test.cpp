@@ -8,6 +8,7 @@
 
 #include "core/random_tensor.h"
 #include "io/safetensors.h"
+#include "models/rope.h"
 #include "support/errors.h"
 #include "support/temp_folder.h"
 #include "tare/random_model.h"
@@ -196,7 +197,22 @@ TEST(RandomModel, TakesItsTypeFromEitherSpelling) {
   EXPECT_EQ(random_model(config_with(R"("torch_dtype": "float32")")).dtype, DType::kF32);
 }
 
-TEST(Yarn, StretchesTheContextEvenIfTheConfigurationDoesNot) {
+TEST(Rope, HasTheFrequenciesThatTransformersComputes) {
+  const auto frequencies = [](std::string_view scaling) {
+    const std::string text = fmt::format(
+        R"({{"rope_theta": 5e5, "max_position_embeddings": 32768, "rope_scaling": {}}})", scaling);
+    return read_rope(Config::parse(text, "config"), 16).frequencies;
+  };
+  EXPECT_EQ(frequencies(R"({"rope_type": "llama3", "factor": 32, "low_freq_factor": 1,
+                            "high_freq_factor": 4, "original_max_position_embeddings": 8192})"),
+            (std::vector{1.0F, 0.19392276F, 0.03760603F, 0.007292665F, 0.0004295567F, 8.570256e-06F,
+                         1.6619674e-06F, 3.222933e-07F}));
+  EXPECT_EQ(frequencies(R"({"type": "yarn", "factor": 4})"),
+            (std::vector{1.0F, 0.19392276F, 0.03760603F, 0.007292665F, 0.0010606601F, 0.0001371241F,
+                         1.3295739e-05F, 2.5783463e-06F}));
+}
+
+TEST(Rope, YarnStretchesTheContextEvenIfTheConfigurationDoesNot) {
   const Model model =
       random_model(config_with(R"("rope_scaling": {"type": "yarn", "factor": 4.0})"));
   EXPECT_EQ(model.context_length, 4 * 2048);
