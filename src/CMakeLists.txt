@@ -6,6 +6,10 @@ target_compile_options(tare_settings INTERFACE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off>)
 target_link_libraries(tare_settings INTERFACE
   fmt::fmt-header-only nlohmann_json::nlohmann_json hwy::hwy Threads::Threads)
+if(CMAKE_CXX_COMPILER_ID STREQUAL Clang AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 15)
+  # Its conversions of half floats are calls to functions that libgcc lacks on x86.
+  target_link_options(tare_settings INTERFACE --rtlib=compiler-rt --unwindlib=libgcc)
+endif()
 
 # Everything but the GPU back end, of which tests link a host twin instead.
 add_library(tare_rooms OBJECT)
