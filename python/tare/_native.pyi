@@ -64,6 +64,7 @@ class Request:
     ignore_eos: bool
     token_limit: int
     logprobs: int | None
+    logprobs: int | None
     def notify(self, notifier: Notifier, /) -> None: ...
 
 class FinishReason(enum.Enum):
@@ -88,8 +89,17 @@ class Logprobs:
     chosen: TokenScore
     alternatives: list[TokenScore]
 
+class TokenScore:
+    token: int
+    logprob: float
+
+class Logprobs:
+    chosen: TokenScore
+    alternatives: list[TokenScore]
+
 class Output:
     tokens: list[int]
+    logprobs: list[Logprobs]
     logprobs: list[Logprobs]
     finish_reason: FinishReason
     error: str
@@ -128,6 +138,7 @@ class Engine:
     def info(self) -> EngineInfo: ...
     def stats(self) -> EngineStats: ...
     def submit(self, request: Request, /) -> Generation: ...
+    def generate(self, request: Request, /) -> Output: ...
     def generate(self, request: Request, /) -> Output: ...
     def logits(self, tokens: Sequence[int], into: NDArray[np.float32]) -> None: ...
 

@@ -119,7 +119,7 @@ def test_bench_decode_reports_speeds(ids_folder):
         (["run", "MODEL", "--kv", "int4"], 2, "int4"),
         (["run", "MODEL", "--speed"], 2, "--speed"),
         (["run", "./absent\x1b[2J\n", "Hi"], 1, "./absent\\x1b[2J\\x0a: no such folder"),
-        (["run", "MODEL", "ab", "--device", "cuda"], 1, "GPU"),
+        (["run", "MODEL", "ab", "--device", "cuda"], 1, "cuda"),
         (["run", "MODEL", "x" * 300], 1, "256"),
         (["run", "MODEL", os.fsdecode(b"a\xff")], 1, "not valid UTF-8"),
         (["run", "MODEL", "one", "--ids"], 1, "numbers"),
