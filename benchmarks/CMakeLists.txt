@@ -1,2 +1,4 @@
-add_executable(bench_decode decode.cpp)
-target_link_libraries(bench_decode PRIVATE tare::tare fmt::fmt-header-only)
+foreach(name decode matmul)
+  add_executable(bench_${name} ${name}.cpp)
+  target_link_libraries(bench_${name} PRIVATE tare::tare fmt::fmt-header-only)
+endforeach()

@@ -8,6 +8,21 @@ function(tare_add_tests room)
   add_test(NAME ${room} COMMAND ${room}_tests)
 endfunction()
 
-foreach(room core kernels io graph models engine workflows fuzz)
+# The tests that run on every device. `device_tests` skips the GPU's if there is none, and
+# `twin_tests` runs those on the host twin.
+add_library(tare_device_tests OBJECT
+  engine/same_tokens_test.cpp graph/fusion_test.cpp kernels/attention_test.cpp kernels/harness.cpp
+  kernels/matrix_test.cpp kernels/rows_test.cpp kernels/sample_test.cpp)
+target_include_directories(tare_device_tests PRIVATE .)
+target_link_libraries(tare_device_tests PUBLIC tare_settings GTest::gtest)
+tare_add_tests(device)
+target_link_libraries(device_tests PRIVATE tare_device_tests)
+if(TARE_HAS_CUDA)
+  add_executable(device_tests_sm80 EXCLUDE_FROM_ALL)
+  target_link_libraries(device_tests_sm80 PRIVATE
+    tare_device_tests tare_rooms tare_gpu_sm80 GTest::gtest_main)
+endif()
+
+foreach(room core io models engine workflows fuzz twin)
   add_subdirectory(${room})
 endforeach()

@@ -69,8 +69,10 @@ Value Graph::rms_norm(Value x, const TensorSource& weights, NormOptions options)
 }
 
 Value Graph::rotations(std::vector<float> frequencies, float amplitude) {
-  if (frequencies.empty()) fail("rotations need at least one frequency");
   const int64_t size = 2 * std::ssize(frequencies);
+  if (size == 0 || size > kMaxHeadSize) {
+    fail("cannot rotate heads of {}; expected 2 to {}", size, kMaxHeadSize);
+  }
   return append(op::Rotations{std::move(frequencies), amplitude}, {}, size);
 }
 

@@ -1,4 +1,4 @@
-target_sources(tare_rooms PRIVATE backend.cpp cpu/backend.cpp)
+target_sources(tare_rooms PRIVATE backend.cpp device_rows.cpp matrix.cpp cpu/backend.cpp)
 
 # Compiled once for each SIMD target: AVX-512, AVX2 and SSSE3 on x86, NEON on Arm. The layouts need
 # vectors of a size known when compiling, and a byte shuffle.
@@ -12,5 +12,26 @@ endif()
 set_source_files_properties(${simd_sources} TARGET_DIRECTORY tare_rooms
                             PROPERTIES COMPILE_OPTIONS "${simd_options}")
 
-add_library(tare_gpu STATIC cuda/absent.cpp)
-target_link_libraries(tare_gpu PRIVATE tare_settings)
+# The GPU back end: the kernels, which the tests compile for the host too, and what talks to CUDA.
+set(kernel_sources ../core/uploader.cpp ../formats/lossless/tiles.cu
+    cuda/attention.cu cuda/backend.cpp cuda/matmul.cu cuda/rows.cu cuda/sample.cu)
+if(TARE_HAS_CUDA)
+  # tools/gpu-check runs the second on any later GPU, to test the code for Ampere.
+  add_library(tare_gpu STATIC)
+  add_library(tare_gpu_sm80 STATIC EXCLUDE_FROM_ALL)
+  set_target_properties(tare_gpu_sm80 PROPERTIES CUDA_ARCHITECTURES 80-virtual)
+  foreach(target tare_gpu tare_gpu_sm80)
+    target_sources(${target} PRIVATE
+      ${kernel_sources} ../core/gpu.cpp ../core/probe.cu cuda/blas.cpp)
+    target_compile_options(${target} PRIVATE
+      $<$<COMPILE_LANGUAGE:CUDA>:--fmad=false -Xfatbin=-compress-all>)
+    target_link_libraries(${target} PRIVATE tare_settings CUDA::cudart_static ${CMAKE_DL_LIBS})
+  endforeach()
+  set_source_files_properties(cuda/blas.cpp PROPERTIES
+    COMPILE_DEFINITIONS TARE_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
+else()
+  add_library(tare_gpu STATIC cuda/absent.cpp)
+  target_link_libraries(tare_gpu PRIVATE tare_settings)
+endif()
+list(TRANSFORM kernel_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+set_target_properties(tare_gpu PROPERTIES TARE_KERNEL_SOURCES "${kernel_sources}")

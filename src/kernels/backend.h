@@ -32,6 +32,11 @@ class PackedMatrix {
   virtual void multiply(const MatmulCall& call) const = 0;
   /// Row i of `out`, which is F32, becomes row `rows[i]` of the matrix.
   virtual void gather(const int32_t* rows, const Rows& out) const = 0;
+  /// The device's own library's ways to compute out = x * W^T, as peers for benchmarks.
+  [[nodiscard]] virtual std::vector<std::function<void()>> library_products(
+      const Rows& /*x*/, const Rows& /*out*/) const {
+    return {};
+  }
   /// Gives back, in host memory, the very bytes that were packed.
   virtual void unpack(std::span<std::byte> into) const = 0;
 };

@@ -30,6 +30,12 @@ struct Ranked {
   bool all_finite = true;  ///< Of the row that it was found in.
 };
 
+/// Whether a token that is met later than `best` takes its place, in a search for top(row, after).
+TARE_HOST_DEVICE bool displaces(const Ranked& best, float value, int token, const Ranked& after) {
+  const bool follows = value < after.value || (value == after.value && token > after.token);
+  return follows && (value > best.value || best.token < 0);
+}
+
 /// A logit from `floor` up weighs exp((logit - peak) * sharpness). The others weigh nothing.
 struct Weighing {
   float peak;

@@ -1,9 +1,9 @@
 #include <algorithm>
-#include <chrono>
 #include <cstring>
 
 #include "core/error.h"
 #include "core/machine.h"
+#include "core/timing.h"
 #include "kernels/cpu/cache.h"
 #include "kernels/cpu/kernels.h"
 
@@ -31,13 +31,8 @@ class CpuBackend final : public Backend {
     const int64_t share = memory.bytes() / threads();
     workers_.pool.run(threads(),
                       [&](int part, int) { std::memset(&bytes[part * share], 1, share); });
-    std::chrono::duration<double> best = std::chrono::hours(1);
-    for (int pass = 0; pass < 7; ++pass) {
-      const auto start = std::chrono::steady_clock::now();
-      read_through(workers_, bytes);
-      best = std::min<decltype(best)>(best, std::chrono::steady_clock::now() - start);
-    }
-    return static_cast<double>(memory.bytes()) / best.count();
+    return static_cast<double>(memory.bytes()) /
+           least_seconds(7, [&] { read_through(workers_, bytes); });
   }
 
   Buffer allocate(int64_t bytes) override { return allocate_host(bytes); }

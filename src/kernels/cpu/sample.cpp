@@ -38,9 +38,7 @@ struct Team {
       poison = hn::Or(poison, hn::Mul(logits, splat(0)));
       if (best.token >= 0 && hn::AllFalse(kFloats, hn::Gt(logits, splat(best.value)))) continue;
       for (int token = first; token < std::min(first + kLanes, row.count); ++token) {
-        const float value = row.values[token];
-        const bool follows = value < after.value || (value == after.value && token > after.token);
-        if (follows && (value > best.value || best.token < 0)) best = {value, token};
+        if (displaces(best, row.values[token], token, after)) best = {row.values[token], token};
       }
     }
     best.all_finite = sum_of(poison) == 0;

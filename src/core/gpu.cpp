@@ -1,0 +1,123 @@
+#include "core/gpu.h"
+
+#include "core/cuda_check.h"
+#include "core/error.h"
+
+namespace tare {
+namespace {
+
+void require_device() {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaErrorInsufficientDriver) {
+    int driver = 0;
+    check(cudaDriverGetVersion(&driver), "reading the driver's version");
+    if (driver == 0) fail("no NVIDIA driver is installed");
+    fail("the NVIDIA driver supports CUDA {}.{}, and this build of Tare needs {}", driver / 1000,
+         driver % 1000 / 10, CUDART_VERSION / 1000);
+  }
+  if (status == cudaErrorNoDevice || (status == cudaSuccess && count == 0)) {
+    fail("no GPU is visible to CUDA");
+  }
+  check(status, "looking for a GPU");
+}
+
+}  // namespace
+
+void check(cudaError_t status, const char* doing) {
+  if (status != cudaSuccess) fail("CUDA failed while {}: {}", doing, cudaGetErrorString(status));
+}
+
+Gpu::Gpu() {
+  require_device();
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, 0), "reading the GPU's properties");
+  name = properties.name;
+  multiprocessors = properties.multiProcessorCount;
+  if (properties.major < 8) {
+    fail("{} has compute capability {}.{}; Tare needs 8.0 or later", name, properties.major,
+         properties.minor);
+  }
+  overlaps_launches = kernel_architecture() >= 90;
+  cudaStream_t created = nullptr;
+  check(cudaStreamCreateWithFlags(&created, cudaStreamNonBlocking), "creating a stream");
+  // Deleters cannot throw. A device that has failed has said so to an earlier call.
+  stream.reset(created, [](cudaStream_t finished) {
+    cudaStreamSynchronize(finished);
+    cudaStreamDestroy(finished);
+  });
+}
+
+int64_t Gpu::free_bytes() const {
+  check(cudaStreamSynchronize(stream.get()), "running kernels");  // Returns what has been freed.
+  size_t free = 0;
+  size_t total = 0;
+  check(cudaMemGetInfo(&free, &total), "reading the GPU's free memory");
+  return static_cast<int64_t>(free);
+}
+
+Buffer Gpu::allocate(int64_t bytes) {
+  if (bytes == 0) return {};
+  // The pool packs small matrices together, where cudaMalloc would round each up to 2 MiB.
+  void* data = nullptr;
+  const cudaError_t status = cudaMallocAsync(&data, bytes, stream.get());
+  if (status == cudaErrorMemoryAllocation) {
+    cudaGetLastError();
+    fail("cannot allocate {} of GPU memory: {} is free", describe_bytes(bytes),
+         describe_bytes(free_bytes()));
+  }
+  check(status, "allocating GPU memory");
+  Buffer buffer(data, bytes, [owner = stream](void* used) { cudaFreeAsync(used, owner.get()); });
+  check(cudaMemsetAsync(data, 0, bytes, stream.get()), "clearing GPU memory");
+  return buffer;
+}
+
+Buffer Gpu::allocate_pinned(int64_t bytes) {
+  void* data = nullptr;
+  check(cudaMallocHost(&data, bytes), "allocating pinned memory");
+  return {data, bytes, [](void* used) { cudaFreeHost(used); }};
+}
+
+void Gpu::upload(void* to, std::span<const std::byte> from) {
+  if (from.empty()) return;
+  check(cudaMemcpyAsync(to, from.data(), from.size(), cudaMemcpyHostToDevice, stream.get()),
+        "copying to the GPU");
+}
+
+void Gpu::download(std::span<std::byte> to, const void* from) {
+  if (!to.empty()) {
+    check(cudaMemcpyAsync(to.data(), from, to.size(), cudaMemcpyDeviceToHost, stream.get()),
+          "copying from the GPU");
+  }
+  synchronize();
+}
+
+void Gpu::copy_rows(const Rows& to, const Rows& from) {
+  const size_t size = bytes_of(from.dtype);
+  check(cudaMemcpy2DAsync(to.data, to.stride * size, from.data, from.stride * size,
+                          from.width * size, from.count, cudaMemcpyDefault, stream.get()),
+        "copying a matrix");
+}
+
+void Gpu::synchronize() { check(cudaStreamSynchronize(stream.get()), "running kernels"); }
+
+std::function<void()> Gpu::record(const std::function<void()>& launches) {
+  check(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeThreadLocal), "starting a graph");
+  cudaGraph_t captured = nullptr;
+  try {
+    launches();
+  } catch (...) {
+    if (cudaStreamEndCapture(stream.get(), &captured) == cudaSuccess) cudaGraphDestroy(captured);
+    throw;
+  }
+  check(cudaStreamEndCapture(stream.get(), &captured), "ending a graph");
+  const std::shared_ptr<CUgraph_st> graph(captured, cudaGraphDestroy);
+  cudaGraphExec_t instance = nullptr;
+  check(cudaGraphInstantiate(&instance, captured), "instantiating a graph");
+  return [executable = std::shared_ptr<CUgraphExec_st>(instance, cudaGraphExecDestroy),
+          owner = stream] {
+    check(cudaGraphLaunch(executable.get(), owner.get()), "launching a graph");
+  };
+}
+
+}  // namespace tare

@@ -1,0 +1,63 @@
+// One GPU and a stream of work on it. Tests link a host twin in place of gpu.cpp.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/buffer.h"
+
+struct CUstream_st;
+
+namespace tare {
+
+class Gpu {
+ public:
+  /// Opens the first GPU. Throws an Error that says why, if it cannot be used.
+  Gpu();
+
+  [[nodiscard]] int64_t free_bytes() const;
+  /// Zeroed device memory. It must not outlive this object, and is freed in stream order.
+  Buffer allocate(int64_t bytes);
+  /// Host memory from which copies run at full speed, behind the caller's back.
+  Buffer allocate_pinned(int64_t bytes);
+
+  /// Returns once `from` may be reused, unless it is pinned.
+  void upload(void* to, std::span<const std::byte> from);
+  /// Waits for all earlier work.
+  void download(std::span<std::byte> to, const void* from);
+  /// Copies between host and device, in either direction. Only the strides may differ.
+  void copy_rows(const Rows& to, const Rows& from);
+  void synchronize();
+
+  /// Captures the launches in a graph, and returns the function that replays it.
+  std::function<void()> record(const std::function<void()>& launches);
+
+  std::string name;
+  int multiprocessors = 0;
+  /// Whether a kernel may start while the one before it drains (sm_90 on).
+  bool overlaps_launches = false;
+  std::shared_ptr<CUstream_st> stream;
+};
+
+/// Device memory that grows on demand. What it has outgrown stays, since graphs may point into it.
+class Scratch {
+ public:
+  template <class T>
+  T* reserve(Gpu& gpu, int64_t count) {
+    const int64_t bytes = count * int64_t{sizeof(T)};
+    if (buffers_.empty() || buffers_.back().bytes() < bytes) {
+      buffers_.push_back(
+          gpu.allocate(buffers_.empty() ? bytes : std::max(bytes, 2 * buffers_.back().bytes())));
+    }
+    return buffers_.back().as<T>();
+  }
+
+ private:
+  std::vector<Buffer> buffers_;
+};
+
+}  // namespace tare

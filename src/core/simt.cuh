@@ -1,0 +1,104 @@
+// All of Tare's inline PTX, and the launch call. The tests have a host twin of this header, through
+// which the same kernel sources run on a CPU.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "core/cuda_check.h"
+#include "core/gpu.h"
+#include "core/numeric.h"
+
+namespace tare {
+
+/// The kernel may start before the one before it has finished. Every kernel must therefore call
+/// wait_for_inputs() before it writes anything, or reads what any kernel writes.
+template <class... Parameters, class... Arguments>
+void launch(Gpu& gpu, void (*kernel)(Parameters...), dim3 blocks, int threads, int shared_bytes,
+            const Arguments&... arguments) {
+  if (shared_bytes > 32 << 10) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, 96 << 10),
+          "raising a kernel's shared memory");
+  }
+  cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = gpu.overlaps_launches ? 1 : 0;
+  const cudaLaunchConfig_t config{
+      blocks, dim3(threads), static_cast<size_t>(shared_bytes), gpu.stream.get(), &early, 1};
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+}
+
+/// Lets the next kernel's blocks take whatever room this one leaves.
+__device__ __forceinline__ void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ __forceinline__ void wait_for_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/// The launch's `shared_bytes`.
+__device__ __forceinline__ std::byte* dynamic_shared() {
+  extern __shared__ uint4 shared_memory[];
+  return reinterpret_cast<std::byte*>(shared_memory);
+}
+
+// Loads that pass by the first-level cache. They are only for data that no running kernel writes.
+
+__device__ __forceinline__ uint4 load_once(const uint4* from) {
+  uint4 value;
+  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(from));
+  return value;
+}
+
+__device__ __forceinline__ uint2 load_once(const uint2* from) {
+  uint2 value;
+  asm volatile("ld.global.nc.L1::no_allocate.v2.u32 {%0,%1}, [%2];"
+               : "=r"(value.x), "=r"(value.y)
+               : "l"(from));
+  return value;
+}
+
+/// A warp asks for `bytes`, a multiple of 16, to be brought into the second-level cache. That cache
+/// is coherent, so this is safe before wait_for_inputs().
+__device__ __forceinline__ void prefetch_by_warp(const void* from, int bytes) {
+  const int lane = threadIdx.x % 32;
+#if __CUDA_ARCH__ >= 900
+  if (lane == 0 && bytes > 0) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+  }
+#else
+  for (int offset = lane * 128; offset < bytes; offset += 32 * 128) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(from) + offset));
+  }
+#endif
+}
+
+/// Byte i of the result is the byte of {low, high} that nibble i of `selector`, below 8, names.
+__device__ __forceinline__ uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t value;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(value) : "r"(low), "r"(high), "r"(selector));
+  return value;
+}
+
+/// The tensor cores' m16n8k16 product of T, added to F32 sums.
+template <class T>
+__device__ __forceinline__ void mma(float (&sums)[4], uint4 a, uint2 b) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+        "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+  } else {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+        "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+  }
+}
+
+}  // namespace tare

@@ -1,0 +1,87 @@
+// Weights at their full width, for a GPU: row by row, as cuBLASLt reads them too.
+#pragma once
+
+#include <string_view>
+
+#include "core/uploader.h"
+#include "formats/tile.cuh"
+
+namespace tare {
+
+template <class T>
+class DenseTiles {
+ public:
+  using Element = T;
+  static constexpr std::string_view kName = "dense";
+
+  struct View {
+    TileShape shape;
+    T* weights;
+
+    /// This lane's upper (0) or lower (1) octet of a chunk.
+    [[nodiscard]] __device__ __forceinline__ T* octet(int strip, int tile, int chunk,
+                                                      int lower) const {
+      return weights + (strip * kTileRows + row_in_tile(chunk) + 8 * lower) * shape.stride() +
+             (tile * kTileColumns + column_in_tile(chunk));
+    }
+  };
+
+  class Reader {
+   public:
+    static constexpr int kSharedBytes = 0;
+
+    struct Loaded {
+      Octet<T> octets[kChunks][2];
+    };
+
+    __device__ Reader(const View& view, int strip, int tile, std::byte* /*shared*/)
+        : view_(view), strip_(strip), tile_(tile) {}
+
+    __device__ __forceinline__ void prefetch(int /*tiles*/) const {}
+
+    __device__ __forceinline__ Loaded fetch() {
+      Loaded loaded;
+#pragma unroll
+      for (int i = 0; i < 2 * kChunks; ++i) {
+        const auto* from = reinterpret_cast<const uint4*>(view_.octet(strip_, tile_, i / 2, i % 2));
+        uint4 parts[sizeof(T) / 2];
+#pragma unroll
+        for (size_t part = 0; part < sizeof(T) / 2; ++part) parts[part] = load_once(from + part);
+        loaded.octets[i / 2][i % 2] = bit_cast<Octet<T>>(parts);
+      }
+      ++tile_;
+      return loaded;
+    }
+
+    template <class Use>
+    __device__ __forceinline__ void decode(const Loaded& loaded, const Use& use) const {
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        use(chunk, loaded.octets[chunk][0], loaded.octets[chunk][1]);
+      }
+    }
+
+   private:
+    View view_;
+    int strip_;
+    int tile_;
+  };
+
+  DenseTiles(Gpu& gpu, Uploader& uploader, const TensorSource& source)
+      : shape_{static_cast<int>(source.shape[0]), static_cast<int>(source.shape[1])},
+        data_(gpu.allocate(shape_.padded_rows() * shape_.stride() * int64_t{sizeof(T)})) {
+    uploader.upload(gpu, source, rows());
+  }
+
+  [[nodiscard]] View view() const { return {shape_, data_.as<T>()}; }
+  [[nodiscard]] int64_t bytes() const { return data_.bytes(); }
+  [[nodiscard]] Rows rows() const {
+    return {data_.as(), kDTypeOf<T>, shape_.rows, shape_.columns, shape_.stride()};
+  }
+
+ private:
+  TileShape shape_;
+  Buffer data_;
+};
+
+}  // namespace tare

@@ -1,0 +1,83 @@
+#include "kernels/cuda/backend.h"
+
+#include "core/error.h"
+#include "core/timing.h"
+#include "formats/tile.h"
+#include "kernels/cuda/kernels.h"
+
+namespace tare::cuda {
+namespace {
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(int threads) : threads_(threads), context_(threads) {}
+
+  void load_blas() { context_.blas.emplace(gpu()); }
+
+  [[nodiscard]] Device device() const override { return Device::kCuda; }
+  [[nodiscard]] std::string description() const override { return context_.gpu.name; }
+  [[nodiscard]] int threads() const override { return threads_; }
+  [[nodiscard]] DType operand_type(DType stored) const override { return stored; }
+  [[nodiscard]] int64_t available_bytes() const override { return context_.gpu.free_bytes(); }
+  /// A slab of weights and its products, as they grow, with graphs and cuBLASLt's code.
+  [[nodiscard]] int64_t scratch_bytes() const override {
+    return int64_t{context_.blas ? 768 : 192} << 20;
+  }
+
+  double read_bandwidth() override {
+    const Buffer memory =
+        allocate(std::min(int64_t{gpu().multiprocessors} << 25, available_bytes() / 2));
+    return static_cast<double>(memory.bytes()) / least_seconds(7, [&] {
+             read_through(gpu(), memory);
+             gpu().synchronize();
+           });
+  }
+
+  Buffer allocate(int64_t bytes) override { return gpu().allocate(bytes); }
+  void upload(void* to, std::span<const std::byte> from) override { gpu().upload(to, from); }
+  void download(std::span<std::byte> to, const void* from) override { gpu().download(to, from); }
+
+  std::unique_ptr<PackedMatrix> pack(const TensorSource& source, Weights weights) override {
+    require_matrix(source);
+    return cuda::pack(context_, source, weights);
+  }
+  [[nodiscard]] int64_t estimate_bytes(const TensorSource& source, Weights weights) const override {
+    const bool packs = weights == Weights::kLossless && source.dtype == DType::kBF16;
+    const TileShape shape{static_cast<int>(source.shape[0]), static_cast<int>(source.shape[1])};
+    return shape.padded_rows() * shape.stride() * (packs ? 113 : 10 * bits_of(source.dtype)) / 80;
+  }
+  [[nodiscard]] int64_t page_bytes(const Cache& cache) const override {
+    return int64_t{cache.heads} * cache_head_bytes(cache);
+  }
+
+  void elementwise(const ElementwiseCall& call) override { cuda::elementwise(gpu(), call); }
+  void rotations(const RotationsCall& call) override { cuda::rotations(gpu(), call); }
+  void groups(std::span<const GroupsCall> calls) override { cuda::groups(gpu(), calls); }
+  void attention(const AttentionCall& call) override { cuda::attention(context_, call); }
+  void sample(const SampleCall& call) override { cuda::sample(context_, call); }
+
+  std::function<void()> record(std::function<void()> launches) override {
+    return gpu().record(launches);
+  }
+
+ private:
+  Gpu& gpu() { return context_.gpu; }
+
+  int threads_;
+  Context context_;
+};
+
+}  // namespace
+
+OpenedBackend open_backend(int threads, bool deterministic) {
+  auto backend = std::make_unique<CudaBackend>(threads);
+  std::vector<std::string> notes;
+  try {
+    if (!deterministic) backend->load_blas();
+  } catch (const Error& why) {
+    notes.push_back(fmt::format("prompts will be read slowly: {}", why.what()));
+  }
+  return {std::move(backend), std::move(notes)};
+}
+
+}  // namespace tare::cuda

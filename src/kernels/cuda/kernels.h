@@ -1,0 +1,37 @@
+// The GPU's kernels, and what they share.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "core/uploader.h"
+#include "kernels/backend.h"
+#include "kernels/cuda/blas.h"
+
+namespace tare::cuda {
+
+struct Context {
+  explicit Context(int threads) : uploader(threads) {}
+
+  Gpu gpu;
+  Uploader uploader;
+  /// Without it, prompts take the kernels that decoding does.
+  std::optional<Blas> blas;
+  Scratch unpacked;  ///< Weights on their way to cuBLASLt.
+  Scratch floats;    ///< Products, softmax states and logits, each within one call.
+  Scratch counters;  ///< Zero between kernels.
+};
+
+std::unique_ptr<PackedMatrix> pack(Context& context, const TensorSource& source, Weights weights);
+void elementwise(Gpu& gpu, const ElementwiseCall& call);
+void rotations(Gpu& gpu, const RotationsCall& call);
+void groups(Gpu& gpu, std::span<const GroupsCall> calls);
+void attention(Context& context, const AttentionCall& call);
+void sample(Context& context, const SampleCall& call);
+/// The bytes of one head in a KV page.
+int cache_head_bytes(const Cache& cache);
+/// Reads `memory` as fast as the GPU can. It must be all zeros.
+void read_through(Gpu& gpu, const Buffer& memory);
+
+}  // namespace tare::cuda

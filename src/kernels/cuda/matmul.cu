@@ -1,0 +1,187 @@
+// Matrices on a GPU: which kernel runs when, and the table of formats.
+#include <bit>
+#include <cstdlib>
+
+#include "formats/lossless/tiles.cuh"
+#include "kernels/cuda/matmul.cuh"
+
+namespace tare::cuda {
+namespace {
+
+static_assert(kRowAlignment % kTileColumns == 0);
+
+int knob(const char* name, int fallback) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? std::atoi(value) : fallback;
+}
+
+/// Enough warps to fill the device, as long as each has a few tiles. This fixes the order of the
+/// sums, so it depends on nothing but the shape and the device.
+int warps_for(TileShape shape, const Gpu& gpu) {
+  const int wanted = ceil_div(knob("K_FILL", 15) * gpu.multiprocessors, shape.strips());
+  const int warps =
+      static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::max(wanted, knob("K_MIN", 4)))));
+  return std::clamp(std::min(warps, ceil_div(shape.across(), 2)), 1,
+                    knob("K_MAX", kMaxMatmulWarps));
+}
+
+/// A slab is the rows of a matrix that go to cuBLASLt at once.
+int slab_rows(TileShape shape) {
+  constexpr int64_t kMostElements = 64 << 20;
+  constexpr int kMultiple = 256;
+  const auto most =
+      static_cast<int>(std::clamp<int64_t>(kMostElements / shape.stride(), kMultiple, 16384));
+  return round_up(ceil_div(shape.rows, ceil_div(shape.rows, most)), kMultiple);
+}
+
+/// The epilogue of products that cuBLASLt made, of the matrix's rows from `first` on.
+__global__ void finish_products(MatmulCall call, Rows products, int first) {
+  wait_for_inputs();
+  const int per_output = call.gate == Activation::kNone ? 1 : 2;
+  const int row = static_cast<int>(blockIdx.x);
+  const float* from = products.row(row);
+#pragma unroll 4
+  for (int i = thread_id(); i < products.width / per_output; i += block_threads()) {
+    finish(call, row, first / per_output + i, [&](int product) { return from[product - first]; });
+  }
+}
+
+MatmulCall rows_of(MatmulCall call, int first, int count) {
+  call.x = call.x.slice(first, count);
+  call.out = call.out.slice(first, count);
+  call.residual = call.residual.slice(first, count);
+  return call;
+}
+
+template <class Format>
+class Matrix final : public PackedMatrix {
+ public:
+  Matrix(Context& context, Format format)
+      : context_(context),
+        format_(std::move(format)),
+        shape_(format_.view().shape),
+        warps_(warps_for(shape_, context.gpu)) {}
+
+  [[nodiscard]] Info info() const override {
+    return {Format::kName, kDTypeOf<Element>, shape_.rows, shape_.columns, format_.bytes()};
+  }
+
+  void multiply(const MatmulCall& call) const override {
+    const int prompts = context_.blas ? call.prompt_rows : 0;
+    const int others = call.x.count - prompts;
+    if (others > 2 * kBatchRows && sizeof(Element) == 2) {
+      multiply_fused<8 / sizeof(Element)>(rows_of(call, 0, others));
+    } else if (others > kBatchRows) {
+      multiply_fused<2>(rows_of(call, 0, others));
+    } else if (others > 0) {
+      multiply_fused<1>(rows_of(call, 0, others));
+    }
+    if (prompts > 0) multiply_unpacked(rows_of(call, others, prompts));
+  }
+
+  [[nodiscard]] std::vector<std::function<void()>> library_products(
+      const Rows& x, const Rows& out) const override {
+    if constexpr (kIsDense) {
+      if (context_.blas) return context_.blas->algorithms({format_.rows(), x, out}, 8);
+    }
+    return {};
+  }
+
+  void gather(const int32_t* rows, const Rows& out) const override {
+    launch(context_.gpu, cuda::gather<Format>,
+           dim3(out.count, ceil_div(shape_.across(), kUnpackWarps)), kUnpackWarps * kWarp,
+           kUnpackWarps * Format::Reader::kSharedBytes, format_.view(), rows, out);
+  }
+
+  void unpack(std::span<std::byte> into) const override {
+    const Rows all{into.data(), kDTypeOf<Element>, shape_.rows, shape_.columns, shape_.columns};
+    for_each_slab([&](int first, const Rows& slab) {
+      context_.gpu.copy_rows(all.slice(first, slab.count), slab);
+    });
+    context_.gpu.synchronize();
+  }
+
+ private:
+  using Element = typename Format::Element;
+  static constexpr bool kIsDense = std::is_same_v<Format, DenseTiles<Element>>;
+
+  template <int Batches>
+  void multiply_fused(const MatmulCall& call) const {
+    const int early_tiles =
+        knob("K_EARLY", 0) * 132 * 16 / std::min(shape_.strips() * warps_, 132 * 24);
+    launch(context_.gpu, cuda::multiply<Format, Batches>,
+           shape_.strips() * ceil_div(call.x.count, Batches * kBatchRows), warps_ * kWarp,
+           warps_ * kWarpBytes<Format, Batches>, format_.view(), call, early_tiles);
+  }
+
+  /// Calls use(first row, dense rows). Every format is cut alike, so that all give the same bits.
+  template <class Use>
+  void for_each_slab(const Use& use) const {
+    const int step = slab_rows(shape_);
+    for (int first = 0; first < shape_.rows; first += step) {
+      const int count = std::min(step, shape_.rows - first);
+      if constexpr (kIsDense) {
+        use(first, format_.rows().slice(first, count));
+      } else {
+        const Rows slab{context_.unpacked.reserve<Element>(context_.gpu, step * shape_.stride()),
+                        kDTypeOf<Element>, count, shape_.columns, shape_.stride()};
+        const int tiles = ceil_div(count, kTileRows) * shape_.across();
+        launch(context_.gpu, cuda::unpack<Format>, ceil_div(tiles, kUnpackWarps),
+               kUnpackWarps * kWarp, kUnpackWarps * Format::Reader::kSharedBytes, format_.view(),
+               first / kTileRows, slab);
+        use(first, slab);
+      }
+    }
+  }
+
+  void multiply_unpacked(const MatmulCall& call) const {
+    const bool library_finishes =
+        call.bias == nullptr && call.gate == Activation::kNone && call.out.dtype == DType::kF32 &&
+        (call.residual.data == nullptr || call.residual.stride == call.out.stride);
+    for_each_slab([&](int first, const Rows& slab) {
+      Gemm gemm{slab, call.x};
+      if (library_finishes) {
+        gemm.out = call.out.slice_columns(first, slab.count);
+        gemm.addend = call.residual.slice_columns(first, slab.count);
+      } else {
+        const int64_t stride = round_up(slab.count, kRowAlignment);
+        gemm.out = {context_.floats.reserve<float>(context_.gpu, call.x.count * stride),
+                    DType::kF32, call.x.count, slab.count, stride};
+      }
+      context_.blas->algorithms(gemm, 1)[0]();
+      if (!library_finishes) {
+        launch(context_.gpu, finish_products, call.x.count, 512, 0, call, gemm.out, first);
+      }
+    });
+  }
+
+  Context& context_;
+  Format format_;
+  TileShape shape_;
+  int warps_;
+};
+
+template <class Format>
+std::unique_ptr<PackedMatrix> hold(Context& context, Format format) {
+  return std::make_unique<Matrix<Format>>(context, std::move(format));
+}
+
+}  // namespace
+
+std::unique_ptr<PackedMatrix> pack(Context& context, const TensorSource& source, Weights weights) {
+  return with_type(source.dtype, [&]<class T>(T) {
+    DenseTiles<T> dense(context.gpu, context.uploader, source);
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      if (weights == Weights::kLossless) {
+        auto packed = pack_lossless(context.gpu, dense);
+        if (auto* three = std::get_if<LosslessTiles<3>>(&packed))
+          return hold(context, std::move(*three));
+        if (auto* four = std::get_if<LosslessTiles<4>>(&packed))
+          return hold(context, std::move(*four));
+      }
+    }
+    return hold(context, std::move(dense));
+  });
+}
+
+}  // namespace tare::cuda

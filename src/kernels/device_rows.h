@@ -1,0 +1,30 @@
+// Rows that own their memory on a device, and their way to and from the host.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "kernels/backend.h"
+
+namespace tare {
+
+class DeviceRows {
+ public:
+  /// Zeros, padded as the input of a matmul must be.
+  DeviceRows(Backend& backend, DType dtype, int count, int width);
+  /// Rows of `width` values, each rounded to `dtype`.
+  DeviceRows(Backend& backend, DType dtype, std::span<const float> values, int width);
+
+  [[nodiscard]] const Rows& operator*() const { return rows_; }
+  [[nodiscard]] const Rows* operator->() const { return &rows_; }
+
+  /// The values, without the padding.
+  [[nodiscard]] std::vector<float> download() const;
+
+ private:
+  Backend& backend_;
+  Rows rows_;
+  Buffer memory_;
+};
+
+}  // namespace tare

@@ -1,0 +1,155 @@
+#include "tare/bench_matmul.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/error.h"
+#include "core/random_tensor.h"
+#include "core/timing.h"
+#include "kernels/device_rows.h"
+
+namespace tare {
+namespace {
+
+constexpr int kMaxBatch = 4096;
+constexpr int64_t kMaxCopies = 1024;
+constexpr int kRounds = 7;
+
+using Launch = std::function<void()>;
+using Copies = std::vector<std::unique_ptr<PackedMatrix>>;
+
+Copies copies_of(Backend& backend, const TensorSource& source, Weights weights, int64_t bytes) {
+  Copies copies(
+      std::clamp<int64_t>(ceil_div(bytes, backend.estimate_bytes(source, weights)), 1, kMaxCopies));
+  for (auto& copy : copies) copy = backend.pack(source, weights);
+  return copies;
+}
+
+/// One way to compute the product, on each copy of the matrix in turn.
+class Contender {
+ public:
+  Contender(Backend& backend, const std::vector<Launch>& launches) : backend_(backend) {
+    // A GPU needs a long graph to hide the time that its launch takes.
+    const size_t laps =
+        backend.device() == Device::kCpu ? 1 : ceil_div(size_t{192}, launches.size());
+    count_ = static_cast<double>(laps * launches.size());
+    for (const Launch& launch : launches) launch();
+    replay_ = backend.record([launches, laps] {
+      for (size_t i = 0; i < laps * launches.size(); ++i) launches[i % launches.size()]();
+    });
+  }
+
+  void time_once() {
+    backend_.download({}, nullptr);
+    times_.push_back(seconds_of([&] {
+      replay_();
+      backend_.download({}, nullptr);
+    }));
+  }
+
+  double median() {
+    std::ranges::sort(times_);
+    return times_[times_.size() / 2] / count_;
+  }
+
+ private:
+  Backend& backend_;
+  double count_;
+  Launch replay_;
+  std::vector<double> times_;
+};
+
+/// Compares the first rows of the matrix, times each row of x, with sums in double precision.
+void check_product(const TensorSource& source, const DeviceRows& x, const DeviceRows& out) {
+  TensorSource top = source;
+  top.shape[0] = std::min<int64_t>(top.shape[0], 16);
+  const std::vector<float> weights = read_floats(top);
+  const std::vector<float> inputs = x.download();
+  const std::vector<float> products = out.download();
+  for (int64_t token = 0; token < x->count; ++token) {
+    for (int64_t row = 0; row < top.shape[0]; ++row) {
+      double sum = 0;
+      double size = 0;
+      for (int64_t i = 0; i < x->width; ++i) {
+        const double term = double{weights[row * x->width + i]} * inputs[token * x->width + i];
+        sum += term;
+        size += std::abs(term);
+      }
+      const float found = products[token * out->width + row];
+      if (!(std::abs(found - sum) <= 1e-5 * size)) fail("a product is {}, not {}", found, sum);
+    }
+  }
+}
+
+MatmulTiming time_batch(Backend& backend, const TensorSource& source, const Copies& packed,
+                        const Copies& dense, int batch) {
+  const PackedMatrix::Info info = packed[0]->info();
+  const DeviceRows x(backend, backend.operand_type(source.dtype),
+                     read_floats(random_tensor({"x", DType::kF32, {batch, info.columns}, 0, 1})),
+                     info.columns);
+  const DeviceRows out(backend, DType::kF32, batch, info.rows);
+  const DeviceRows library_out(backend, source.dtype, batch, info.rows);
+
+  std::vector<Contender> contenders;
+  for (const Copies* copies : {&packed, &dense}) {
+    std::vector<Launch> launches;
+    for (const auto& copy : *copies) launches.emplace_back([&] { copy->multiply({*x, *out}); });
+    contenders.emplace_back(backend, launches);
+    check_product(source, x, out);
+  }
+  std::vector<std::vector<Launch>> algorithms;
+  for (const auto& copy : dense) {
+    const std::vector<Launch> offered = copy->library_products(*x, *library_out);
+    algorithms.resize(offered.size());
+    for (size_t i = 0; i < offered.size(); ++i) algorithms[i].push_back(offered[i]);
+  }
+  for (const auto& launches : algorithms) contenders.emplace_back(backend, launches);
+  for (int round = 0; round < kRounds; ++round) {
+    for (Contender& contender : contenders) contender.time_once();
+  }
+
+  MatmulTiming timing{{info.rows, info.columns},
+                      batch,
+                      std::string(info.format),
+                      8 * static_cast<double>(info.bytes) / static_cast<double>(source.elements()),
+                      contenders[0].median(),
+                      contenders[1].median()};
+  for (size_t i = 2; i < contenders.size(); ++i) {
+    const double seconds = contenders[i].median();
+    if (i == 2 || seconds < timing.library_seconds) timing.library_seconds = seconds;
+  }
+  return timing;
+}
+
+}  // namespace
+
+MatmulBenchResult bench_matmul(const MatmulBenchOptions& options) {
+  for (const int batch : options.batches) {
+    if (batch < 1 || batch > kMaxBatch) fail("batch is {}; expected 1 to {}", batch, kMaxBatch);
+  }
+  const auto [backend, notes] = open_backend(options.device);
+  for (const auto [rows, columns] : options.shapes) {
+    const TensorSource outline{"the matrix", DType::kBF16, {rows, columns}};
+    require_matrix(outline);
+    if (2 * (outline.bytes() + options.working_set_bytes) > backend->available_bytes()) {
+      fail("copies of a {} x {} matrix do not fit in {}", rows, columns,
+           describe_bytes(backend->available_bytes()));
+    }
+  }
+  MatmulBenchResult result{backend->description(), notes, backend->read_bandwidth()};
+  for (const auto [rows, columns] : options.shapes) {
+    const TensorSource source = random_tensor({"weights", DType::kBF16, {rows, columns}});
+    const Copies packed =
+        copies_of(*backend, source, options.device.weights, options.working_set_bytes);
+    const Copies dense = copies_of(*backend, source, Weights::kDense, options.working_set_bytes);
+    for (const int batch : options.batches) {
+      MatmulTiming timing = time_batch(*backend, source, packed, dense, batch);
+      timing.fraction_of_limit = static_cast<double>(packed[0]->info().bytes) / timing.seconds /
+                                 result.read_bytes_per_second;
+      result.timings.push_back(std::move(timing));
+    }
+  }
+  return result;
+}
+
+}  // namespace tare

@@ -1,0 +1,153 @@
+#include <random>
+
+#include "core/random_tensor.h"
+#include "graph/plan.h"
+#include "graph/runner.h"
+#include "kernels/harness.h"
+#include "models/model.h"
+
+namespace tare {
+namespace {
+
+constexpr int kIds = 40;
+
+/// Strings operations together at random, favouring the patterns that fusion looks for. Any earlier
+/// value may be read again, which must stop a fusion from swallowing it.
+class RandomGraph {
+ public:
+  explicit RandomGraph(unsigned seed) : random_(seed) {
+    const TensorSource table = tensor({kIds, kWidth});
+    values_.push_back(graph.embed(table));
+    turns_ = graph.rotations({1, 0.3F, 0.1F, 0.03F});
+    for (int i = 0; i < 8; ++i) values_.push_back(grow());
+    const Value last = graph.keep_outputs(graph.add(values_.back(), any()));
+    graph.linear(last, one_in(2) ? table : tensor({kIds, kWidth}));
+  }
+
+  Graph graph;
+
+ private:
+  static constexpr int kWidth = 24;
+  static constexpr int kHead = 8;
+
+  bool one_in(unsigned chances) { return random_() % chances == 0; }
+  Value any() { return one_in(2) ? values_.back() : values_[random_() % values_.size()]; }
+
+  Value noted(Value value) {
+    if (one_in(5)) values_.push_back(value);
+    return value;
+  }
+
+  TensorSource tensor(std::vector<int64_t> shape) {
+    return random_tensor({std::to_string(random_()), one_in(8) ? DType::kF16 : DType::kBF16,
+                          std::move(shape), 0, 0.2F});
+  }
+
+  Value linear(Value x, bool biased) {
+    const Value product = noted(graph.linear(x, tensor({kWidth, kWidth})));
+    return biased ? noted(graph.add_bias(product, tensor({kWidth}))) : product;
+  }
+
+  Value head(Value x, bool biased) {
+    Value value = linear(x, biased);
+    for (int i = 0; i < 3; ++i) {
+      if (one_in(3)) value = noted(graph.rms_norm(value, tensor({kHead}), {}));
+      if (one_in(3)) value = noted(graph.rotate(value, turns_));
+    }
+    return value;
+  }
+
+  Value grow() {
+    const Value x = any();
+    const bool biased = one_in(2);
+    switch (random_() % 5) {
+      case 0:
+        return graph.rms_norm(graph.scale(x, 0.7F), tensor({kWidth}), {1e-5F, 1});
+      case 1: {
+        const Value gate = noted(graph.activate(linear(x, biased), Activation::kSilu));
+        const Value up = linear(one_in(4) ? any() : x, biased != one_in(4));
+        return one_in(2) ? graph.multiply(gate, up) : graph.multiply(up, gate);
+      }
+      case 2: {
+        const std::array parts = {head(x, biased), head(x, biased), head(x, biased != one_in(4))};
+        return graph.attention(parts[0], parts[1], parts[2], {kHead, 0.3F, 0, DType::kBF16});
+      }
+      default: {
+        const Value product = linear(x, biased);
+        return one_in(2) ? graph.add(any(), product) : graph.add(product, any());
+      }
+    }
+  }
+
+  std::mt19937 random_;
+  std::vector<Value> values_;
+  Value turns_;
+};
+
+class Fusion : public OnTarget {
+ protected:
+  /// Three steps, of which the second is recorded and the third replayed.
+  std::vector<float> logits_of(const Graph& graph, bool fuse) {
+    Runner runner(backend(), graph, {.fuse = fuse});
+    runner.reserve({2, 2, 1});
+    const std::array ids = {3, 1, 4, 1, 5, 9};
+    const std::array pages = {0};
+    const std::array<Draw, 2> draws;
+    std::vector<float> logits(ids.size() * kIds);
+    for (size_t at = 0; at < ids.size(); at += 2) {
+      runner.step(std::array{
+          Segment{std::span(ids).subspan(at, 2), static_cast<int>(at), pages, false, draws}});
+      runner.read_logits(0, std::span(logits).subspan(at * kIds, size_t{2} * kIds));
+    }
+    return logits;
+  }
+};
+
+TEST_P(Fusion, ChangesNoBitOfRandomGraphs) {
+  size_t saved = 0;
+  for (unsigned seed = 0; seed < (on_gpu() ? 25 : 100); ++seed) {
+    const Graph graph = RandomGraph(seed).graph;
+    EXPECT_EQ(logits_of(graph, true), logits_of(graph, false)) << "seed " << seed;
+    saved += Plan(graph, backend(), false).launches.size() -
+             Plan(graph, backend(), true).launches.size();
+  }
+  EXPECT_GT(saved, 100);
+}
+
+TEST_P(Fusion, ALlamaLayerIsEightLaunches) {
+  const Graph graph = random_model("llama-8b").graph;
+  const Plan plan(graph, backend(), true);
+  EXPECT_LE(plan.launches.size(), 32 * 8 + 5);
+  EXPECT_LE(plan.slots.size(), 12);
+}
+
+TEST_P(Fusion, ATiedMatrixIsHeldOnce) {
+  const TensorSource table = random_tensor({"table", DType::kBF16, {256, 256}});
+  Graph graph;
+  graph.linear(graph.keep_outputs(graph.embed(table)), table);
+  EXPECT_LT(Runner(backend(), graph, {}).weight_bytes(), table.bytes());
+}
+
+TEST_P(Fusion, WeightsThatCannotFitAreRefusedUnread) {
+  const TensorSource huge{"huge", DType::kBF16, {kMaxMatrixSide, kMaxMatrixSide}};
+  Graph graph;
+  graph.keep_outputs(graph.embed(huge));
+  EXPECT_THROW(Runner(backend(), graph, {}), Error);
+}
+
+INSTANTIATE_TEST_SUITE_P(, Fusion, testing::ValuesIn(all_targets()), name_of_target);
+
+TEST(Graphs, RefuseShapesThatDoNotFit) {
+  Graph graph;
+  const Value x = graph.embed(random_tensor({"table", DType::kBF16, {4, 12}}));
+  const Value narrow = graph.linear(x, random_tensor({"down", DType::kF32, {8, 12}}));
+  EXPECT_THROW(graph.linear(narrow, random_tensor({"wide", DType::kF32, {8, 12}})), Error);
+  EXPECT_THROW(graph.linear(x, {"integers", DType::kI8, {8, 12}}), Error);
+  EXPECT_THROW(graph.add(x, narrow), Error);
+  EXPECT_THROW(graph.add(x, graph.keep_outputs(x)), Error);
+  EXPECT_THROW(graph.rms_norm(x, random_tensor({"norm", DType::kF32, {5}}), {}), Error);
+  EXPECT_THROW(graph.attention(x, narrow, narrow, {4}), Error);
+}
+
+}  // namespace
+}  // namespace tare

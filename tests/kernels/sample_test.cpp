@@ -1,0 +1,147 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "kernels/harness.h"
+#include "kernels/pick.h"
+
+namespace tare {
+namespace {
+
+class Picks : public OnTarget {
+ protected:
+  /// Each draw picks from the same logits.
+  std::vector<Pick> pick(const std::vector<float>& logits, const std::vector<Draw>& draws) {
+    const Rows rows{on_device(logits), DType::kF32, static_cast<int>(draws.size()),
+                    static_cast<int>(logits.size()), 0};
+    std::vector<Pick> picks(draws.size());
+    Pick* found = on_device(picks);
+    backend().sample({rows, on_device(draws), found});
+    backend().download(std::as_writable_bytes(std::span(picks)), found);
+    return picks;
+  }
+
+  int token(const std::vector<float>& logits, const Draw& draw) {
+    return pick(logits, {draw})[0].token;
+  }
+};
+
+std::vector<int> likeliest_first(const std::vector<float>& logits) {
+  std::vector<int> order(logits.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](int token) { return logits[token]; });
+  return order;
+}
+
+/// Sorts and cuts, as transformers does, and races what is left.
+int sampled_by_sorting(const std::vector<float>& logits, const Draw& draw) {
+  std::vector<int> order = likeliest_first(logits);
+  if (draw.top_k > 0) order.resize(std::min<size_t>(draw.top_k, order.size()));
+  const auto weight = [&](int token) {
+    return std::exp((double{logits[token]} - logits[order[0]]) / draw.temperature);
+  };
+  double total = 0;
+  for (const int token : order) total += weight(token);
+  double before = 0;
+  std::pair<double, int> best{INFINITY, -1};
+  for (const int token : order) {
+    if (before > 0 && (before >= draw.top_p * total || weight(token) < draw.min_p)) break;
+    before += weight(token);
+    best =
+        std::min(best, {-std::log1p(-double{uniform_noise(draw, token)}) / weight(token), token});
+  }
+  return best.second;
+}
+
+TEST_P(Picks, GreedyTakesTheFirstOfTheHighest) {
+  for (const int count : {1, 5, 1000, 40001}) {
+    std::vector<float> logits = random_values("logits", 1, count);
+    logits[count - 1] = logits[count / 2] = 20;
+    EXPECT_EQ(token(logits, {}), count / 2);
+  }
+}
+
+TEST_P(Picks, FiltersAgreeWithSorting) {
+  const std::vector<float> logits = random_values("logits", 1, 1501);
+  std::vector<Draw> draws;
+  for (const float temperature : {0.3F, 1.0F, 4.0F}) {
+    for (const int top_k : {0, 1, 20, 1500, 9999}) {
+      for (const float top_p : {0.0F, 0.05F, 0.9F, 1.0F}) {
+        for (const float min_p : {0.0F, 0.2F}) {
+          draws.push_back({temperature, top_k, top_p, min_p, draws.size(), 7});
+        }
+      }
+    }
+  }
+  const std::vector<Pick> picks = pick(logits, draws);
+  for (size_t i = 0; i < draws.size(); ++i) {
+    EXPECT_EQ(picks[i].token, sampled_by_sorting(logits, draws[i])) << "draw " << i;
+  }
+}
+
+TEST_P(Picks, SamplesFollowTheSoftmaxOverSeedsAndOverPositions) {
+  constexpr int kDraws = 4000;
+  const std::vector<float> shares = {0.5F, 0.02F, 0.3F, 0.18F};
+  std::vector<float> logits(shares.size());
+  std::ranges::transform(shares, logits.begin(), [](float share) { return 2 * std::log(share); });
+  for (const int by_seed : {0, 1}) {
+    std::vector<Draw> draws(kDraws, {.temperature = 2});
+    for (int i = 0; i < kDraws; ++i) {
+      draws[i].seed = static_cast<uint64_t>(by_seed) * i;
+      draws[i].position = (1 - by_seed) * i;
+    }
+    const std::vector<Pick> picks = pick(logits, draws);
+    for (int token = 0; token < std::ssize(shares); ++token) {
+      const double mean = kDraws * shares[token];
+      EXPECT_NEAR(std::ranges::count(picks, token, &Pick::token), mean, 4 * std::sqrt(mean));
+    }
+  }
+}
+
+TEST_P(Picks, AdjustmentsMasksAndLimitsApply) {
+  const std::vector<float> logits = {3, -1, 4, -1.5F, 5};
+  const auto adjusted = [&](const std::vector<Adjustment>& by, uint32_t mask) {
+    return token(logits, {.adjustments = on_device(by),
+                          .adjustment_count = static_cast<int>(by.size()),
+                          .mask = on_device(std::vector{mask})});
+  };
+  EXPECT_EQ(adjusted({{4, 2}}, 0b11111), 2);
+  EXPECT_EQ(adjusted({{1, 2}}, 0b01010), 3);
+  EXPECT_EQ(adjusted({{0, 1, 2.5F}}, 0b11111), 0);
+  EXPECT_EQ(adjusted({{0, 1, -INFINITY}}, 0b00001), Pick::kNoneAllowed);
+  EXPECT_EQ(token(logits, {.token_limit = 2}), 0);
+  EXPECT_EQ(token(logits, {.temperature = 1e-40F, .token_limit = 4}), 2);
+  EXPECT_EQ(token(logits, {.temperature = 1e30F, .top_k = 3, .mask = on_device(std::vector{2U})}),
+            1);
+}
+
+TEST_P(Picks, NonFiniteLogitsAreReported) {
+  for (const float bad : {NAN, INFINITY, -INFINITY}) {
+    for (const int at : {0, 77, 100}) {
+      std::vector<float> logits = random_values("logits", 1, 101);
+      logits[at] = bad;
+      EXPECT_EQ(token(logits, {.temperature = 1, .top_p = 0.5F}), Pick::kNonFinite);
+    }
+  }
+}
+
+TEST_P(Picks, LogProbabilitiesAreThoseOfTheRawLogits) {
+  const std::vector<float> logits = random_values("logits", 1, 777, DType::kBF16);
+  double total = 0;
+  for (const float logit : logits) total += std::exp(double{logit});
+  const Pick found =
+      pick(logits, {{.temperature = 3, .forced = 5, .alternatives = kMaxAlternatives}})[0];
+  EXPECT_EQ(found.token, 5);
+  EXPECT_NEAR(found.logprob, logits[5] - std::log(total), 1e-5);
+  const std::vector<int> order = likeliest_first(logits);
+  for (int i = 0; i < kMaxAlternatives; ++i) {
+    EXPECT_EQ(found.top_tokens[i], order[i]);
+    EXPECT_NEAR(found.top_logprobs[i], logits[order[i]] - std::log(total), 1e-5);
+  }
+  EXPECT_EQ(pick({1, 2}, {{.alternatives = 4}})[0].top_tokens[3], -1);
+}
+
+INSTANTIATE_TEST_SUITE_P(, Picks, testing::ValuesIn(all_targets()), name_of_target);
+
+}  // namespace
+}  // namespace tare

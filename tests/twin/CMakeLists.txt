@@ -1,0 +1,13 @@
+# The GPU back end's own sources, compiled as C++ against the twin of core/simt.cuh.
+find_package(Boost 1.74 REQUIRED CONFIG COMPONENTS context)
+get_target_property(kernel_sources tare_gpu TARE_KERNEL_SOURCES)
+set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX)
+add_library(tare_twin STATIC ${kernel_sources} fibers.cpp gpu.cpp)
+target_include_directories(tare_twin BEFORE PRIVATE . ..)
+target_compile_options(tare_twin PRIVATE -O1 -fno-strict-aliasing -Wno-unknown-pragmas)
+target_link_libraries(tare_twin PRIVATE tare_settings Boost::context)
+
+add_executable(twin_tests)
+target_link_libraries(twin_tests PRIVATE tare_device_tests tare_rooms tare_twin GTest::gtest_main)
+add_test(NAME twin COMMAND twin_tests --gtest_filter=*Cuda*)
+set_tests_properties(twin PROPERTIES FAIL_REGULAR_EXPRESSION SKIPPED)

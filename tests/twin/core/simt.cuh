@@ -1,0 +1,117 @@
+// The host twin of src/core/simt.cuh, with as much of CUDA C++ as the kernels use. It shows their
+// logic, not their races or their speed.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "core/gpu.h"
+#include "core/numeric.h"
+#include "twin/fibers.h"
+
+// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming): CUDA's own names
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __noinline__
+#define __launch_bounds__(...)
+#define __grid_constant__
+#define __shared__ static thread_local
+#define threadIdx (tare::twin::position().thread)
+#define blockIdx (tare::twin::position().block)
+#define blockDim (tare::twin::position().block_size)
+#define gridDim (tare::twin::position().grid_size)
+
+namespace tare {
+
+using dim3 = twin::Dim3;
+using std::min;
+
+struct alignas(8) uint2 {
+  uint32_t x, y;
+};
+
+struct alignas(16) uint4 {
+  uint32_t x, y, z, w;
+};
+
+inline void __syncthreads() { twin::meet_block(); }
+inline void __syncwarp() { twin::meet_warp({}); }
+inline void __threadfence() {}
+
+template <class T>
+T __shfl_sync(unsigned /*lanes*/, T value, unsigned lane) {
+  twin::Offer offer{};
+  memcpy(offer.data(), &value, sizeof value);
+  memcpy(&value, twin::meet_warp(offer)[lane].data(), sizeof value);
+  return value;
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned lanes, T value, unsigned distance) {
+  return __shfl_sync(lanes, value, threadIdx.x % 32 ^ distance);
+}
+
+template <class T>
+T __ldg(const T* from) {
+  return *from;
+}
+
+template <class T>
+T atomicAdd(T* to, std::type_identity_t<T> value) {
+  return std::exchange(*to, *to + value);
+}
+
+inline uint32_t atomicInc(uint32_t* to, uint32_t last) {
+  return std::exchange(*to, *to >= last ? 0 : *to + 1);
+}
+// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
+
+template <class... Parameters, class... Arguments>
+void launch(Gpu& /*gpu*/, void (*kernel)(Parameters...), dim3 blocks, int threads, int shared_bytes,
+            const Arguments&... arguments) {
+  twin::submit(
+      [=] { twin::run_grid(blocks, threads, shared_bytes, [&] { kernel(arguments...); }); });
+}
+
+inline void admit_next_kernel() {}
+inline void wait_for_inputs() { twin::position().has_waited = true; }
+inline std::byte* dynamic_shared() { return twin::position().shared; }
+inline void prefetch_by_warp(const void* /*from*/, int /*bytes*/) {}
+
+template <class T>
+T load_once(const T* from) {
+  return *from;
+}
+
+inline uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t nibble = selector >> 4 * i;
+    uint32_t byte = bytes >> 8 * (nibble & 7) & 255;
+    if ((nibble & 8) != 0) byte = byte >= 128 ? 255 : 0;  // The instruction spreads the sign.
+    result |= byte << 8 * i;
+  }
+  return result;
+}
+
+/// The fragments are those of the PTX manual's "Matrix Fragments for mma.m16n8k16".
+template <class T>
+void mma(float (&sums)[4], uint4 a, uint2 b) {
+  const twin::Offer* lanes = twin::meet_warp({a.x, a.y, a.z, a.w, b.x, b.y});
+  const unsigned lane = threadIdx.x % 32;
+  for (unsigned i = 0; i < 4; ++i) {
+    const unsigned column = lane % 4 * 2 + i % 2;
+    for (unsigned k = 0; k < 16; ++k) {
+      const auto element = [&](uint32_t pair) {
+        return widen(T{static_cast<uint16_t>(pair >> k % 2 * 16)});
+      };
+      sums[i] += element(lanes[lane / 4 * 4 + k % 8 / 2][k / 8 * 2 + i / 2]) *
+                 element(lanes[column * 4 + k % 8 / 2][4 + k / 8]);
+    }
+  }
+}
+
+}  // namespace tare

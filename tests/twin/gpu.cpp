@@ -1,0 +1,96 @@
+// The host twins of src/core/gpu.cpp and of cuBLASLt.
+#include "core/gpu.h"
+
+#include <cstring>
+#include <optional>
+#include <stdexcept>
+#include <utility>
+
+#include "kernels/cuda/blas.h"
+#include "twin/fibers.h"
+
+namespace tare {
+namespace {
+
+std::optional<std::vector<std::function<void()>>>& recording() {
+  thread_local std::optional<std::vector<std::function<void()>>> launches;
+  return launches;
+}
+
+void require_no_recording() {
+  if (recording()) throw std::logic_error("a graph may hold nothing but kernels");
+}
+
+}  // namespace
+
+void twin::submit(std::function<void()> launch) {
+  if (recording()) {
+    recording()->push_back(std::move(launch));
+  } else {
+    launch();
+  }
+}
+
+// NOLINTBEGIN(readability-convert-member-functions-to-static): the real ones use their stream
+Gpu::Gpu() : name("host twin"), multiprocessors(2) {}
+
+int64_t Gpu::free_bytes() const { return int64_t{4} << 30; }
+
+Buffer Gpu::allocate(int64_t bytes) {
+  require_no_recording();
+  return allocate_host(bytes);
+}
+
+Buffer Gpu::allocate_pinned(int64_t bytes) { return allocate(bytes); }
+
+void Gpu::upload(void* to, std::span<const std::byte> from) {
+  require_no_recording();
+  std::ranges::copy(from, static_cast<std::byte*>(to));
+}
+
+void Gpu::download(std::span<std::byte> to, const void* from) {
+  upload(to.data(), {static_cast<const std::byte*>(from), to.size()});
+}
+
+void Gpu::copy_rows(const Rows& to, const Rows& from) {
+  for (int row = 0; row < from.count; ++row) {
+    upload(to.slice(row, 1).data, {static_cast<const std::byte*>(from.slice(row, 1).data),
+                                   static_cast<size_t>(from.width) * bytes_of(from.dtype)});
+  }
+}
+
+void Gpu::synchronize() { require_no_recording(); }
+
+std::function<void()> Gpu::record(const std::function<void()>& launches) {
+  recording().emplace();
+  launches();
+  return [recorded = *std::exchange(recording(), std::nullopt)] {
+    for (const auto& launch : recorded) launch();
+  };
+}
+
+struct cuda::Blas::State {};
+
+cuda::Blas::Blas(Gpu& /*gpu*/) {}
+
+cuda::Blas::~Blas() = default;
+
+std::vector<std::function<void()>> cuda::Blas::algorithms(const Gemm& gemm, int /*count*/) {
+  const auto multiply = [gemm]<class T>(T) {
+    for (int token = 0; token < gemm.x.count; ++token) {
+      for (int row = 0; row < gemm.weights.count; ++row) {
+        float sum = 0;
+        for (int i = 0; i < gemm.x.width; ++i) {
+          sum += widen(gemm.x.row<T>(token)[i]) * widen(gemm.weights.row<T>(row)[i]);
+        }
+        if (gemm.addend.data != nullptr) sum += gemm.addend.row(token)[row];
+        with_type(gemm.out.dtype,
+                  [&]<class U>(U) { gemm.out.row<U>(token)[row] = narrow<U>(sum); });
+      }
+    }
+  };
+  return {[=] { twin::submit([=] { with_type(gemm.x.dtype, multiply); }); }};
+}
+// NOLINTEND(readability-convert-member-functions-to-static)
+
+}  // namespace tare
