@@ -8,12 +8,6 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import LocalEntryNotFoundError
-from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer
-
-import tare
 from random_checkpoints import (
     SIZES,
     load_reference,
@@ -22,9 +16,13 @@ from random_checkpoints import (
     write_checkpoint,
     write_config,
 )
-from tare import _native
+from safetensors.torch import load_file, save_file
+from support import REAL_MODEL
+from tokenizers import Tokenizer
 
-REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+import tare
+from tare import _native, hub
+
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 # On the CPU, nothing is rounded to the model's type but the KV cache.
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 1e-2, torch.float16: 2e-3}
@@ -195,8 +193,8 @@ def test_random_model_matches_transformers(checkpoint, engine_options, case, dty
 
 def test_real_model_matches_transformers(engine_options):
     try:
-        folder = snapshot_download(REAL_MODEL, allow_patterns=["*.json", "model.safetensors"])
-    except LocalEntryNotFoundError:
+        folder = hub.resolve(REAL_MODEL)
+    except tare.TareError:
         if os.environ.get("HF_HUB_OFFLINE") != "1":
             raise
         pytest.skip(f"{REAL_MODEL} is not cached, and the hub is switched off")
