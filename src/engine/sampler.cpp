@@ -41,7 +41,7 @@ void Sampler::note_generated(Token token) {
     ++entry(token).generated;
     refresh(token);
   }
-  if (until_stop_allowed_ > 0 && --until_stop_allowed_ == 0) {
+  if (--until_stop_allowed_ == 0) {
     for (const Token stop : stop_tokens_) refresh(stop);
   }
 }
