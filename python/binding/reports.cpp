@@ -9,6 +9,7 @@
 
 #include "binding.h"
 #include "tare/bench_decode.h"
+#include "tare/bench_matmul.h"
 #include "tare/inspect.h"
 #include "tare/random_model.h"
 
@@ -74,6 +75,30 @@ nb::dict report_decoding(const ModelSource& model, DecodeBenchOptions options, P
   return result;
 }
 
+nb::dict report_matmul(const MatmulBenchOptions& options) {
+  const MatmulBenchResult found = without_gil([&] { return bench_matmul(options); });
+  nb::list timings;
+  for (const MatmulTiming& timing : found.timings) {
+    nb::dict row;
+    row["rows"] = timing.shape.rows;
+    row["columns"] = timing.shape.columns;
+    row["batch"] = timing.batch;
+    row["format"] = timing.format;
+    row["bits_per_weight"] = timing.bits_per_weight;
+    row["seconds"] = timing.seconds;
+    row["dense_seconds"] = timing.dense_seconds;
+    row["library_seconds"] = timing.library_seconds;
+    row["fraction_of_limit"] = timing.fraction_of_limit;
+    timings.append(row);
+  }
+  nb::dict result;
+  result["device_description"] = found.device_description;
+  result["notes"] = found.notes;
+  result["read_bytes_per_second"] = found.read_bytes_per_second;
+  result["timings"] = timings;
+  return result;
+}
+
 }  // namespace
 
 void bind_reports(nb::module_& module) {
@@ -84,7 +109,15 @@ void bind_reports(nb::module_& module) {
       .def_rw("prompt_tokens", &DecodeBenchOptions::prompt_tokens)
       .def_rw("tokens", &DecodeBenchOptions::tokens)
       .def_rw("repeats", &DecodeBenchOptions::repeats);
+  nb::class_<MatrixShape>(module, "MatrixShape").def(nb::init<int, int>());
+  nb::class_<MatmulBenchOptions>(module, "MatmulBenchOptions")
+      .def(nb::init<>())
+      .def_rw("device", &MatmulBenchOptions::device)
+      .def_rw("shapes", &MatmulBenchOptions::shapes)
+      .def_rw("batches", &MatmulBenchOptions::batches)
+      .def_rw("working_set_bytes", &MatmulBenchOptions::working_set_bytes);
   module.def("bench_decode", &report_decoding);
+  module.def("bench_matmul", &report_matmul);
   module.def("inspect", &report_inspection);
   module.def("random_model_shapes", &random_model_shapes);
   module.def("write_random_model", &write_random_model, WithoutGil());

@@ -64,7 +64,6 @@ class Request:
     ignore_eos: bool
     token_limit: int
     logprobs: int | None
-    logprobs: int | None
     def notify(self, notifier: Notifier, /) -> None: ...
 
 class FinishReason(enum.Enum):
@@ -89,17 +88,8 @@ class Logprobs:
     chosen: TokenScore
     alternatives: list[TokenScore]
 
-class TokenScore:
-    token: int
-    logprob: float
-
-class Logprobs:
-    chosen: TokenScore
-    alternatives: list[TokenScore]
-
 class Output:
     tokens: list[int]
-    logprobs: list[Logprobs]
     logprobs: list[Logprobs]
     finish_reason: FinishReason
     error: str
@@ -139,7 +129,6 @@ class Engine:
     def stats(self) -> EngineStats: ...
     def submit(self, request: Request, /) -> Generation: ...
     def generate(self, request: Request, /) -> Output: ...
-    def generate(self, request: Request, /) -> Output: ...
     def logits(self, tokens: Sequence[int], into: NDArray[np.float32]) -> None: ...
 
 class DecodeBenchOptions:
@@ -149,6 +138,16 @@ class DecodeBenchOptions:
     tokens: int
     repeats: int
 
+class MatrixShape:
+    def __init__(self, rows: int, columns: int, /) -> None: ...
+
+class MatmulBenchOptions:
+    device: DeviceOptions
+    shapes: list[MatrixShape]
+    batches: list[int]
+    working_set_bytes: int
+
+def bench_matmul(options: MatmulBenchOptions, /) -> dict[str, Any]: ...
 def bench_decode(
     model: os.PathLike[str] | RandomModel, options: DecodeBenchOptions, progress: Progress, /
 ) -> dict[str, Any]: ...

@@ -111,6 +111,14 @@ def test_bench_decode_reports_speeds(ids_folder):
     assert min(report["decode_tokens_per_second"], report["prompt_tokens_per_second"]) > 0
 
 
+def test_bench_matmul_times_shapes_and_a_models_layer(ids_folder):
+    command = ["bench", "matmul", "48x80", ids_folder, "--batch=3", "--working-set-mb=1", "--json"]
+    timings = json.loads(output_of(*TARE, *command))["timings"]
+    shapes = [(timing["rows"], timing["columns"]) for timing in timings]
+    assert shapes == [(48, 80), (256, 128), (128, 128), (512, 128), (128, 256)]
+    assert all(timing["batch"] == 3 and timing["seconds"] > 0 for timing in timings)
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "cause"),
     [

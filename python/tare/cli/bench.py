@@ -1,7 +1,8 @@
 """tare bench: times the engine and its kernels."""
 
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import typer
@@ -9,10 +10,18 @@ import typer
 from tare import _native, hub
 from tare.cli import flags
 from tare.cli.output import describe_saving, say_notes, write_json, write_table
+from tare.errors import TareError
+from tare.files import read_json
 from tare.job import Job, stderr_is_terminal
 from tare.options import assign, engine_options
 
 app = typer.Typer(help="Time decoding, or the matrix product.")
+
+# Rows and columns of q/k/v, the attention's output, gate/up and down.
+_LAYERS = {
+    "llama-1b": [(3072, 2048), (2048, 2048), (16384, 2048), (2048, 8192)],
+    "llama-8b": [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)],
+}
 
 
 @app.command()
@@ -44,7 +53,7 @@ def decode(
     )
     assign(options, batch=batch, prompt_tokens=prompt_tokens, tokens=tokens, repeats=repeats)
     source = _source(model)
-    report = _measure(lambda watcher: _native.bench_decode(source, options, watcher))
+    report = _measure(lambda watcher: _native.bench_decode(source, options, watcher), bar="Loading")
     if json:
         write_json({"model": model, **report})
         return
@@ -63,16 +72,89 @@ def decode(
     write_table(rows, text_columns=2)
 
 
+@app.command()
+def matmul(
+    shapes: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="ROWSxCOLUMNS, or one layer of a MODEL, llama-1b or llama-8b (default)."
+        ),
+    ] = None,
+    batch: Annotated[
+        list[int] | None,
+        typer.Option(help="Tokens in a product. May be repeated.", min=1, max=4096),
+    ] = None,
+    working_set_mb: Annotated[
+        int, typer.Option(help="Cycle through copies that take this much, to defeat caches.", min=1)
+    ] = 400,
+    json: flags.Json = False,
+    device: flags.Device = "auto",
+    threads: flags.Threads = None,
+    weights: flags.Weights = "lossless",
+) -> None:
+    """Time the product with random BF16 weights: packed, dense, and cuBLASLt's on a GPU."""
+    options = _native.MatmulBenchOptions()
+    options.device = engine_options(device=device, threads=threads, weights=weights).device
+    options.shapes = [matrix for name in shapes or ["llama-8b"] for matrix in _matrices(name)]
+    assign(options, batches=batch or None, working_set_bytes=working_set_mb * 10**6)
+    report = _measure(lambda _: _native.bench_matmul(options), bar=None)
+    if json:
+        write_json(report)
+        return
+    rows = [_matmul_row(timing) for timing in report["timings"]]
+    print(
+        f"{report['device_description']}, reading {report['read_bytes_per_second'] / 1e9:.1f} GB/s"
+    )
+    write_table([list(rows[0]), *(list(row.values()) for row in rows)], text_columns=2)
+
+
+def _matrices(name: str) -> list[_native.MatrixShape]:
+    if match := re.fullmatch(r"(\d{1,9})x(\d{1,9})", name):
+        return [_native.MatrixShape(int(match[1]), int(match[2]))]
+    if name in _LAYERS and not os.path.isdir(name):
+        return [_native.MatrixShape(*shape) for shape in _LAYERS[name]]
+
+    path = hub.resolve(name, progress=stderr_is_terminal()) / "config.json"
+    config = read_json(path)
+    config = config.get("text_config", config)
+    try:
+        hidden, inner = config["hidden_size"], config["intermediate_size"]
+        heads = config["num_attention_heads"]
+        head = config.get("head_dim") or hidden // heads
+        projected = head * (heads + 2 * (config.get("num_key_value_heads") or heads))
+        layer = [(projected, hidden), (hidden, head * heads), (2 * inner, hidden), (hidden, inner)]
+        return [_native.MatrixShape(*shape) for shape in layer]
+    except (KeyError, TypeError, ZeroDivisionError):
+        raise TareError(f"{path}: does not state a layer's sizes; give ROWSxCOLUMNS") from None
+
+
+def _matmul_row(timing: Mapping[str, Any]) -> dict[str, str]:
+    seconds = timing["seconds"]
+    row = {
+        "matrix": f"{timing['rows']} x {timing['columns']}",
+        "format": timing["format"],
+        "bits": f"{timing['bits_per_weight']:.2f}",
+        "batch": str(timing["batch"]),
+        "us": f"{seconds * 1e6:.1f}",
+        "of limit": f"{timing['fraction_of_limit']:.0%}",
+    }
+    for peer, key in (("dense", "dense_seconds"), ("cuBLASLt", "library_seconds")):
+        if timing[key]:
+            row[f"{peer} us"] = f"{timing[key] * 1e6:.1f}"
+            row[f"vs {peer}"] = f"{timing[key] / seconds:.2f}x"
+    return row
+
+
 def _source(model: str) -> os.PathLike[str] | _native.RandomModel:
     if model in _native.random_model_shapes() and not os.path.isdir(model):
         return _native.RandomModel(model)
     return hub.resolve(model, progress=stderr_is_terminal())
 
 
-def _measure(call: Callable[[_native.Progress], dict[str, Any]]) -> dict[str, Any]:
+def _measure(call: Callable[[_native.Progress], dict[str, Any]], bar: str | None) -> dict[str, Any]:
     with Job(call) as job:
         try:
-            report = job.result("Loading" if stderr_is_terminal() else None)
+            report = job.result(bar if stderr_is_terminal() else None)
         except KeyboardInterrupt:
             os._exit(130)  # Timed runs cannot be cancelled, and leave nothing to clean up.
     say_notes(report.pop("notes"))
