@@ -10,7 +10,7 @@ JOBS ?= $(shell tools/jobs)
 CMAKE_FLAGS ?=
 
 BUILD := build/release
-CXX_FILES = $(shell find include src python tests examples -name '*.h' -o -name '*.cpp' \
+CXX_FILES = $(shell find include src python tests benchmarks examples -name '*.h' -o -name '*.cpp' \
                          -o -name '*.cu' -o -name '*.cuh')
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 export MODEL PROMPT

@@ -15,7 +15,7 @@ from pathlib import Path
 
 CLANG_TIDY = os.getenv("CLANG_TIDY", "clang-tidy-19")
 ROOT = Path(__file__).resolve().parents[1]
-FOLDERS = ("include", "src", "python", "tests", "examples")
+FOLDERS = ("include", "src", "python", "tests", "benchmarks", "examples")
 
 
 def host_commands(build: Path) -> dict[Path, tuple[str, list[str]]]:

@@ -35,7 +35,7 @@ def test_a_wheel_runs_on_its_own_libraries(tmp_path, ids_folder, expected):
     # With the same settings as the build at hand, ccache has every object already.
     [cuda] = re.findall(r"^TARE_CUDA:BOOL=(.*)", (BUILD / "CMakeCache.txt").read_text(), re.M)
     pip, site = [sys.executable, "-m", "pip"], tmp_path / "site"
-    settings = [f"-Cbuild-dir={BUILD / 'wheel'}", f"-Ccmake.define.TARE_CUDA={cuda}"]
+    settings = [f"-Cbuild-dir={BUILD.parent / 'wheel'}", f"-Ccmake.define.TARE_CUDA={cuda}"]
     output_of(*pip, "wheel", ROOT, "--no-deps", "--no-build-isolation", "-w", tmp_path, *settings)
     [wheel] = tmp_path.glob("tare_llm-*.whl")
     output_of(*pip, "install", wheel, "--no-deps", "--no-index", "--target", site)
