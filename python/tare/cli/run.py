@@ -188,6 +188,9 @@ def _typed_lines() -> Iterator[str]:
         except EOFError:
             say("")
             return
+        except KeyboardInterrupt:
+            say("")
+            raise
 
 
 def _piped_lines() -> Iterator[str]:
