@@ -33,9 +33,11 @@ def test_an_installed_package_builds_the_example(tmp_path, ids_folder, expected)
 
 def test_a_wheel_runs_on_its_own_libraries(tmp_path, ids_folder, expected):
     # With the same settings as the build at hand, ccache has every object already.
-    [cuda] = re.findall(r"^TARE_CUDA:BOOL=(.*)", (BUILD / "CMakeCache.txt").read_text(), re.M)
+    shared = r"^(TARE_CUDA|CMAKE_(?:CXX|CUDA)_COMPILER):\w+=(?!NOTFOUND)(.+)"
+    cached = re.findall(shared, (BUILD / "CMakeCache.txt").read_text(), re.MULTILINE)
+    settings = [f"-Ccmake.define.{name}={value}" for name, value in cached]
+    settings.append(f"-Cbuild-dir={BUILD.parent / 'wheel'}")
     pip, site = [sys.executable, "-m", "pip"], tmp_path / "site"
-    settings = [f"-Cbuild-dir={BUILD.parent / 'wheel'}", f"-Ccmake.define.TARE_CUDA={cuda}"]
     output_of(*pip, "wheel", ROOT, "--no-deps", "--no-build-isolation", "-w", tmp_path, *settings)
     [wheel] = tmp_path.glob("tare_llm-*.whl")
     output_of(*pip, "install", wheel, "--no-deps", "--no-index", "--target", site)
@@ -45,9 +47,12 @@ def test_a_wheel_runs_on_its_own_libraries(tmp_path, ids_folder, expected):
     outside = {name.split(".")[0] for name, path in links if not Path(path).is_relative_to(site)}
     assert outside <= {f"lib{n}" for n in ("c", "m", "dl", "rt", "pthread", "gcc_s", "stdc++")}
 
-    away = {"cwd": tmp_path, "env": {"PYTHONPATH": str(site)}}
-    where = output_of(sys.executable, "-c", "import tare; print(tare._native.__file__)", **away)
+    # -S leaves out the hook that would import the checkout's package instead.
+    python = [sys.executable, "-S"]
+    path = [str(site), *(folder for folder in sys.path if folder.endswith("-packages"))]
+    away = {"cwd": tmp_path, "env": {"PYTHONPATH": ":".join(path)}}
+    where = output_of(*python, "-c", "import tare; print(tare._native.__file__)", **away)
     assert Path(where.strip()) == module
     flags = ["--ids", "--temperature=0", "--max-tokens=32", "--json"]
-    found = output_of(site / "bin/tare", "run", ids_folder, "1 2 3", *flags, **away)
+    found = output_of(*python, site / "bin/tare", "run", ids_folder, "1 2 3", *flags, **away)
     assert json.loads(found)["tokens"] == expected
