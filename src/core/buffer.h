@@ -32,6 +32,17 @@ class Buffer {
 /// Zeroed host memory, aligned to a page, that is committed only as it is touched.
 Buffer allocate_host(int64_t bytes);
 
+/// Host memory as allocate_host gives it, in pieces that lie side by side, so that small ones get
+/// huge pages too. Pieces may outlive the arena.
+class HostArena {
+ public:
+  Buffer allocate(int64_t bytes);
+
+ private:
+  std::shared_ptr<Buffer> chunk_;
+  int64_t used_ = 0;
+};
+
 /// `count` rows of `width` elements, which begin `stride` elements apart.
 struct Rows {
   void* data = nullptr;

@@ -19,8 +19,8 @@ namespace tare::HWY_NAMESPACE {
 /// Vectors of floats in one column of a panel.
 constexpr int kParts = kPanelRows / kLanes;
 
-/// How many bytes before their use weights are asked for: a memory latency's worth, twice over.
-constexpr int kPrefetchBytes = 2048;
+/// How far ahead in each plane weights are asked for.
+constexpr int kPrefetchBytes = 1024;
 
 /// Widens vector number `index` of a column of BF16 slots into the two parts that it holds.
 template <class Use>

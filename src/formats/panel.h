@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "core/numeric.h"
+#include "core/buffer.h"
 #include "core/tensor_source.h"
 
 namespace tare {
@@ -30,6 +30,27 @@ struct PanelShape {
   [[nodiscard]] int rows_in(int panel) const {
     return std::min(kPanelRows, rows - panel * kPanelRows);
   }
+};
+
+/// Streams that lie a multiple of 4 KiB apart would compete for the same sets of the cache.
+constexpr int kPlaneSkew = 11 * 64;
+
+/// Memory in equal planes, which a kernel reads side by side. A core fetches several streams faster
+/// than it does one: by a fifth, on Zen 3.
+class Planes {
+ public:
+  Planes(HostArena& arena, int count, int64_t bytes_each)
+      : stride_(bytes_each % 4096 == 0 && bytes_each > 16384 ? bytes_each + kPlaneSkew
+                                                             : bytes_each),
+        memory_(arena.allocate(count * stride_)) {}
+
+  [[nodiscard]] std::byte* first() const { return memory_.as(); }
+  [[nodiscard]] int64_t stride() const { return stride_; }
+  [[nodiscard]] int64_t bytes() const { return memory_.bytes(); }
+
+ private:
+  int64_t stride_;
+  Buffer memory_;
 };
 
 /// Where a row lies within a column. BF16 rows r and r + 16 share a 32-bit word, so that a shift

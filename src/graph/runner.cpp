@@ -128,7 +128,7 @@ struct Runner::State {
   Buffer picks;
   std::vector<Pick> host_picks;
   std::optional<Step> step;
-  // Steps without prompts recur. The second of each size is recorded, and later ones replay it.
+  // Steps of pure decoding recur. The second of each size is recorded, and later ones replay it.
   std::map<Step::Size, std::function<void()>> recordings;
 };
 
@@ -167,7 +167,8 @@ std::span<const Pick> Runner::step(std::span<const Segment> segments) {
   state.step->upload(segments);
   const Step::Size size = state.step->size;
   if (size.tokens == 0) return {};
-  if (size.prompt_tokens > 0 || state.recordings.try_emplace(size).second) {
+  if (size.prompt_tokens > 0 || size.tokens != size.outputs ||
+      state.recordings.try_emplace(size).second) {
     state.launch_all();
   } else {
     std::function<void()>& replay = state.recordings[size];

@@ -38,34 +38,35 @@ Table fit_table(std::span<const BFloat16> weights) {
   return Table::fit(counts[0]);
 }
 
-void split_planes(const BFloat16 (&weights)[kTileWeights], Tile& tile) {
+void split_planes(const BFloat16 (&weights)[kTileWeights], Tile tile) {
   for (int pair = 0; pair < LosslessPanels::kPairs; pair += 2) {
     for (int i = 0; i < kPairWeights; ++i) {
       const BFloat16 even = weights[pair * kPairWeights + i];
       const BFloat16 odd = weights[(pair + 1) * kPairWeights + i];
-      tile.codes[pair / 2][i] = static_cast<uint8_t>(code_of(even) | code_of(odd) << 4);
-      tile.low[pair][i] = static_cast<uint8_t>(even.bits);
-      tile.low[pair + 1][i] = static_cast<uint8_t>(odd.bits);
+      tile.codes(pair)[i] = static_cast<uint8_t>(code_of(even) | code_of(odd) << 4);
+      tile.low(pair)[i] = static_cast<uint8_t>(even.bits);
+      tile.low(pair + 1)[i] = static_cast<uint8_t>(odd.bits);
     }
   }
 }
 
 }  // namespace
 
-LosslessPanels::LosslessPanels(const PanelShape& shape)
+LosslessPanels::LosslessPanels(const PanelShape& shape, HostArena& arena)
     : shape_(shape),
-      tiles_(allocate_host(shape.padded_elements() / kTileWeights * int64_t{sizeof(Tile)})),
+      planes_(arena, Tile::kPlanes, shape.padded_elements() / kTileWeights * kPairWeights),
       panels_(shape.panels()) {}
 
 int64_t LosslessPanels::bytes() const {
-  return tiles_.bytes() +
+  return planes_.bytes() +
          static_cast<int64_t>(std::span(panels_).size_bytes() + std::span(patches_).size_bytes());
 }
 
-std::optional<LosslessPanels> LosslessPanels::pack(const TensorSource& source, ThreadPool& pool) {
+std::optional<LosslessPanels> LosslessPanels::pack(const TensorSource& source, ThreadPool& pool,
+                                                   HostArena& arena) {
   const PanelShape shape(source);
   if (shape.padded_columns() > kMaxTiles * kTileColumns) return std::nullopt;
-  LosslessPanels packed(shape);
+  LosslessPanels packed(shape, arena);
   std::atomic<int64_t> saving = shape.padded_elements() * 2 - packed.bytes();
   std::vector<std::vector<Patch>> patches(shape.panels());
   std::vector<std::vector<BFloat16>> staging(pool.threads());
@@ -97,21 +98,21 @@ std::vector<LosslessPanels::Patch> LosslessPanels::encode_panel(int index,
 
   std::vector<Patch> found;
   const int columns = shape_.padded_columns();
-  for (int tile = 0; tile < columns / kTileColumns; ++tile) {
+  for (int number = 0; number < columns / kTileColumns; ++number) {
     BFloat16 weights[kTileWeights];
     uint8_t any_miss = 0;
     for (int row = 0; row < kPanelRows; ++row) {
-      const BFloat16* from = &rows[row * columns + tile * kTileColumns];
+      const BFloat16* from = &rows[row * columns + number * kTileColumns];
       for (int column = 0; column < kTileColumns; ++column) {
         weights[position_of(row, column)] = from[column];
         any_miss |= misses[from[column].bits >> 8];
       }
     }
-    split_planes(weights, tiles(index)[tile]);
+    split_planes(weights, tile(index, number));
     for (int position = 0; any_miss != 0 && position < kTileWeights; ++position) {
       const uint8_t miss = misses[weights[position].bits >> 8];
       if (miss != 0)
-        found.push_back(static_cast<Patch>(tile * kTileWeights + position) << 8 | miss);
+        found.push_back(static_cast<Patch>(number * kTileWeights + position) << 8 | miss);
     }
   }
   found.push_back(kEndOfPatches);
@@ -122,7 +123,7 @@ void LosslessPanels::decode_panel(int index, std::span<BFloat16> rows) const {
   const int columns = shape_.padded_columns();
   const Patch* patch = patches(index);
   for (int number = 0; number < columns / kTileColumns; ++number) {
-    const Tile& tile = tiles(index)[number];
+    const Tile stored = tile(index, number);
     uint8_t fixes[kTileWeights] = {};
     for (; static_cast<int>(*patch >> 16) == number; ++patch)
       fixes[*patch >> 8 & 255] = *patch & 255;
@@ -131,10 +132,10 @@ void LosslessPanels::decode_panel(int index, std::span<BFloat16> rows) const {
         const int position = position_of(row, column);
         const int pair = position / kPairWeights;
         const int i = position % kPairWeights;
-        const int code = tile.codes[pair / 2][i] >> pair % 2 * 4 & 15;
+        const int code = stored.codes(pair)[i] >> pair % 2 * 4 & 15;
         const int high = panels_[index].high_bytes[code] ^ fixes[position];
         rows[row * columns + number * kTileColumns + column] = {
-            static_cast<uint16_t>(high << 8 | tile.low[pair][i])};
+            static_cast<uint16_t>(high << 8 | stored.low(pair)[i])};
       }
     }
   }

@@ -6,7 +6,6 @@
 #include <optional>
 #include <string_view>
 
-#include "core/buffer.h"
 #include "core/thread_pool.h"
 #include "formats/panel.h"
 
@@ -23,10 +22,16 @@ class LosslessPanels {
 
   /// Eight columns, as four pairs. Each 16 bytes of a pair are eight slots of its first column and
   /// then the same slots of its second, which is how x86 and Arm interleave bytes at every width.
+  /// A tile has kPairWeights bytes in each of the planes.
   struct Tile {
-    uint8_t codes[kPairs / 2]
-                 [kPairWeights];  ///< An even pair's in the low nibbles, the next above.
-    uint8_t low[kPairs][kPairWeights];
+    static constexpr int kPlanes = kPairs / 2 + kPairs;
+
+    uint8_t* first;
+    int64_t stride;
+
+    /// An even pair's codes are the low nibbles here, and the next pair's the high ones.
+    [[nodiscard]] uint8_t* codes(int pair) const { return first + pair / 2 * stride; }
+    [[nodiscard]] uint8_t* low(int pair) const { return first + (kPairs / 2 + pair) * stride; }
   };
 
   /// Tile number << 16 | position in the tile << 8 | xor for the high byte.
@@ -39,7 +44,8 @@ class LosslessPanels {
   };
 
   /// Nothing, if this layout would not be smaller than the dense one.
-  static std::optional<LosslessPanels> pack(const TensorSource& source, ThreadPool& pool);
+  static std::optional<LosslessPanels> pack(const TensorSource& source, ThreadPool& pool,
+                                            HostArena& arena);
 
   [[nodiscard]] const PanelShape& shape() const { return shape_; }
   [[nodiscard]] int64_t bytes() const;
@@ -47,19 +53,20 @@ class LosslessPanels {
   [[nodiscard]] const Patch* patches(int index) const {
     return &patches_[panels_[index].first_patch];
   }
-  [[nodiscard]] Tile* tiles(int index) const {
-    return tiles_.as<Tile>() + int64_t{index} * (shape_.padded_columns() / kTileColumns);
+  [[nodiscard]] Tile tile(int panel, int number) const {
+    const int64_t index = panel * shape_.panel_elements() / kTileWeights + number;
+    return {reinterpret_cast<uint8_t*>(planes_.first()) + index * kPairWeights, planes_.stride()};
   }
 
   /// The plain decoder: fills [kPanelRows][padded_columns].
   void decode_panel(int index, std::span<BFloat16> rows) const;
 
  private:
-  explicit LosslessPanels(const PanelShape& shape);
+  LosslessPanels(const PanelShape& shape, HostArena& arena);
   std::vector<Patch> encode_panel(int index, std::span<const BFloat16> rows);
 
   PanelShape shape_;
-  Buffer tiles_;
+  Planes planes_;
   std::vector<Panel> panels_;
   std::vector<Patch> patches_;
 };

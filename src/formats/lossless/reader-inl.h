@@ -17,14 +17,18 @@ class LosslessReader {
  public:
   LosslessReader(const LosslessPanels& matrix, int panel)
       : table_(matrix.panel(panel).high_bytes.data()),
-        tile_(matrix.tiles(panel)),
+        tile_(matrix.tile(panel, 0)),
         patch_(matrix.patches(panel)) {}
 
   template <class Use>
   HWY_INLINE void read(int columns, const Use& use) {
     const Bytes table = hn::LoadDup128(kBytes, table_);
-    for (int column = 0; column < columns; column += Layout::kTileColumns, ++tile_, ++number_) {
-      prefetch(tile_, kPrefetchBytes, sizeof *tile_);
+    for (int column = 0; column < columns;
+         column += Layout::kTileColumns, tile_.first += Layout::kPairWeights, ++number_) {
+#pragma GCC unroll 6
+      for (int plane = 0; plane < Layout::Tile::kPlanes; ++plane) {
+        prefetch(tile_.first + plane * tile_.stride, kPrefetchBytes, Layout::kPairWeights);
+      }
       if (HWY_LIKELY(*patch_ >> 16 != number_)) {
         read_tile<false>(table, nullptr, column, use);
         continue;
@@ -49,14 +53,14 @@ class LosslessReader {
 #pragma GCC unroll 4
       for (int index = 0; index < kParts / 2; ++index) {
         const int at = index * kVectorBytes;
-        Bytes codes = hn::Load(kBytes, &tile_->codes[pair / 2][at]);
+        Bytes codes = hn::Load(kBytes, tile_.codes(pair) + at);
         if (pair % 2 == 1)
           codes = hn::BitCast(kBytes, hn::ShiftRight<4>(hn::BitCast(shorts, codes)));
         Bytes high = hn::TableLookupBytes(table, hn::And(codes, hn::Set(kBytes, 15)));
         if constexpr (Patched) {
           high = hn::Xor(high, hn::Load(kBytes, &fixes[pair * Layout::kPairWeights + at]));
         }
-        const Bytes low = hn::Load(kBytes, &tile_->low[pair][at]);
+        const Bytes low = hn::Load(kBytes, tile_.low(pair) + at);
         use_slots(hn::InterleaveLower(kBytes, low, high), column + 2 * pair, index, use);
         use_slots(hn::InterleaveUpper(kBytes, low, high), column + 2 * pair + 1, index, use);
       }
@@ -64,7 +68,7 @@ class LosslessReader {
   }
 
   const uint8_t* table_;
-  const Layout::Tile* tile_;
+  Layout::Tile tile_;
   const Layout::Patch* patch_;
   uint32_t number_ = 0;
 };

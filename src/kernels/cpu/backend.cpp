@@ -24,15 +24,18 @@ class CpuBackend final : public Backend {
   [[nodiscard]] int64_t scratch_bytes() const override { return threads() * (int64_t{4} << 20); }
 
   double read_bandwidth() override {
-    const Buffer memory = allocate_host(std::min<int64_t>(1 << 30, available_bytes() / 2));
+    const Buffer memory = allocate_host(std::min<int64_t>(768 << 20, available_bytes() / 2));
     const std::span bytes(memory.as(), memory.bytes());
     // Untouched pages would all read from one page of zeros. Each thread touches those it will
     // read.
     const int64_t share = memory.bytes() / threads();
     workers_.pool.run(threads(),
                       [&](int part, int) { std::memset(&bytes[part * share], 1, share); });
-    return static_cast<double>(memory.bytes()) /
-           least_seconds(7, [&] { read_through(workers_, bytes); });
+    // Some processors read faster when left to prefetch by themselves.
+    const auto seconds = [&](bool prefetching) {
+      return least_seconds(5, [&] { read_through(workers_, bytes, prefetching); });
+    };
+    return static_cast<double>(memory.bytes()) / std::min(seconds(false), seconds(true));
   }
 
   Buffer allocate(int64_t bytes) override { return allocate_host(bytes); }

@@ -27,6 +27,7 @@ class Workers {
   float* shared_scratch(int64_t floats) { return scratch(pool.threads(), floats); }
 
   ThreadPool pool;
+  HostArena weights;
 
  private:
   std::vector<Buffer> scratch_;
@@ -38,8 +39,8 @@ void rotations(Workers& workers, const RotationsCall& call);
 void groups(Workers& workers, std::span<const GroupsCall> calls);
 void attention(Workers& workers, const AttentionCall& call);
 void sample(Workers& workers, const SampleCall& call);
-/// Adds up whole mebibytes of words, as fast as the processor can read them.
-uint32_t read_through(Workers& workers, std::span<const std::byte> memory);
+/// Adds up the words, of which there are many megabytes, in several streams at once.
+uint32_t read_through(Workers& workers, std::span<const std::byte> memory, bool prefetching);
 /// "AVX2".
 std::string_view simd_target();
 

@@ -73,7 +73,10 @@ class Matrix final : public PackedMatrix {
       for (int left = 0; left < out.width; left += kBlockColumns) {
         const int width = std::min(kBlockColumns, out.width - left);
         HWY_ALIGN float widened[kBlockColumns][kPanelRows];
-        reader = widen_columns(reader, round_up(width, kColumnMultiple), widened[0]);
+        reader.read(round_up(width, kColumnMultiple),
+                    [&](int column, int part, Floats weights) TARE_SIMD_LAMBDA {
+                      store(weights, &widened[column][int64_t{part} * kLanes]);
+                    });
         for (int i = 0; i < width; ++i)
           out.row(index)[left + i] = widened[i][rows[index] % kPanelRows];
       }
@@ -111,24 +114,30 @@ std::unique_ptr<PackedMatrix> hold(cpu::Workers& workers, Format format) {
 std::unique_ptr<PackedMatrix> pack(cpu::Workers& workers, const TensorSource& source,
                                    Weights weights) {
   if (weights == Weights::kLossless && source.dtype == DType::kBF16) {
-    if (auto packed = LosslessPanels::pack(source, workers.pool)) {
+    if (auto packed = LosslessPanels::pack(source, workers.pool, workers.weights)) {
       return hold(workers, std::move(*packed));
     }
   }
-  return with_type(source.dtype,
-                   [&]<class T>(T) { return hold(workers, DensePanels<T>(source, workers.pool)); });
+  return with_type(source.dtype, [&]<class T>(T) {
+    return hold(workers, DensePanels<T>(source, workers.pool, workers.weights));
+  });
 }
 
-uint32_t read_through(cpu::Workers& workers, std::span<const std::byte> memory) {
-  constexpr int kTaskBytes = 1 << 20;
+uint32_t read_through(cpu::Workers& workers, std::span<const std::byte> memory, bool prefetching) {
+  constexpr int kStreams = 6;
+  constexpr size_t kTaskBytes = 1 << 16;
+  const size_t tasks = memory.size() / kStreams / kTaskBytes - 1;
+  const size_t stride = tasks * kTaskBytes + kPlaneSkew;
   std::atomic<uint32_t> total = 0;
-  workers.pool.run(static_cast<int>(memory.size() / kTaskBytes), [&](int task, int) HWY_ATTR {
-    const auto* words = reinterpret_cast<const uint32_t*>(&memory[size_t{kTaskBytes} * task]);
+  workers.pool.run(static_cast<int>(tasks), [&](int task, int) HWY_ATTR {
     auto sums = hn::Zero(kWords);
-    for (int line = 0; line < kTaskBytes; line += kCacheLine) {
-      prefetch(words, kPrefetchBytes, kCacheLine);
-      for (int i = 0; i < kCacheLine; i += kVectorBytes, words += kLanes) {
-        sums = hn::Add(sums, hn::Load(kWords, words));
+    for (size_t line = 0; line < kTaskBytes; line += kCacheLine) {
+      for (size_t stream = 0; stream < kStreams; ++stream) {
+        const auto* words =
+            reinterpret_cast<const uint32_t*>(&memory[stream * stride + task * kTaskBytes + line]);
+        if (prefetching) prefetch(words, kPrefetchBytes, kCacheLine);
+        for (int i = 0; i < kCacheLine / 4; i += kLanes)
+          sums = hn::Add(sums, hn::Load(kWords, words + i));
       }
     }
     total += hn::GetLane(hn::SumOfLanes(kWords, sums));
@@ -155,8 +164,8 @@ std::unique_ptr<PackedMatrix> cpu::pack(Workers& workers, const TensorSource& so
   return HWY_DYNAMIC_DISPATCH(pack)(workers, source, weights);
 }
 
-uint32_t cpu::read_through(Workers& workers, std::span<const std::byte> memory) {
-  return HWY_DYNAMIC_DISPATCH(read_through)(workers, memory);
+uint32_t cpu::read_through(Workers& workers, std::span<const std::byte> memory, bool prefetching) {
+  return HWY_DYNAMIC_DISPATCH(read_through)(workers, memory, prefetching);
 }
 
 std::string_view cpu::simd_target() { return HWY_DYNAMIC_DISPATCH(simd_target)(); }

@@ -28,16 +28,19 @@ struct Product {
 // How many rows' sums fit the registers: beside a decoder's needs, and beside plain floats.
 constexpr int kDecodingRows = std::clamp(kRegisters / 2 / kParts, 1, 4);
 constexpr int kWidenedRows = std::clamp(kRegisters * 3 / 4 / kParts, 1, 8);
-// With more rows than this, decoding once into floats beats decoding for each group of rows.
-constexpr int kMostDecodingRows = 2 * kDecodingRows;
 // So many columns of floats take half of a 32 KiB first-level cache.
 constexpr int kBlockColumns = 128;
+// With few rows, short blocks let the next weights arrive during the arithmetic on the last.
+constexpr int kShortBlockColumns = 32;
+constexpr int kFewRows = 12;
 
-/// Adds the next columns into the first min(count, Rows) rows, whose sums stay in registers.
-template <int Rows, class Reader>
-HWY_NOINLINE Reader add_in_registers(Reader reader, int columns, const Product& product) {
-  if constexpr (Rows > 1) {
-    if (product.count < Rows) return add_in_registers<Rows - 1>(reader, columns, product);
+/// Adds the next columns into the first min(count, Rows) rows, whose sums stay in registers. If
+/// `Keeps`, there are that many rows, and the decoded columns are kept as a panel of floats.
+template <int Rows, bool Keeps = false, class Reader>
+HWY_NOINLINE void add_in_registers(Reader& cursor, int columns, const Product& product,
+                                   float* kept = nullptr) {
+  if constexpr (Rows > 1 && !Keeps) {
+    if (product.count < Rows) return add_in_registers<Rows - 1>(cursor, columns, product);
   }
   const float* x[Rows];
   Floats sums[Rows][kParts];
@@ -49,13 +52,16 @@ HWY_NOINLINE Reader add_in_registers(Reader reader, int columns, const Product& 
       sums[row][part] = load(&product.sums[row * product.sums_stride + int64_t{part} * kLanes]);
     }
   }
-  reader.read(columns, [&](int column, int part, Floats weights) TARE_SIMD_LAMBDA {
+  Reader reader = cursor;  // Copies, which no store can be thought to change.
+  const Product to = product;
+  reader.read(columns, [&](int64_t column, int part, Floats weights) TARE_SIMD_LAMBDA {
+    if constexpr (Keeps) store(weights, &kept[column * kPanelRows + int64_t{part} * kLanes]);
 #pragma GCC unroll 8
     for (int row = 0; row < Rows; ++row) {
       sums[row][part] = hn::MulAdd(weights, splat(x[row][column]), sums[row][part]);
     }
   });
-  const Product to = product;  // A copy, which the stores below cannot be thought to change.
+  cursor = reader;
 #pragma GCC unroll 8
   for (int row = 0; row < Rows; ++row) {
 #pragma GCC unroll 8
@@ -63,16 +69,6 @@ HWY_NOINLINE Reader add_in_registers(Reader reader, int columns, const Product& 
       store(sums[row][part], &to.sums[row * to.sums_stride + int64_t{part} * kLanes]);
     }
   }
-  return reader;
-}
-
-/// Decodes the next columns into a panel of floats.
-template <class Reader>
-HWY_NOINLINE Reader widen_columns(Reader reader, int columns, float* panel) {
-  reader.read(columns, [panel](int column, int part, Floats weights) TARE_SIMD_LAMBDA {
-    store(weights, &panel[column * kPanelRows + part * kLanes]);
-  });
-  return reader;
 }
 
 /// Every path adds in the same order, so a row's sums do not depend on how many rows there are.
@@ -82,23 +78,19 @@ void add_product(Reader reader, int columns, const Product& product) {
     add_in_registers<kDecodingRows>(reader, columns, product);
     return;
   }
-  for (int left = 0; left < columns; left += kBlockColumns) {
-    const int width = std::min(kBlockColumns, columns - left);
-    if (product.count <= kMostDecodingRows) {
-      const Reader start = reader;
-      for (int row = 0; row < product.count; row += kDecodingRows) {
-        reader = add_in_registers<kDecodingRows>(start, width, product.from(row, left));
-      }
-      continue;
-    }
+  const bool few = product.count <= kFewRows;
+  const int block = few ? kShortBlockColumns : kBlockColumns;
+  for (int left = 0; left < columns; left += block) {
+    const int width = std::min(block, columns - left);
     HWY_ALIGN float widened[kBlockColumns * kPanelRows];
-    reader = widen_columns(reader, width, widened);
-    for (int row = 0; row < product.count; row += kWidenedRows) {
+    add_in_registers<kDecodingRows, true>(reader, width, product.from(0, left), widened);
+    for (int row = kDecodingRows; row < product.count; row += kWidenedRows) {
       const Product rows = product.from(row, left);
-      for (int next = kWidenedRows; next < std::min(2 * kWidenedRows, rows.count); ++next) {
+      for (int next = kWidenedRows; !few && next < std::min(2 * kWidenedRows, rows.count); ++next) {
         prefetch(rows.x, 4 * rows.x_stride * next, 4 * width);
       }
-      add_in_registers<kWidenedRows>(DenseReader<float, true>{widened}, width, rows);
+      DenseReader<float, 1, true> floats{widened};
+      add_in_registers<kWidenedRows>(floats, width, rows);
     }
   }
 }
