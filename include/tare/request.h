@@ -54,6 +54,9 @@ struct Request {
   bool open_prompt = false;
   /// If set, it is given the generation's id whenever that has news.
   std::shared_ptr<Notifier> notifier;
+  /// The notifier hears of tokens once in each period of this length, which all requests count
+  /// alike, so that one wake-up serves many. It hears at once of the first token and of the end.
+  double notify_seconds = 0;
 };
 
 struct TokenScore {

@@ -8,6 +8,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstdint>
 #include <memory>
 #include <new>
 #include <string>
@@ -42,7 +43,11 @@ void bind_options(nb::module_& module) {
       .def(nb::init<>())
       .def_rw("device", &EngineOptions::device)
       .def_rw("max_context", &EngineOptions::max_context)
-      .def_rw("max_sequences", &EngineOptions::max_sequences);
+      .def_rw("max_sequences", &EngineOptions::max_sequences)
+      .def_rw("step_tokens", &EngineOptions::step_tokens)
+      .def_rw("kv_bytes", &EngineOptions::kv_bytes)
+      .def_rw("memory_fraction", &EngineOptions::memory_fraction)
+      .def_rw("prefix_cache", &EngineOptions::prefix_cache);
   nb::class_<RandomModel>(module, "RandomModel").def(nb::init<std::string>());
 }
 
@@ -62,8 +67,14 @@ void bind_state(nb::module_& module) {
       .def_ro("queued", &EngineStats::queued)
       .def_ro("running", &EngineStats::running)
       .def_ro("used_pages", &EngineStats::used_pages)
+      .def_ro("cached_pages", &EngineStats::cached_pages)
+      .def_ro("total_pages", &EngineStats::total_pages)
       .def_ro("steps", &EngineStats::steps)
-      .def_ro("generated_tokens", &EngineStats::generated_tokens);
+      .def_ro("prompt_tokens", &EngineStats::prompt_tokens)
+      .def_ro("cached_tokens", &EngineStats::cached_tokens)
+      .def_ro("generated_tokens", &EngineStats::generated_tokens)
+      .def_ro("preemptions", &EngineStats::preemptions)
+      .def_ro("failure", &EngineStats::failure);
 }
 
 }  // namespace
@@ -93,6 +104,11 @@ void bind_requests(nb::module_& module) {
       .def_rw("ignore_eos", &Request::ignore_eos)
       .def_rw("token_limit", &Request::token_limit)
       .def_rw("logprobs", &Request::logprobs)
+      .def_rw("prompt_logprobs", &Request::prompt_logprobs)
+      .def_rw("cache_salt", &Request::cache_salt)
+      .def_rw("masked", &Request::masked)
+      .def_rw("open_prompt", &Request::open_prompt)
+      .def_rw("notify_seconds", &Request::notify_seconds)
       .def("notify", [](Request& self, const SharedNotifier& to) { self.notifier = to.notifier; });
   nb::enum_<FinishReason>(module, "FinishReason")
       .value("none", FinishReason::kNone)
@@ -115,13 +131,21 @@ void bind_requests(nb::module_& module) {
   nb::class_<Output>(module, "Output")
       .def_ro("tokens", &Output::tokens)
       .def_ro("logprobs", &Output::logprobs)
+      .def_ro("prompt_logprobs", &Output::prompt_logprobs)
       .def_ro("finish_reason", &Output::finish_reason)
       .def_ro("error", &Output::error)
       .def_ro("usage", &Output::usage);
   nb::class_<Generation>(module, "Generation")
       .def_prop_ro("id", &Generation::id)
       .def("poll", &Generation::poll)
-      .def("cancel", &Generation::cancel);
+      .def("cancel", &Generation::cancel)
+      .def("append",
+           [](Generation& self, const std::vector<Token>& tokens) { self.append(tokens); })
+      .def("close_prompt", &Generation::close_prompt)
+      .def("supply_mask", [](Generation& self, const nb::bytes& words) {
+        self.supply_mask(
+            {static_cast<const uint32_t*>(words.data()), words.size() / sizeof(uint32_t)});
+      });
 }
 
 void bind_engine(nb::module_& module) {

@@ -36,6 +36,10 @@ class EngineOptions:
     device: DeviceOptions
     max_context: int
     max_sequences: int
+    step_tokens: int
+    kv_bytes: int
+    memory_fraction: float
+    prefix_cache: bool
 
 class RandomModel:
     def __init__(self, shape: str, /) -> None: ...
@@ -64,6 +68,11 @@ class Request:
     ignore_eos: bool
     token_limit: int
     logprobs: int | None
+    prompt_logprobs: int | None
+    cache_salt: str
+    masked: bool
+    open_prompt: bool
+    notify_seconds: float
     def notify(self, notifier: Notifier, /) -> None: ...
 
 class FinishReason(enum.Enum):
@@ -91,6 +100,7 @@ class Logprobs:
 class Output:
     tokens: list[int]
     logprobs: list[Logprobs]
+    prompt_logprobs: list[Logprobs]
     finish_reason: FinishReason
     error: str
     usage: Usage
@@ -100,6 +110,9 @@ class Generation:
     def id(self) -> int: ...
     def poll(self) -> Output | None: ...
     def cancel(self) -> None: ...
+    def append(self, tokens: Sequence[int], /) -> None: ...
+    def close_prompt(self) -> None: ...
+    def supply_mask(self, words: bytes, /) -> None: ...
 
 class EngineInfo:
     device: Device
@@ -117,8 +130,14 @@ class EngineStats:
     queued: int
     running: int
     used_pages: int
+    cached_pages: int
+    total_pages: int
     steps: int
+    prompt_tokens: int
+    cached_tokens: int
     generated_tokens: int
+    preemptions: int
+    failure: str
 
 class Engine:
     def __init__(

@@ -29,6 +29,8 @@ class Piece(str):
     tokens: list[int]
     #: None until the last piece.
     finish_reason: str | None
+    #: What the engine gave. It may go on past a stop string.
+    output: _native.Output
 
     @property
     def text(self) -> str:
@@ -41,7 +43,7 @@ class Answer:
     def __init__(
         self, generation: _native.Generation, text: TextStream | None, stop_tokens: Collection[int]
     ) -> None:
-        self._generation = generation
+        self.generation = generation
         self._stream = text
         self._stop_tokens = stop_tokens
         self._texts: list[str] = []
@@ -51,11 +53,11 @@ class Answer:
 
     @property
     def id(self) -> int:
-        return self._generation.id
+        return self.generation.id
 
     def read(self) -> Piece | None:
         """What has arrived since the last call, if anything. Raises if the request failed."""
-        output = None if self.finish_reason else self._generation.poll()
+        output = None if self.finish_reason else self.generation.poll()
         if output is None:
             return None
         if output.finish_reason is _native.FinishReason.failed:
@@ -68,11 +70,11 @@ class Answer:
         self._tokens += tokens
         self._usage = output.usage
         piece = Piece(text)
-        piece.tokens, piece.finish_reason = tokens, self.finish_reason
+        piece.tokens, piece.finish_reason, piece.output = tokens, self.finish_reason, output
         return piece
 
     def cancel(self) -> None:
-        self._generation.cancel()
+        self.generation.cancel()
 
     def completion(self) -> Completion:
         """All that has been read."""
@@ -106,19 +108,23 @@ class Answer:
 def follow(answers: Iterable[Answer], notifier: _native.Notifier) -> Generator[Piece, None, None]:
     """Yields the answers' pieces until all have ended. Leaving early cancels the rest."""
     running = {answer.id: answer for answer in answers}
-    # Waiting here, and not in the engine, lets Python handle signals.
-    news = select.poll()
-    news.register(notifier, select.POLLIN)
     try:
         while running:
-            news.poll()
-            for key in notifier.take():
+            for key in wait_for_news(notifier):
                 if key in running and (piece := running[key].read()) is not None:
                     if piece.finish_reason:
                         del running[key]
                     yield piece
     finally:
         cancel_all(list(running.values()))
+
+
+def wait_for_news(notifier: _native.Notifier) -> list[int]:
+    """Waiting here, and not in the engine, lets Python handle signals."""
+    news = select.poll()
+    news.register(notifier, select.POLLIN)
+    news.poll()
+    return notifier.take()
 
 
 def cancel_all(answers: Sequence[Answer]) -> None:

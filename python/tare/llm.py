@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast, overload
 
-from tare import _native, hub
+from tare import _native
 from tare.answer import Answer, Completion, Piece, cancel_all, follow
+from tare.chain import Call, Chain
 from tare.errors import TareError
 from tare.job import Job, stderr_is_terminal
-from tare.options import GenerationOptions, engine_options, make_request
+from tare.options import GenerationOptions, assign, engine_options, make_request, model_source
 from tare.text.stream import TextStream
 
 if TYPE_CHECKING:
@@ -42,6 +44,10 @@ class LLM:
         deterministic: bool = False,
         max_context: int | None = None,
         max_sequences: int | None = None,
+        step_tokens: int | None = None,
+        kv_bytes: int | None = None,
+        memory_fraction: float | None = None,
+        prefix_cache: bool = True,
         chat_template: str | None = None,
         progress: bool | None = None,
     ) -> None:
@@ -55,13 +61,20 @@ class LLM:
             deterministic=deterministic,
             max_context=max_context,
             max_sequences=max_sequences,
+            step_tokens=step_tokens,
+            kv_bytes=kv_bytes,
+            memory_fraction=memory_fraction,
+            prefix_cache=prefix_cache,
         )
         progress = stderr_is_terminal() if progress is None else progress
-        self.folder = folder = hub.resolve(model, progress=progress)
+        source = model_source(model, progress=progress)
+        if isinstance(source, _native.RandomModel):
+            warnings.warn(f"{model} has random weights: its answers mean nothing", stacklevel=2)
+        self.folder = folder = source if isinstance(source, Path) else Path(model)
         self._tokenizer: Tokenizer | None = None
         self._chat_template = chat_template
 
-        with Job(lambda watcher: _native.Engine(folder, options, watcher)) as loading:
+        with Job(lambda watcher: _native.Engine(source, options, watcher)) as loading:
             # The text libraries are imported, and the tokenizer is read, while the weights pack.
             if os.path.lexists(folder / "tokenizer.json"):
                 from tare.text import chat, tokenizer  # noqa: F401
@@ -80,6 +93,10 @@ class LLM:
     @property
     def kv_bytes_per_token(self) -> int:
         return self.info.kv_bytes_per_token
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self._tokenizer is not None
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -166,6 +183,30 @@ class LLM:
         answer = self.submit(ids, options, notifier, continues_text=not is_chat)
         return self._stream(answer, notifier)
 
+    def chain(self, calls: Mapping[str, Call]) -> dict[str, Completion]:
+        """Makes several named calls, whose prompts may hold {"answer": NAME} among their text.
+
+        A call has a `prompt` or `messages`, and the options of `generate` or `chat`. The results
+        are those of making the calls one by one, but each prompt is read as it becomes known.
+        """
+        notifier = _native.Notifier()
+
+        def encode(_: str, call: Call) -> Sequence[int]:
+            if "prompt" in call:
+                return self._ids(call["prompt"])
+            variables = {"tools": call.get("tools"), **(call.get("chat_template_kwargs") or {})}
+            return self.chat_format.encode(call["messages"], variables)
+
+        def submit(name: str, prompt: Sequence[int], is_open: bool) -> Answer:
+            is_raw = "prompt" in calls[name]
+            inputs = ("prompt",) if is_raw else ("messages", "tools", "chat_template_kwargs")
+            options: Any = {key: value for key, value in calls[name].items() if key not in inputs}
+            return self.submit(
+                prompt, options, notifier, continues_text=is_raw, open_prompt=is_open
+            )
+
+        return Chain(calls, encode, submit).run(notifier)
+
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
         """The logits that follow each token of the prompt: [tokens, vocabulary]."""
         import numpy as np
@@ -186,14 +227,20 @@ class LLM:
         notifier: _native.Notifier,
         *,
         continues_text: bool,
+        shown: Collection[int] = (),
+        **fields: Any,
     ) -> Answer:
-        """Queues a request and returns at once, for callers with an event loop of their own."""
+        """Queues a request and returns at once, for callers with an event loop of their own.
+
+        The special tokens in `shown` appear in the text. `fields` are those of tare::Request.
+        """
         request = make_request(prompt, options)
+        assign(request, **fields)
         request.notify(notifier)
         stop = options.get("stop") or ()
         text = None
         if self._tokenizer or stop:
-            text = TextStream(self.tokenizer, stop, continues_text=continues_text)
+            text = TextStream(self.tokenizer, stop, continues_text=continues_text, shown=shown)
             request.token_limit = min(self.tokenizer.size, self.info.vocabulary)
             # The engine has read the end tokens of the model's other two files.
             end = self.tokenizer.id_of("eos_token")

@@ -1,10 +1,12 @@
 """Users' options to the engine's structs. The engine itself checks their ranges."""
 
+import os
 import reprlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, TypedDict
 
-from tare import _native
+from tare import _native, hub
 from tare.errors import TareError
 
 CHOICES = {
@@ -32,6 +34,14 @@ class GenerationOptions(TypedDict, total=False):
     stop: str | Sequence[str] | None
     stop_tokens: Sequence[int] | None
     ignore_eos: bool | None
+    cache_salt: str | None
+
+
+def model_source(model: str | os.PathLike[str], *, progress: bool) -> Path | _native.RandomModel:
+    """A folder, a Hugging Face id, or the name of a shape with random weights."""
+    if model in _native.random_model_shapes() and not os.path.isdir(model):
+        return _native.RandomModel(str(model))
+    return hub.resolve(model, progress=progress)
 
 
 def engine_options(
@@ -44,6 +54,10 @@ def engine_options(
     deterministic: bool = False,
     max_context: int | None = None,
     max_sequences: int | None = None,
+    step_tokens: int | None = None,
+    kv_bytes: int | None = None,
+    memory_fraction: float | None = None,
+    prefix_cache: bool = True,
 ) -> _native.EngineOptions:
     for name, value in {"device": device, "weights": weights, "kv": kv, "draft": draft}.items():
         if value not in CHOICES[name]:
@@ -52,7 +66,8 @@ def engine_options(
     options.device.device = _native.Device[device]
     options.device.weights = _native.Weights[weights]
     assign(options.device, threads=threads, deterministic=deterministic)
-    assign(options, max_context=max_context, max_sequences=max_sequences)
+    assign(options, max_context=max_context, max_sequences=max_sequences, step_tokens=step_tokens)
+    assign(options, kv_bytes=kv_bytes, memory_fraction=memory_fraction, prefix_cache=prefix_cache)
     return options
 
 

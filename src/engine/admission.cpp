@@ -65,6 +65,7 @@ void check_request(const Request& request, const Terms& terms) {
   check_at_least("token_limit", request.token_limit, 0);
   check_range("logprobs", request.logprobs.value_or(0), 0, kMaxAlternatives);
   check_range("prompt_logprobs", request.prompt_logprobs.value_or(0), 0, kMaxAlternatives);
+  check_range("notify_seconds", request.notify_seconds, 0., 1e9);
   for (const Token token : request.stop_tokens) check_token("stop_tokens", token, terms);
   if (request.cache_salt.size() > kMaxSaltBytes) {
     fail("cache_salt has {} bytes, but may have at most {}", request.cache_salt.size(),

@@ -32,6 +32,8 @@ Channel::Channel(const Request& request, std::shared_ptr<const Terms> terms,
       terms_(std::move(terms)),
       inbox_(std::move(inbox)),
       notifier_(request.notifier),
+      // The caller of a masked request has to see each token before there can be another.
+      notify_period_(request.masked ? 0 : request.notify_seconds),
       answered_(request.max_tokens != 0),
       masked_(request.masked),
       open_(request.open_prompt),
@@ -41,6 +43,7 @@ void Channel::deliver(Output& news) {
   const bool is_last = news.finish_reason != FinishReason::kNone;
   if (!is_last && news.tokens.empty() && news.prompt_logprobs.empty()) return;
   bool had_news = false;
+  bool notifies = false;
   {
     const std::scoped_lock lock(mutex_);
     move_all(news.tokens, unread_.tokens);
@@ -50,11 +53,11 @@ void Channel::deliver(Output& news) {
     unread_.error = news.error;
     unread_.usage = news.usage;
     had_news = std::exchange(has_news_, true);
+    notifies = notifier_ && is_due() && !std::exchange(notified_, true);
   }
   if (is_last) on_finish_.notify_all();
-  if (had_news) return;
-  on_news_.notify_all();
-  if (notifier_) notifier_->post(id_);
+  if (!had_news) on_news_.notify_all();
+  if (notifies) notifier_->post(id_);
 }
 
 Output Channel::next() {
@@ -119,7 +122,14 @@ void Channel::supply_mask(std::span<const uint32_t> words) {
   ++masks_;
 }
 
+bool Channel::is_due() {
+  if (notify_period_ < std::chrono::microseconds(1) || finished()) return true;
+  const auto period = static_cast<int64_t>(Inbox::Clock::now().time_since_epoch() / notify_period_);
+  return std::exchange(last_period_, period) != period || unread_.usage.generated_tokens == 1;
+}
+
 Output Channel::take() {
+  notified_ = false;
   has_news_ = finished();
   return std::exchange(
       unread_,

@@ -36,12 +36,15 @@ class Channel {
 
  private:
   [[nodiscard]] bool finished() const { return unread_.finish_reason != FinishReason::kNone; }
+  /// Whether the notifier should hear of the news now.
+  bool is_due();
   Output take();
 
   const uint64_t id_;
   const std::shared_ptr<const Terms> terms_;
   const std::shared_ptr<Inbox> inbox_;
   const std::shared_ptr<Notifier> notifier_;
+  const std::chrono::duration<double> notify_period_;
   const bool answered_;
   const bool masked_;
 
@@ -50,6 +53,8 @@ class Channel {
   std::condition_variable on_finish_;  ///< So that whoever wants only the end sleeps until then.
   Output unread_;
   bool has_news_ = false;
+  bool notified_ = false;
+  int64_t last_period_ = -1;
   bool open_;
   int prompt_length_;
   int masks_ = 0;

@@ -241,6 +241,24 @@ TEST(Loop, ANotifierIsReadableWhileThereIsNews) {
   }
 }
 
+TEST(Loop, ALongNotifyPeriodLeavesOnlyTheFirstTokenAndTheEnd) {
+  FakeEngine engine;
+  const auto notifier = std::make_shared<Notifier>();
+  Generation generation = engine.loop.submit({.prompt = {1},
+                                              .max_tokens = 200,
+                                              .ignore_eos = true,
+                                              .notifier = notifier,
+                                              .notify_seconds = 1e9});
+  int wakes = 0;
+  for (size_t tokens = 0; tokens < 200; ++wakes) {
+    pollfd watched{.fd = notifier->descriptor(), .events = POLLIN};
+    ASSERT_EQ(poll(&watched, 1, 60'000), 1);
+    notifier->take();
+    tokens += generation.poll().value_or(Output()).tokens.size();
+  }
+  EXPECT_LE(wakes, 2);
+}
+
 TEST(Loop, WritesEveryRowOfLogitsEvenOfACachedPrompt) {
   FakeEngine engine;
   const auto tokens = prompt_of(256);

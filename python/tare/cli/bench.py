@@ -13,7 +13,7 @@ from tare.cli.output import describe_saving, say_notes, write_json, write_table
 from tare.errors import TareError
 from tare.files import read_json
 from tare.job import Job, stderr_is_terminal
-from tare.options import assign, engine_options
+from tare.options import assign, engine_options, model_source
 
 app = typer.Typer(help="Time decoding, or the matrix product.")
 
@@ -52,7 +52,7 @@ def decode(
         deterministic=deterministic,
     )
     assign(options, batch=batch, prompt_tokens=prompt_tokens, tokens=tokens, repeats=repeats)
-    source = _source(model)
+    source = model_source(model, progress=stderr_is_terminal())
     report = _measure(lambda watcher: _native.bench_decode(source, options, watcher), bar="Loading")
     if json:
         write_json({"model": model, **report})
@@ -143,12 +143,6 @@ def _matmul_row(timing: Mapping[str, Any]) -> dict[str, str]:
             row[f"{peer} us"] = f"{timing[key] * 1e6:.1f}"
             row[f"vs {peer}"] = f"{timing[key] / seconds:.2f}x"
     return row
-
-
-def _source(model: str) -> os.PathLike[str] | _native.RandomModel:
-    if model in _native.random_model_shapes() and not os.path.isdir(model):
-        return _native.RandomModel(model)
-    return hub.resolve(model, progress=stderr_is_terminal())
 
 
 def _measure(call: Callable[[_native.Progress], dict[str, Any]], bar: str | None) -> dict[str, Any]:

@@ -42,6 +42,22 @@ class Chat:
     def has_template(self) -> bool:
         return bool(self._sources)
 
+    def source(self, *, with_tools: bool) -> str:
+        """The Jinja source of the template that a conversation gets."""
+        name = "tool_use" if with_tools and "tool_use" in self._sources else "default"
+        if not self._sources:
+            raise TareError(f"{self._folder}: the model has no chat template; use a raw prompt")
+        if name not in self._sources:
+            names = ", ".join(sorted(self._sources))
+            raise TareError(f"{self._folder}: none of the chat templates ({names}) is the default")
+        return self._sources[name]
+
+    def template(self, *, with_tools: bool) -> Template:
+        source = self.source(with_tools=with_tools)
+        if source not in self._compiled:
+            self._compiled[source] = Template(source)
+        return self._compiled[source]
+
     def render(self, messages: Sequence[Message], variables: Variables = None) -> str:
         """The conversation as text. Takes what `encode` takes."""
         return unquote(self._render_quoted(messages, variables))[0]
@@ -57,7 +73,7 @@ class Chat:
         variables = variables or {}
         if not isinstance(messages, list | tuple) or not messages:
             raise TareError("a conversation is a list of one or more messages")
-        return self._template(with_tools=variables.get("tools") is not None).render(
+        return self.template(with_tools=variables.get("tools") is not None).render(
             {
                 **self._tokenizer.named_tokens,
                 "tools": None,
@@ -67,17 +83,6 @@ class Chat:
                 "messages": [self._prepare(*numbered) for numbered in enumerate(messages)],
             }
         )
-
-    def _template(self, *, with_tools: bool) -> Template:
-        name = "tool_use" if with_tools and "tool_use" in self._sources else "default"
-        if not self._sources:
-            raise TareError(f"{self._folder}: the model has no chat template; use a raw prompt")
-        if name not in self._sources:
-            names = ", ".join(sorted(self._sources))
-            raise TareError(f"{self._folder}: none of the chat templates ({names}) is the default")
-        if name not in self._compiled:
-            self._compiled[name] = Template(self._sources[name])
-        return self._compiled[name]
 
     def _prepare(self, index: int, message: Message) -> Any:
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):

@@ -1,6 +1,6 @@
 """An answer's tokens to text as they arrive, at a cost per token that does not grow with it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 from tare.errors import TareError
@@ -23,14 +23,20 @@ class Detokenizer:
     (the context), whose own text is then cut off.
     """
 
-    def __init__(self, tokenizer: "Tokenizer", *, continues_text: bool = False) -> None:
-        """Some tokenizers drop the space before a text's first word, unless it `continues_text`."""
+    def __init__(
+        self, tokenizer: "Tokenizer", *, continues_text: bool = False, shown: Collection[int] = ()
+    ) -> None:
+        """Some tokenizers drop the space before a text's first word, unless it `continues_text`.
+
+        Special tokens have no text, but for those in `shown`.
+        """
+        self._shown = shown
         self._tokenizer = tokenizer
         self._pending: list[int] = []
         self._set_context(tokenizer.encode("a", add_special_tokens=False) if continues_text else [])
 
     def push(self, token: int) -> str:
-        if token in self._tokenizer.special_ids:
+        if token in self._tokenizer.special_ids and token not in self._shown:
             return ""
         self._pending.append(token)
         text = self.flush()
@@ -74,7 +80,7 @@ class StopFilter:
         if found:
             self._held, self.stopped = "", True
             return text[: min(found)[1]]
-        safe = min((_possible_start(text, stop) for stop in self._strings), default=len(text))
+        safe = min((possible_start(text, stop) for stop in self._strings), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
@@ -91,8 +97,9 @@ class TextStream:
         stop: str | Sequence[str] = (),
         *,
         continues_text: bool = False,
+        shown: Collection[int] = (),
     ) -> None:
-        self._detokenizer = Detokenizer(tokenizer, continues_text=continues_text)
+        self._detokenizer = Detokenizer(tokenizer, continues_text=continues_text, shown=shown)
         self._filter = StopFilter(stop)
 
     @property
@@ -107,7 +114,7 @@ class TextStream:
         return self._filter.push(self._detokenizer.flush()) + self._filter.flush()
 
 
-def _possible_start(text: str, stop: str) -> int:
+def possible_start(text: str, stop: str) -> int:
     """Where the longest end of `text` that `stop` begins with starts."""
     at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):

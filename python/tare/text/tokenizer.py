@@ -1,5 +1,6 @@
 """A model's tokenizer.json, with what its other files say about special tokens."""
 
+import re
 import secrets
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -17,6 +18,11 @@ MAX_TEXT_CHARACTERS = 1 << 23
 
 _LONG_TEXT_CHARACTERS = 4096
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# Byte-level vocabularies spell a visible byte as itself, and the others, in order, from U+0100.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted({*range(0x100)} - {*_VISIBLE}))
+}
 
 
 class Tokenizer:
@@ -100,6 +106,28 @@ class Tokenizer:
         """The text of `ids`, special tokens included."""
         text: str = self._backend.decode(ids, skip_special_tokens=False)
         return text
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds in the middle of a text, which may be part of a character."""
+        lead, lead_text = self._lead
+        text = self.decode([*lead, token])[len(lead_text) :]
+        if "\N{REPLACEMENT CHARACTER}" in text:
+            spelling = self._backend.id_to_token(token) or ""
+            if match := re.fullmatch(r"<0x([0-9A-F]{2})>", spelling):
+                return bytes.fromhex(match[1])
+            if all(letter in _BYTE_OF_LETTER for letter in spelling):
+                return bytes(_BYTE_OF_LETTER[letter] for letter in spelling)
+        return text.encode()
+
+    def to_json(self) -> str:
+        """A tokenizer.json that includes the tokens which only the other files declare."""
+        source: str = self._backend.to_str()
+        return source
+
+    @cached_property
+    def _lead(self) -> tuple[list[int], str]:
+        ids = self.encode("a", add_special_tokens=False)
+        return ids, self.decode(ids)
 
     def _add_declared_tokens(self) -> None:
         declared = self.config.get("added_tokens_decoder") or {}
