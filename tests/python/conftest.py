@@ -65,3 +65,15 @@ def text_folder(tmp_path, ids_folder, pieces_folder):
     """The tiny model with that tokenizer, which has fewer ids than the model. Tests may edit it."""
     shutil.copytree(ids_folder, tmp_path / "model")
     return shutil.copytree(pieces_folder, tmp_path / "model", dirs_exist_ok=True)
+
+
+@pytest.fixture(scope="session")
+def chat_folder(tmp_path_factory, real_folder):
+    """A tiny model with the real one's tokenizer and template, and ids to spare."""
+    folder = tmp_path_factory.mktemp("chat") / "model"
+    sizes = {"vocab_size": 49160, "hidden_size": 64, "max_position_embeddings": 8192}
+    config = TINY_CONFIG | sizes | {"head_dim": 32, "eos_token_id": 2}
+    _native.write_random_model(json.dumps(config), folder)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(real_folder / name, folder / name)
+    return folder

@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import tare
-from tare.cli import bench, inspect, run
+from tare.cli import bench, inspect, run, serve
 from tare.cli.output import say
 from tare.errors import TareError, first_line
 
@@ -19,6 +19,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(run.run)
+app.command()(serve.serve)
 app.command()(inspect.inspect)
 app.add_typer(bench.app, name="bench")
 
@@ -33,7 +34,7 @@ def _root(
         print(f"tare {tare.__version__}")
         raise typer.Exit
     if context.invoked_subcommand is None:
-        context.fail("Missing command: run, inspect or bench.")
+        context.fail("Missing command: run, serve, inspect or bench.")
 
 
 def main() -> NoReturn:

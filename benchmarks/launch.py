@@ -1,0 +1,26 @@
+"""Starts `tare serve` on a free loopback port, for the length of a `with` block."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def tare_server(*arguments: object) -> Iterator[tuple[str, "subprocess.Popen[str]"]]:
+    """Gives its URL and its process."""
+    command = [sys.executable, "-m", "tare", "serve", "--port", "0", *map(str, arguments)]
+    environment = {name: value for name, value in os.environ.items() if name != "TARE_API_KEY"}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
+        try:
+            said = ""
+            for line in process.stderr or ():
+                if line.startswith("Serving "):
+                    break
+                said += line
+            else:
+                raise RuntimeError(f"the server did not start: {said}")
+            yield line.split()[-1], process
+        finally:
+            process.terminate()

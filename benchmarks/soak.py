@@ -1,0 +1,158 @@
+"""Sends a server of its own mixed requests, a third of them malformed or dropped midway.
+
+    python benchmarks/soak.py HuggingFaceTB/SmolLM2-135M-Instruct --tiny
+
+It fails on any 5xx, any refused good request, a leaked page, or memory that keeps growing.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import random
+import shutil
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+from launch import tare_server
+from load import WORDS
+
+from tare import _native, hub
+
+CLIENTS = 16
+MAX_GROWTH = 0.05  # Of resident memory, over the second half.
+SCHEMA = {"properties": {"n": {"enum": [1, 2]}}, "required": ["n"], "additionalProperties": False}
+TOOLS = [{"type": "function", "function": {"name": "count", "parameters": SCHEMA}}]
+ODD_VALUES = [None, True, -1, 0, 0.5, 2**70, 1e308, "", "\ud800", [], [[]], [-1], {}, {"a": []}]
+
+
+def good_request(draw: random.Random) -> tuple[str, dict[str, Any]]:
+    text = " ".join(["the"] * draw.choice([0, 40]) + draw.choices(WORDS, k=draw.randint(1, 40)))
+    chat = {"messages": [{"role": "user", "content": text}]}
+    short = {"max_tokens": draw.randint(1, 8), "seed": draw.randrange(100), "temperature": 1}
+    after = {"prompt": [text, {"answer": "a"}, "."], **short}
+    schema = {"type": "json_schema", "json_schema": {"name": "n", "schema": SCHEMA}}
+    path, body = draw.choice(
+        [
+            ("chat/completions", chat | short),
+            ("chat/completions", chat | short | {"n": 2, "logprobs": True, "top_logprobs": 2}),
+            ("chat/completions", chat | short | {"response_format": schema}),
+            ("chat/completions", chat | short | {"tools": TOOLS, "tool_choice": "required"}),
+            ("completions", {"prompt": text, "stop": ["e"], "logit_bias": {"5": 1}} | short),
+            ("completions", {"prompt": [[1, 2], [3]], "echo": True, "logprobs": 1} | short),
+            ("completions", {"prompt": text, "cache_salt": str(draw.random())} | short),
+            ("chains", {"calls": {"a": chat | short, "b": after}}),
+        ]
+    )
+    return f"/v1/{path}", body | {"stream": draw.random() < 0.5}
+
+
+def damage(value: Any, draw: random.Random) -> Any:
+    """A copy with an odd value somewhere inside."""
+    if not value or not isinstance(value, dict | list):
+        return draw.choice(ODD_VALUES)
+    copy = value.copy()
+    key = draw.choice(list(copy) if isinstance(copy, dict) else range(len(copy)))
+    copy[key] = damage(copy[key], draw) if draw.random() < 0.7 else draw.choice(ODD_VALUES)
+    return copy
+
+
+async def send_one(session: aiohttp.ClientSession, url: str, draw: random.Random) -> str:
+    path, body = good_request(draw)
+    kind = draw.choices(["good", "malformed", "dropped"], [4, 1, 1])[0]
+    if kind == "dropped":
+        longer = {} if "calls" in body else {"max_tokens": 150}
+        data = json.dumps(body | longer).encode()
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
+        reader, writer = await asyncio.open_connection(*url.removeprefix("http://").split(":"))
+        writer.write(head.encode() + draw.choice([data, data, data[:-5]]))
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(reader.readuntil(b"data: "), draw.choice([0.001, 0.05]))
+        draw.choice([writer.close, writer.transport.abort])()
+        return kind
+
+    text = json.dumps(body)
+    if kind == "malformed":
+        cut = text[: draw.randrange(len(text))]
+        text = draw.choices([json.dumps(damage(body, draw)), cut, "[" * 5000], [8, 1, 1])[0]
+    async with session.post(url + path, data=text) as response:
+        answer = await response.read()
+    return f"{kind} {500 if b'server_error' in answer else response.status}"
+
+
+async def read_metrics(session: aiohttp.ClientSession, url: str) -> dict[str, float]:
+    async with session.get(f"{url}/metrics") as response:
+        lines = [line.rpartition(" ") for line in (await response.text()).splitlines()]
+    return {name: float(value) for name, _, value in lines if not name.startswith("#")}
+
+
+async def soak(url: str, requests: int) -> dict[str, Any]:
+    outcomes, memory = Counter[str](), []
+    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(120)) as session:
+
+        async def client(seeds: range) -> None:
+            for seed in seeds:
+                outcome = await send_one(session, url, random.Random(seed))
+                outcomes[outcome] += 1
+
+        for tenth in range(10):
+            seeds = range(requests)[tenth::10]
+            await asyncio.gather(*(client(seeds[at::CLIENTS]) for at in range(CLIENTS)))
+            metrics = await read_metrics(session, url)
+            memory.append(round(metrics["process_resident_memory_bytes"] / 1e6, 1))
+        for _ in range(100):
+            metrics = await read_metrics(session, url)
+            if not metrics["tare_requests_running"] + metrics["tare_requests_waiting"]:
+                break
+            await asyncio.sleep(0.05)
+    refused = sum(count for name, count in outcomes.items() if name.startswith("good "))
+    return {
+        "outcomes": dict(sorted(outcomes.items())),
+        "good_refused": refused - outcomes["good 200"],
+        "server_errors": outcomes["malformed 500"]
+        + metrics.get('tare_responses_total{status="500"}', 0),
+        "leaked_pages": metrics["tare_kv_pages_used"],
+        "preemptions": metrics["tare_preemptions_total"],
+        "resident_mb": memory,
+    }
+
+
+def write_tiny_model(source: Path, folder: Path) -> Path:
+    """Two narrow layers of random weights, with the tokenizer of `source`."""
+    config = json.loads((source / "config.json").read_text())
+    config |= {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 32}
+    config |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 512}
+    _native.write_random_model(json.dumps(config), folder)
+    for path in [*source.glob("tokenizer*.json"), *source.glob("*.jinja")]:
+        shutil.copyfile(path, folder / path.name)
+    return folder
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("model")
+    parser.add_argument("--tiny", action="store_true", help="keep only the model's tokenizer")
+    parser.add_argument("--requests", type=int, default=10_000)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = hub.resolve(args.model)
+        if args.tiny:
+            folder = write_tiny_model(folder, Path(scratch) / "tiny")
+        # A pool that soon fills up makes for evictions and preemptions.
+        pool = "512K" if args.tiny else "48M"
+        with tare_server(folder, "--max-model-len", 512, "--kv-cache-memory-bytes", pool) as (
+            url,
+            _,
+        ):
+            report = asyncio.run(soak(url, args.requests))
+    print(json.dumps(report))
+    grew = report["resident_mb"][-1] > report["resident_mb"][4] * (1 + MAX_GROWTH)
+    sys.exit(grew or any(report[key] for key in ("good_refused", "server_errors", "leaked_pages")))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""The routes, and what happens around every request."""
+
+import base64
+import hashlib
+import re
+from collections.abc import Awaitable, Callable
+from importlib import resources
+from typing import Any
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from tare.serve import chains, lookups, respond
+from tare.serve.chat import ChatTask
+from tare.serve.completions import CompletionTask
+from tare.serve.errors import as_api_error
+from tare.serve.guard import Guard, is_preflight
+from tare.serve.service import Service
+from tare.serve.settings import MAX_BODY_BYTES
+
+
+def make_app(service: Service, guard: Guard) -> web.Application:
+    @web.middleware
+    async def around(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            guard.check(request)
+            response = web.Response(status=204) if is_preflight(request) else await handler(request)
+        except Exception as error:
+            response = as_api_error(error).response()
+        service.metrics.responses.labels(response.status).inc()
+        return response
+
+    def bound(endpoint: Callable[..., Awaitable[web.StreamResponse]], *arguments: Any) -> Handler:
+        async def handle(request: web.Request) -> web.StreamResponse:
+            return await endpoint(request, service, *arguments)
+
+        return handle
+
+    app = web.Application(middlewares=[around], client_max_size=MAX_BODY_BYTES + 1)
+    app.on_response_prepare.append(guard.add_headers)
+    app.add_routes(
+        [
+            web.post("/v1/chat/completions", bound(respond.answer, ChatTask)),
+            web.post("/v1/completions", bound(respond.answer, CompletionTask)),
+            web.post("/v1/chains", bound(chains.answer)),
+            web.get("/v1/models", bound(lookups.models)),
+            web.get("/v1/models/{name:.+}", bound(lookups.model)),
+            web.post("/tokenize", bound(lookups.convert, lookups.tokenize)),
+            web.post("/detokenize", bound(lookups.convert, lookups.detokenize)),
+            web.get("/health", bound(lookups.health)),
+            web.get("/metrics", bound(lookups.metrics)),
+            web.get("/", _page()),
+        ]
+    )
+    return app
+
+
+def _page() -> Handler:
+    """The chat page may run its own script and style, and nothing else."""
+    html = resources.files("tare.serve").joinpath("page.html").read_text(encoding="utf-8")
+    policy = "default-src 'none'; connect-src 'self'; img-src data:; frame-ancestors 'none'"
+    for tag, source in re.findall(r"<(script|style)>(.*?)</\1>", html, re.DOTALL):
+        digest = base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
+        policy += f"; {tag}-src 'sha256-{digest}'"
+
+    async def handle(_: web.Request) -> web.Response:
+        headers = {"Content-Security-Policy": policy}
+        return web.Response(text=html, content_type="text/html", headers=headers)
+
+    return handle

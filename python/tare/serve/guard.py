@@ -1,0 +1,76 @@
+"""Who may ask. A web page in the user's browser can reach a loopback port, so that is no proof."""
+
+import ipaddress
+import secrets
+from collections.abc import Sequence
+
+from aiohttp import web
+
+from tare.serve.errors import ApiError
+from tare.serve.settings import Settings
+
+_PUBLIC_PATHS = ("/", "/health")
+
+
+class Guard:
+    def __init__(self, settings: Settings, *, is_loopback: bool) -> None:
+        self._key = None if settings.api_key is None else _raw(settings.api_key)
+        self._origins = [origin.lower().rstrip("/") for origin in settings.allowed_origins]
+        self._hosts = [_name(host) for host in (*settings.allowed_hosts, settings.host)]
+        self._checks_host = is_loopback or bool(settings.allowed_hosts)
+
+    def check(self, request: web.Request) -> None:
+        # A foreign name that resolves to this machine would make its pages count as ours.
+        host = request.headers.get("Host", "localhost").lower()
+        name = _name(host)
+        if self._checks_host and not (is_loopback(name) or _is_listed(name, self._hosts)):
+            raise ApiError("the Host header is not allowed; see --allowed-hosts", status=403)
+        origin = request.headers.get("Origin")
+        is_ours = origin is None or origin.lower() in (f"http://{host}", f"https://{host}")
+        if not is_ours and not self._shares_with(request):
+            raise ApiError("the Origin header is not allowed; see --allowed-origins", status=403)
+
+        if self._key is None or request.path in _PUBLIC_PATHS or is_preflight(request):
+            return
+        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not secrets.compare_digest(_raw(key.strip()), self._key):
+            raise ApiError("the API key is missing or wrong", status=401, code="invalid_api_key")
+
+    async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        response.headers["X-Content-Type-Options"] = "nosniff"
+        if self._shares_with(request):
+            response.headers["Access-Control-Allow-Origin"] = request.headers["Origin"]
+            response.headers["Vary"] = "Origin"
+            if is_preflight(request):
+                asked = request.headers.get("Access-Control-Request-Headers", "")
+                response.headers["Access-Control-Allow-Headers"] = asked
+
+    def _shares_with(self, request: web.Request) -> bool:
+        origin = request.headers.get("Origin")
+        return origin is not None and _is_listed(origin.lower(), self._origins)
+
+
+def is_preflight(request: web.Request) -> bool:
+    return request.method == "OPTIONS" and "Access-Control-Request-Method" in request.headers
+
+
+def is_loopback(name: str) -> bool:
+    try:
+        return ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return name == "localhost"
+
+
+def _name(host: str) -> str:
+    """Without its port, or the brackets of an IPv6 address."""
+    if host.startswith("["):
+        return host[1:].partition("]")[0].lower()
+    return (host.partition(":")[0] if host.count(":") == 1 else host).lower()
+
+
+def _is_listed(value: str, allowed: Sequence[str]) -> bool:
+    return value in allowed or "*" in allowed
+
+
+def _raw(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")

@@ -1,0 +1,66 @@
+"""Log-probabilities, in the two shapes that OpenAI's API has for them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tare._native import Logprobs, TokenScore
+from tare.serve.model import Model
+
+
+def for_chat(scores: Sequence[Logprobs], model: Model) -> list[dict[str, Any]]:
+    def entry(score: TokenScore) -> dict[str, Any]:
+        raw = model.token_bytes(score.token)
+        return {"token": _spell(raw), "logprob": score.logprob, "bytes": list(raw)}
+
+    return [
+        {**entry(each.chosen), "top_logprobs": [entry(other) for other in each.alternatives]}
+        for each in scores
+    ]
+
+
+class Columns:
+    """A completion's log-probabilities, one list for each property."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._offset = 0
+        self._taken = 0
+        self.whole: dict[str, list[Any]] = {
+            name: [] for name in ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+        }
+
+    def begin_prompt(self, prompt: Sequence[int], text: str) -> None:
+        """Nothing predicts the first token. A BOS or a leading space may be missing from `text`."""
+        self._offset = len(text) - sum(_letters(self._model.token_bytes(id)) for id in prompt)
+        self._add(prompt[0], None, None)
+
+    def extend(self, scores: Sequence[Logprobs]) -> None:
+        for each in scores:
+            top: dict[str, float] = {}
+            for score in (*each.alternatives, each.chosen):
+                top.setdefault(_spell(self._model.token_bytes(score.token)), score.logprob)
+            self._add(each.chosen.token, each.chosen.logprob, top)
+
+    def take(self) -> dict[str, list[Any]]:
+        """What has been added since the last call."""
+        start, self._taken = self._taken, len(self.whole["tokens"])
+        return {name: column[start:] for name, column in self.whole.items()}
+
+    def _add(self, token: int, logprob: float | None, top: dict[str, float] | None) -> None:
+        raw = self._model.token_bytes(token)
+        row = (_spell(raw), logprob, top, max(self._offset, 0))
+        for column, value in zip(self.whole.values(), row, strict=True):
+            column.append(value)
+        self._offset += _letters(raw)
+
+
+def _spell(raw: bytes) -> str:
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+
+def _letters(raw: bytes) -> int:
+    """How many characters begin in some UTF-8."""
+    return len(raw) if raw.isascii() else sum(byte & 0xC0 != 0x80 for byte in raw)

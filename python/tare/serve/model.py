@@ -1,0 +1,85 @@
+"""The loaded model, and what the server works out about it once."""
+
+import threading
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING
+
+from tare.files import read_json
+from tare.llm import LLM
+from tare.serve.errors import ApiError
+from tare.serve.fields import Fields
+from tare.serve.reasoning import CLOSE, OPEN
+from tare.serve.sampling import default_temperature
+from tare.serve.settings import MAX_CHARACTERS_PER_TOKEN, Settings
+from tare.serve.tool_calls import HERMES
+
+if TYPE_CHECKING:
+    from tare.serve.grammar import Compiler
+
+
+class Model:
+    """Any thread may use it."""
+
+    def __init__(self, llm: LLM, settings: Settings) -> None:
+        self.llm, self.settings = llm, settings
+        self.temperature = default_temperature(read_json(llm.folder / "generation_config.json"))
+        self.token_bytes = lru_cache(maxsize=None)(self._token_bytes)
+        self._compiler: Compiler | None = None
+        self._compiler_lock = threading.Lock()
+        if llm.has_tokenizer and llm.chat_format.has_template:
+            llm.chat_format.template(with_tools=False)  # A broken one should stop the start.
+
+    def name_in(self, fields: Fields) -> str:
+        names = self.settings.names
+        return self.known(fields.take("model", str) or names[0])
+
+    def known(self, name: str) -> str:
+        if name not in self.settings.names:
+            message = f"the model {name[:200]!r} is not served; {self.settings.names[0]!r} is"
+            raise ApiError(message, "model", status=404, code="model_not_found")
+        return name
+
+    def check_characters(self, count: int, param: str) -> None:
+        limit = MAX_CHARACTERS_PER_TOKEN * max(self.llm.info.context, 4096)
+        if count > limit:
+            message = f"{param} has {count:,} characters, far more than the context holds"
+            raise ApiError(message, param, code="context_length_exceeded")
+
+    def check_room(self, prompt_tokens: int, max_tokens: int | None, param: str) -> None:
+        context = self.llm.info.context
+        if prompt_tokens + (1 if max_tokens is None else max_tokens) > context:
+            answer = "an answer" if max_tokens is None else f"max_tokens of {max_tokens}"
+            message = (
+                f"the model's maximum context length is {context} tokens, which is too few for "
+                f"a prompt of {prompt_tokens} tokens and {answer}"
+            )
+            raise ApiError(message, param, code="context_length_exceeded")
+
+    @cached_property
+    def markup(self) -> dict[str, int]:
+        """The tags in replies that have tokens of their own."""
+        tags = (OPEN, CLOSE, HERMES.opening, HERMES.closing)
+        added = self.llm.tokenizer.added_tokens
+        return {text: token for token, text in added.items() if text in tags}
+
+    @cached_property
+    def thinks(self) -> bool:
+        return CLOSE in self.markup or OPEN in self.llm.chat_format.source(with_tools=False)
+
+    @property
+    def compiler(self) -> "Compiler":
+        """Made on first use, which takes about a second."""
+        with self._compiler_lock:
+            if self._compiler is None:
+                try:
+                    from tare.serve.grammar import Compiler
+                except ImportError as error:
+                    message = "response_format and tool_choice need the package llguidance"
+                    raise ApiError(message) from error
+                self._compiler = Compiler(self.llm, self.markup)
+            return self._compiler
+
+    def _token_bytes(self, token: int) -> bytes:
+        if self.llm.has_tokenizer and token < self.llm.tokenizer.size:
+            return self.llm.tokenizer.token_bytes(token)
+        return b"token_id:%d" % token

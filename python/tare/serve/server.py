@@ -1,0 +1,110 @@
+"""The server's life: its socket, its signals, and its end."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import resource
+import signal
+import socket
+from collections.abc import Callable
+
+from aiohttp import web
+
+from tare.errors import TareError
+from tare.llm import LLM
+from tare.serve.app import make_app
+from tare.serve.guard import Guard, is_loopback
+from tare.serve.service import Service
+from tare.serve.settings import PATIENCE_SECONDS, Settings
+
+_CHECK_SECONDS = 1.0
+_DRAIN_CHECK_SECONDS = 0.02
+_FAREWELL_SECONDS = 1.0
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Takes the port before the model loads. Connections are refused until it has."""
+    try:
+        family, kind, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        listener = socket.socket(family, kind)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        # Connections inherit this, by which the kernel drops a client that has stopped reading.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, PATIENCE_SECONDS * 1000)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or "not a host name"
+        raise TareError(f"cannot listen on {host}:{port}: {cause}") from error
+    return listener
+
+
+def serve(
+    llm: LLM, settings: Settings, listener: socket.socket, say: Callable[[str], None]
+) -> None:
+    """Returns after SIGTERM or SIGINT, and raises if the engine stops."""
+    with contextlib.suppress(ValueError, OSError):
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    service = Service(llm, settings)
+
+    async def main() -> None:
+        signals = asyncio.Semaphore(0)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, signals.release)
+        await run(service, listener, signals, say)
+
+    gc.freeze()  # So that no collection has to visit what the imports made.
+    asyncio.run(main())
+
+
+async def run(
+    service: Service,
+    listener: socket.socket,
+    signals: asyncio.Semaphore,
+    say: Callable[[str], None],
+) -> None:
+    """The first signal lets the requests in progress finish; a second cancels them."""
+    loop, settings = asyncio.get_running_loop(), service.settings
+    host, port = listener.getsockname()[:2]
+    # aiohttp would log malformed requests, and so parts of prompts.
+    silent = logging.Logger("tare.serve", logging.CRITICAL)
+    runner = web.AppRunner(
+        make_app(service, Guard(settings, is_loopback=is_loopback(host))),
+        handler_cancellation=True,
+        shutdown_timeout=_FAREWELL_SECONDS,
+        access_log=None,
+        logger=silent,
+    )
+    await runner.setup()
+    loop.add_reader(service.notifier.fileno(), service.dispatch)
+    try:
+        site = web.SockSite(runner, listener, backlog=2048)
+        await site.start()
+        if settings.api_key is None and not is_loopback(host):
+            say("tare: there is no --api-key, so anyone who can reach this port may use the model")
+        say(f"Serving {settings.names[0]} at http://{f'[{host}]' if ':' in host else host}:{port}")
+        while not await _signalled(signals, _CHECK_SECONDS):
+            if failure := service.failure:
+                raise TareError(f"the engine has stopped: {failure}")
+
+        service.draining = True
+        await site.stop()
+        if service.places:
+            say(f"tare: finishing the requests in progress, for up to {settings.drain_seconds:g} s")
+        deadline = loop.time() + settings.drain_seconds
+        while service.places and loop.time() < deadline:
+            if await _signalled(signals, _DRAIN_CHECK_SECONDS):
+                break
+    finally:
+        service.draining = True
+        service.cancel_all()
+        await runner.cleanup()
+        loop.remove_reader(service.notifier.fileno())
+        service.readers.shutdown(cancel_futures=True)
+
+
+async def _signalled(signals: asyncio.Semaphore, seconds: float) -> bool:
+    try:
+        return await asyncio.wait_for(signals.acquire(), seconds)
+    except asyncio.TimeoutError:
+        return False

@@ -1,0 +1,51 @@
+"""What all requests share: the model, the engine's news, and the room that there is."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from tare import _native
+from tare.llm import LLM
+from tare.serve.metrics import Metrics
+from tare.serve.model import Model
+from tare.serve.settings import Settings
+
+Result = TypeVar("Result")
+
+
+class Service:
+    """Belongs to the event loop's thread."""
+
+    def __init__(self, llm: LLM, settings: Settings) -> None:
+        self.model, self.settings = Model(llm, settings), settings
+        self.metrics = Metrics(llm)
+        self.notifier = _native.Notifier()
+        #: Whom to tell when the generation of an id has news, and how to cancel it.
+        self.listeners: dict[int, tuple[Callable[[int], None], Callable[[], None]]] = {}
+        #: Answers, and bytes of bodies, in the requests that are in progress.
+        self.places = self.held_bytes = 0
+        self.draining = False
+        # Masks are computed in asyncio's own pool, where no long text can hold them up.
+        self.readers = ThreadPoolExecutor(2, "tare-reader")
+
+    @property
+    def failure(self) -> str:
+        """Why the engine has stopped, if it has."""
+        return self.model.llm.engine.stats().failure
+
+    def dispatch(self) -> None:
+        """To be called when the notifier is readable."""
+        for key in self.notifier.take():
+            if listener := self.listeners.get(key):
+                listener[0](key)
+
+    def cancel_all(self) -> None:
+        for _, cancel in self.listeners.values():
+            cancel()
+
+    async def compute(self, work: Callable[[], Result], *, is_light: bool) -> Result:
+        """Light work is quicker done here than handed to a thread."""
+        if is_light:
+            return work()
+        return await asyncio.get_running_loop().run_in_executor(self.readers, work)
