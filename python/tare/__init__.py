@@ -1,8 +1,18 @@
 """A runtime for large models that moves fewer bytes."""
 
+import importlib
+from types import ModuleType
+
 from tare._native import version as __version__
 from tare.answer import Completion, Piece
 from tare.errors import TareError
 from tare.llm import LLM
 
 __all__ = ["LLM", "Completion", "Piece", "TareError", "__version__"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """tare.torch imports PyTorch, so it waits to be asked for."""
+    if name == "torch":
+        return importlib.import_module("tare.torch")
+    raise AttributeError(f"module 'tare' has no attribute {name!r}")

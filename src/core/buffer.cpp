@@ -26,6 +26,7 @@ Buffer allocate_host(int64_t bytes) {
 }
 
 Buffer HostArena::allocate(int64_t bytes) {
+  if (allocator_) return allocator_(bytes);
   constexpr int64_t kChunkBytes = 128 << 20;
   if (bytes > kChunkBytes / 8) return allocate_host(bytes);
   const int64_t length = round_up(bytes, sysconf(_SC_PAGESIZE));

@@ -29,6 +29,9 @@ class Buffer {
   int64_t bytes_ = 0;
 };
 
+/// Another framework's memory. It is aligned to 64 bytes, and not zeroed.
+using Allocator = std::function<Buffer(int64_t bytes)>;
+
 /// Zeroed host memory, aligned to a page, that is committed only as it is touched.
 Buffer allocate_host(int64_t bytes);
 
@@ -36,9 +39,14 @@ Buffer allocate_host(int64_t bytes);
 /// huge pages too. Pieces may outlive the arena.
 class HostArena {
  public:
+  HostArena() = default;
+  /// Hands on what `allocator` gives instead.
+  explicit HostArena(Allocator allocator) : allocator_(std::move(allocator)) {}
+
   Buffer allocate(int64_t bytes);
 
  private:
+  Allocator allocator_;
   std::shared_ptr<Buffer> chunk_;
   int64_t used_ = 0;
 };

@@ -22,16 +22,36 @@ void require_device() {
   check(status, "looking for a GPU");
 }
 
+int current_device() {
+  int index = 0;
+  check(cudaGetDevice(&index), "asking for the current GPU");
+  return index;
+}
+
+/// The pool packs small matrices together, where cudaMalloc would round each up to 2 MiB.
+Buffer allocate_pooled(const Gpu& gpu, int64_t bytes) {
+  void* data = nullptr;
+  const cudaError_t status = cudaMallocAsync(&data, bytes, gpu.stream.get());
+  if (status == cudaErrorMemoryAllocation) {
+    cudaGetLastError();
+    fail("cannot allocate {} of GPU memory: {} is free", describe_bytes(bytes),
+         describe_bytes(gpu.free_bytes()));
+  }
+  check(status, "allocating GPU memory");
+  return {data, bytes, [owner = gpu.stream](void* used) { cudaFreeAsync(used, owner.get()); }};
+}
+
 }  // namespace
 
 void check(cudaError_t status, const char* doing) {
   if (status != cudaSuccess) fail("CUDA failed while {}: {}", doing, cudaGetErrorString(status));
 }
 
-Gpu::Gpu() {
+Gpu::Gpu(Allocator allocator) : allocator_(std::move(allocator)) {
   require_device();
+  index_ = current_device();
   cudaDeviceProp properties{};
-  check(cudaGetDeviceProperties(&properties, 0), "reading the GPU's properties");
+  check(cudaGetDeviceProperties(&properties, index_), "reading the GPU's properties");
   name = properties.name;
   multiprocessors = properties.multiProcessorCount;
   if (properties.major < 8) {
@@ -39,6 +59,9 @@ Gpu::Gpu() {
          properties.minor);
   }
   overlaps_launches = kernel_architecture() >= 90;
+}
+
+Gpu::Gpu() : Gpu(Allocator()) {
   cudaStream_t created = nullptr;
   check(cudaStreamCreateWithFlags(&created, cudaStreamNonBlocking), "creating a stream");
   // Deleters cannot throw. A device that has failed has said so to an earlier call.
@@ -46,6 +69,13 @@ Gpu::Gpu() {
     cudaStreamSynchronize(finished);
     cudaStreamDestroy(finished);
   });
+}
+
+void Gpu::borrow(CUstream_st* lent) {
+  if (const int current = current_device(); current != index_) {
+    fail("the matrix is on GPU {}, but the current one is GPU {}", index_, current);
+  }
+  stream = {std::shared_ptr<void>(), lent};  // Owns nothing.
 }
 
 int64_t Gpu::free_bytes() const {
@@ -58,17 +88,8 @@ int64_t Gpu::free_bytes() const {
 
 Buffer Gpu::allocate(int64_t bytes) {
   if (bytes == 0) return {};
-  // The pool packs small matrices together, where cudaMalloc would round each up to 2 MiB.
-  void* data = nullptr;
-  const cudaError_t status = cudaMallocAsync(&data, bytes, stream.get());
-  if (status == cudaErrorMemoryAllocation) {
-    cudaGetLastError();
-    fail("cannot allocate {} of GPU memory: {} is free", describe_bytes(bytes),
-         describe_bytes(free_bytes()));
-  }
-  check(status, "allocating GPU memory");
-  Buffer buffer(data, bytes, [owner = stream](void* used) { cudaFreeAsync(used, owner.get()); });
-  check(cudaMemsetAsync(data, 0, bytes, stream.get()), "clearing GPU memory");
+  Buffer buffer = allocator_ ? allocator_(bytes) : allocate_pooled(*this, bytes);
+  check(cudaMemsetAsync(buffer.as(), 0, bytes, stream.get()), "clearing GPU memory");
   return buffer;
 }
 

@@ -16,8 +16,13 @@ namespace tare {
 
 class Gpu {
  public:
-  /// Opens the first GPU. Throws an Error that says why, if it cannot be used.
+  /// Opens the current GPU. Throws an Error that says why, if it cannot be used.
   Gpu();
+  /// A guest on the thread's current GPU, with another framework's memory and no stream of its own.
+  explicit Gpu(Allocator allocator);
+
+  /// Sends a guest's further work to that stream. Throws unless its GPU is the current one.
+  void borrow(CUstream_st* lent);
 
   [[nodiscard]] int64_t free_bytes() const;
   /// Zeroed device memory. It must not outlive this object, and is freed in stream order.
@@ -41,6 +46,10 @@ class Gpu {
   /// Whether a kernel may start while the one before it drains (sm_90 on).
   bool overlaps_launches = false;
   std::shared_ptr<CUstream_st> stream;
+
+ private:
+  Allocator allocator_;
+  int index_ = 0;
 };
 
 /// Device memory that grows on demand. What it has outgrown stays, since graphs may point into it.

@@ -47,8 +47,13 @@ void ThreadPool::stop() {
   for (std::thread& worker : workers_) worker.join();
 }
 
+void ThreadPool::borrow(int threads, Team team) {
+  if (threads != this->threads()) shares_ = std::vector<Share>(threads);
+  team_ = std::move(team);
+}
+
 void ThreadPool::run(int count, const void* task, Invoke invoke) {
-  if (count <= 1 || workers_.empty()) {
+  if (count <= 1 || threads() <= 1) {
     for (int index = 0; index < count; ++index) invoke(task, index, 0);
     return;
   }
@@ -61,11 +66,15 @@ void ThreadPool::run(int count, const void* task, Invoke invoke) {
   }
   task_ = task;
   invoke_ = invoke;
-  ++epoch_;
-  if (asleep_ > 0) epoch_.notify_all();
-  work(0);
-  ++epoch_;
-  while (!poll([&] { return joined_ == 0; })) continue;
+  if (team_) {
+    team_(threads(), [this](int worker) { work(worker); });
+  } else {
+    ++epoch_;
+    if (asleep_ > 0) epoch_.notify_all();
+    work(0);
+    ++epoch_;
+    while (!poll([&] { return joined_ == 0; })) continue;
+  }
   if (failed_) {
     failed_ = false;
     std::rethrow_exception(std::exchange(failure_, nullptr));

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <exception>
+#include <functional>
 #include <thread>
 #include <vector>
 
@@ -12,12 +13,18 @@ namespace tare {
 /// One thread at a time may run jobs. It works on them too, as worker 0.
 class ThreadPool {
  public:
+  /// Calls work(worker) on up to `threads` threads of another's, and returns when all have.
+  using Team = std::function<void(int threads, const std::function<void(int worker)>& work)>;
+
   explicit ThreadPool(int threads);
   ThreadPool(const ThreadPool&) = delete;
   ThreadPool& operator=(const ThreadPool&) = delete;
   ~ThreadPool();
 
   [[nodiscard]] int threads() const { return static_cast<int>(shares_.size()); }
+
+  /// Has a pool that was made with one thread run its next jobs on a team.
+  void borrow(int threads, Team team);
 
   /// Calls task(index, worker) for each index below `count`, and rethrows the first exception. Each
   /// worker walks its own consecutive share, which keeps its prefetches useful, and then helps with
@@ -53,6 +60,7 @@ class ThreadPool {
   alignas(kLine) std::atomic<int> joined_ = 0;  // Workers inside the open job.
   alignas(kLine) std::atomic<int> asleep_ = 0;
   std::vector<std::thread> workers_;
+  Team team_;
 };
 
 }  // namespace tare

@@ -30,7 +30,7 @@ class PackedMatrix {
 
   [[nodiscard]] virtual Info info() const = 0;
   virtual void multiply(const MatmulCall& call) const = 0;
-  /// Row i of `out`, which is F32, becomes row `rows[i]` of the matrix.
+  /// Row i of `out`, which is F32 or on a GPU the matrix's type, becomes row `rows[i]` of it.
   virtual void gather(const int32_t* rows, const Rows& out) const = 0;
   /// The device's own library's ways to compute out = x * W^T, as peers for benchmarks.
   [[nodiscard]] virtual std::vector<std::function<void()>> library_products(
@@ -39,6 +39,9 @@ class PackedMatrix {
   }
   /// Gives back, in host memory, the very bytes that were packed.
   virtual void unpack(std::span<std::byte> into) const = 0;
+  /// The same in the device's memory, from a row that is a multiple of 32. A GPU writes whole
+  /// tiles.
+  virtual void unpack_rows(int first, const Rows& out) const = 0;
 };
 
 /// Kernels run in the order of the calls, perhaps after a call returns. One thread at a time may

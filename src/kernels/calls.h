@@ -31,6 +31,7 @@ struct MatmulCall {
   Rows residual = {};
   /// The last rows are those of prompts, which a GPU may add up in another order.
   int prompt_rows = 0;
+  const BFloat16* bf16_bias = nullptr;  ///< On a GPU, in place of `bias`.
 };
 
 /// out = activation(a * scale), combined with b if there is one. A `b` of stride 0 is one row.

@@ -32,13 +32,21 @@ void twin::submit(std::function<void()> launch) {
 }
 
 // NOLINTBEGIN(readability-convert-member-functions-to-static): the real ones use their stream
-Gpu::Gpu() : name("host twin"), multiprocessors(2) {}
+Gpu::Gpu(Allocator allocator)
+    : name("host twin"), multiprocessors(2), allocator_(std::move(allocator)) {}
+
+Gpu::Gpu() : Gpu(Allocator()) {}
+
+void Gpu::borrow(CUstream_st* /*lent*/) {}
 
 int64_t Gpu::free_bytes() const { return int64_t{4} << 30; }
 
 Buffer Gpu::allocate(int64_t bytes) {
   require_no_recording();
-  return allocate_host(bytes);
+  if (!allocator_) return allocate_host(bytes);
+  Buffer buffer = allocator_(bytes);
+  std::memset(buffer.as(), 0, bytes);
+  return buffer;
 }
 
 Buffer Gpu::allocate_pinned(int64_t bytes) { return allocate(bytes); }

@@ -68,9 +68,14 @@ class DenseTiles {
   };
 
   DenseTiles(Gpu& gpu, Uploader& uploader, const TensorSource& source)
-      : shape_{static_cast<int>(source.shape[0]), static_cast<int>(source.shape[1])},
-        data_(gpu.allocate(shape_.padded_rows() * shape_.stride() * int64_t{sizeof(T)})) {
+      : DenseTiles(
+            gpu, TileShape{static_cast<int>(source.shape[0]), static_cast<int>(source.shape[1])}) {
     uploader.upload(gpu, source, rows());
+  }
+
+  DenseTiles(Gpu& gpu, const Rows& from) : DenseTiles(gpu, TileShape{from.count, from.width}) {
+    gpu.copy_rows(rows(), from);
+    gpu.synchronize();  // Matmuls read weights without waiting for the work before.
   }
 
   [[nodiscard]] View view() const { return {shape_, data_.as<T>()}; }
@@ -80,6 +85,10 @@ class DenseTiles {
   }
 
  private:
+  DenseTiles(Gpu& gpu, TileShape shape)
+      : shape_(shape),
+        data_(gpu.allocate(shape.padded_rows() * shape.stride() * int64_t{sizeof(T)})) {}
+
   TileShape shape_;
   Buffer data_;
 };

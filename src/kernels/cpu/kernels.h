@@ -16,6 +16,11 @@ class Workers {
  public:
   explicit Workers(int threads) : pool(threads), scratch_(threads + 1) {}
 
+  void borrow(int threads, const ThreadPool::Team& team) {
+    pool.borrow(threads, team);
+    scratch_.resize(threads + 1);
+  }
+
   /// At least `floats` floats that are this worker's alone, aligned for any vector.
   float* scratch(int worker, int64_t floats) {
     Buffer& buffer = scratch_[worker];

@@ -84,13 +84,18 @@ class Matrix final : public PackedMatrix {
   }
 
   void unpack(std::span<std::byte> into) const override {
-    const size_t row_bytes = shape().columns * sizeof(Element);
-    workers_.pool.run(shape().panels(), [&](int panel, int) {
+    const int columns = shape().columns;
+    unpack_rows(0, {into.data(), kDTypeOf<Element>, shape().rows, columns, columns});
+  }
+
+  void unpack_rows(int first, const Rows& out) const override {
+    workers_.pool.run(ceil_div(out.count, kPanelRows), [&](int index, int) {
+      const int panel = first / kPanelRows + index;
       std::vector<Element> rows(shape().panel_elements());
       format_.decode_panel(panel, rows);
       for (int row = 0; row < shape().rows_in(panel); ++row) {
-        std::memcpy(&into[(panel * kPanelRows + row) * row_bytes],
-                    &rows[row * shape().padded_columns()], row_bytes);
+        std::memcpy(out.row<Element>(index * kPanelRows + row),
+                    &rows[row * shape().padded_columns()], out.width * sizeof(Element));
       }
     });
   }

@@ -1,10 +1,21 @@
 #include "core/error.h"
 #include "kernels/cuda/backend.h"
+#include "kernels/guest.h"
 
 namespace tare::cuda {
+namespace {
 
-OpenedBackend open_backend(int /*threads*/, bool /*deterministic*/) {
+[[noreturn]] void refuse() {
   fail("this build of Tare has no CUDA kernels; install the CUDA toolkit and build it again");
+}
+
+}  // namespace
+
+OpenedBackend open_backend(int /*threads*/, bool /*deterministic*/) { refuse(); }
+
+std::unique_ptr<Guest> make_guest(const Rows& /*weights*/, const Allocator& /*allocator*/,
+                                  const Executor& /*executor*/) {
+  refuse();
 }
 
 }  // namespace tare::cuda

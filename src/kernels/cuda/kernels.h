@@ -13,6 +13,7 @@ namespace tare::cuda {
 
 struct Context {
   explicit Context(int threads) : uploader(threads) {}
+  explicit Context(Gpu guest) : gpu(std::move(guest)), uploader(1) {}
 
   Gpu gpu;
   Uploader uploader;
@@ -24,6 +25,8 @@ struct Context {
 };
 
 std::unique_ptr<PackedMatrix> pack(Context& context, const TensorSource& source, Weights weights);
+/// From BF16 rows on the GPU or the host.
+std::unique_ptr<PackedMatrix> pack(Context& context, const Rows& weights);
 void elementwise(Gpu& gpu, const ElementwiseCall& call);
 void rotations(Gpu& gpu, const RotationsCall& call);
 void groups(Gpu& gpu, std::span<const GroupsCall> calls);

@@ -101,6 +101,12 @@ class Matrix final : public PackedMatrix {
     context_.gpu.synchronize();
   }
 
+  void unpack_rows(int first, const Rows& out) const override {
+    const int tiles = ceil_div(out.count, kTileRows) * shape_.across();
+    launch(context_.gpu, cuda::unpack<Format>, ceil_div(tiles, kUnpackWarps), kUnpackWarps * kWarp,
+           kUnpackWarps * Format::Reader::kSharedBytes, format_.view(), first / kTileRows, out);
+  }
+
  private:
   using Element = typename Format::Element;
   static constexpr bool kIsDense = std::is_same_v<Format, DenseTiles<Element>>;
@@ -125,10 +131,7 @@ class Matrix final : public PackedMatrix {
       } else {
         const Rows slab{context_.unpacked.reserve<Element>(context_.gpu, step * shape_.stride()),
                         kDTypeOf<Element>, count, shape_.columns, shape_.stride()};
-        const int tiles = ceil_div(count, kTileRows) * shape_.across();
-        launch(context_.gpu, cuda::unpack<Format>, ceil_div(tiles, kUnpackWarps),
-               kUnpackWarps * kWarp, kUnpackWarps * Format::Reader::kSharedBytes, format_.view(),
-               first / kTileRows, slab);
+        unpack_rows(first, slab);
         use(first, slab);
       }
     }
@@ -136,7 +139,8 @@ class Matrix final : public PackedMatrix {
 
   void multiply_unpacked(const MatmulCall& call) const {
     const bool library_finishes =
-        call.bias == nullptr && call.gate == Activation::kNone && call.out.dtype == DType::kF32 &&
+        call.bias == nullptr && call.bf16_bias == nullptr && call.gate == Activation::kNone &&
+        call.out.dtype == DType::kF32 &&
         (call.residual.data == nullptr || call.residual.stride == call.out.stride);
     for_each_slab([&](int first, const Rows& slab) {
       Gemm gemm{slab, call.x};
@@ -166,22 +170,27 @@ std::unique_ptr<PackedMatrix> hold(Context& context, Format format) {
   return std::make_unique<Matrix<Format>>(context, std::move(format));
 }
 
+std::unique_ptr<PackedMatrix> hold_smallest(Context& context, DenseTiles<BFloat16> dense) {
+  auto packed = pack_lossless(context.gpu, dense);
+  if (auto* three = std::get_if<LosslessTiles<3>>(&packed)) return hold(context, std::move(*three));
+  if (auto* four = std::get_if<LosslessTiles<4>>(&packed)) return hold(context, std::move(*four));
+  return hold(context, std::move(dense));
+}
+
 }  // namespace
 
 std::unique_ptr<PackedMatrix> pack(Context& context, const TensorSource& source, Weights weights) {
   return with_type(source.dtype, [&]<class T>(T) {
     DenseTiles<T> dense(context.gpu, context.uploader, source);
     if constexpr (std::is_same_v<T, BFloat16>) {
-      if (weights == Weights::kLossless) {
-        auto packed = pack_lossless(context.gpu, dense);
-        if (auto* three = std::get_if<LosslessTiles<3>>(&packed))
-          return hold(context, std::move(*three));
-        if (auto* four = std::get_if<LosslessTiles<4>>(&packed))
-          return hold(context, std::move(*four));
-      }
+      if (weights == Weights::kLossless) return hold_smallest(context, std::move(dense));
     }
     return hold(context, std::move(dense));
   });
+}
+
+std::unique_ptr<PackedMatrix> pack(Context& context, const Rows& weights) {
+  return hold_smallest(context, DenseTiles<BFloat16>(context.gpu, weights));
 }
 
 }  // namespace tare::cuda

@@ -20,6 +20,7 @@ template <class Product>
 __device__ __forceinline__ void finish(const MatmulCall& call, int row, int column,
                                        const Product& product) {
   const auto biased = [&](int i) {
+    if (call.bf16_bias != nullptr) return product(i) + widen(call.bf16_bias[i]);
     return call.bias != nullptr ? product(i) + call.bias[i] : product(i);
   };
   float value = call.gate == Activation::kNone
@@ -149,7 +150,12 @@ __global__ void gather(typename Format::View matrix, const int32_t* rows, Rows o
                         if (row != wanted % kTileRows) return;
 #pragma unroll
                         for (int i = 0; i < 8; ++i) {
-                          if (column + i < out.width) out.row(index)[column + i] = widen(octet[i]);
+                          if (column + i >= out.width) break;
+                          if (out.dtype == DType::kF32) {
+                            out.row(index)[column + i] = widen(octet[i]);
+                          } else {
+                            out.row<T>(index)[column + i] = octet[i];
+                          }
                         }
                       });
 }

@@ -1,0 +1,99 @@
+// GuestMatrix, for tare.torch. Tensors come as bare addresses: a call must cost about a
+// microsecond.
+#include "tare/guest_matrix.h"
+
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+
+#include <tuple>
+
+#include "binding.h"
+
+namespace tare::python {
+namespace {
+
+/// Address, count and stride.
+using RowsTuple = std::tuple<std::uintptr_t, int, std::int64_t>;
+/// The number of threads, the address of GOMP_parallel or zero, and the CUDA stream.
+using ExecutorTuple = std::tuple<int, std::uintptr_t, std::uintptr_t>;
+
+template <class T = void>
+T* pointer(std::uintptr_t address) {
+  return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+Bf16Rows rows_of(const RowsTuple& rows) {
+  const auto& [address, count, stride] = rows;
+  return {pointer(address), count, stride};
+}
+
+/// GCC's, LLVM's and Intel's OpenMP libraries all have this entry, so any of them can lend its
+/// threads without being linked.
+using OpenMpParallel = void(void (*run)(void*), void* data, unsigned threads, unsigned flags);
+
+void run_team(OpenMpParallel* parallel, int threads, const std::function<void(int)>& work) {
+  std::atomic<int> arrived = 0;
+  auto join = [&] { work(arrived++); };
+  parallel([](void* erased) { (*static_cast<decltype(join)*>(erased))(); }, &join, threads, 0);
+}
+
+Executor executor_of(const ExecutorTuple& tuple) {
+  const auto& [threads, parallel, stream] = tuple;
+  Executor executor{threads, {}, pointer<CUstream_st>(stream)};
+  if (parallel != 0) executor.team = std::bind_front(run_team, pointer<OpenMpParallel>(parallel));
+  return executor;
+}
+
+/// Keeps what allocate(bytes) returns, a tensor, for as long as its memory is in use.
+std::shared_ptr<void> borrow_memory(nb::handle allocate, std::int64_t bytes) {
+  const nb::gil_scoped_acquire held;
+  nb::object tensor = allocate(bytes);
+  void* data = pointer(nb::cast<std::uintptr_t>(tensor.attr("data_ptr")()));
+  return {data, [owner = tensor.release()](void*) {
+            const nb::gil_scoped_acquire held_again;
+            owner.dec_ref();
+          }};
+}
+
+}  // namespace
+
+void bind_guest_matrix(nb::module_& module) {
+  nb::class_<GuestMatrix>(module, "GuestMatrix", nb::is_weak_referenceable())
+      .def(
+          "__init__",
+          [](GuestMatrix* self, bool on_gpu, const RowsTuple& weights, int columns,
+             nb::handle allocate, const ExecutorTuple& executor) {
+            new (self) GuestMatrix(on_gpu ? Device::kCuda : Device::kCpu, rows_of(weights), columns,
+                                   std::bind_front(borrow_memory, allocate), executor_of(executor));
+          },
+          WithoutGil())
+      .def_prop_ro("rows", &GuestMatrix::rows)
+      .def_prop_ro("columns", &GuestMatrix::columns)
+      .def_prop_ro("format", &GuestMatrix::format)
+      .def_prop_ro("bytes", &GuestMatrix::bytes)
+      .def_prop_ro("padded_rows", &GuestMatrix::padded_rows)
+      .def_prop_ro("padded_columns", &GuestMatrix::padded_columns)
+      .def(
+          "multiply",
+          [](const GuestMatrix& self, const RowsTuple& x, std::uintptr_t bias, const RowsTuple& out,
+             const ExecutorTuple& executor) {
+            self.multiply(rows_of(x), pointer(bias), rows_of(out), executor_of(executor));
+          },
+          WithoutGil())
+      .def(
+          "gather",
+          [](const GuestMatrix& self, std::uintptr_t ids, const RowsTuple& out,
+             const ExecutorTuple& executor) {
+            self.gather(pointer<std::int32_t>(ids), rows_of(out), executor_of(executor));
+          },
+          WithoutGil())
+      .def(
+          "unpack",
+          [](const GuestMatrix& self, int first, const RowsTuple& out,
+             const ExecutorTuple& executor) {
+            self.unpack(first, rows_of(out), executor_of(executor));
+          },
+          WithoutGil());
+}
+
+}  // namespace tare::python

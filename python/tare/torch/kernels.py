@@ -1,0 +1,135 @@
+"""Tare's kernels on real tensors, with PyTorch's memory, OpenMP threads and current stream."""
+
+import ctypes
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tare._native import GuestMatrix
+from tare.errors import TareError
+from tare.torch.handles import matrix_of, new_handle
+
+T = TypeVar("T")
+
+# Past so many rows, it is quicker to unpack for PyTorch's matmul. On a CPU that is so only where
+# PyTorch has BF16 instructions to use.
+FUSED_GPU_ROWS = 96
+FUSED_CPU_ROWS = 256 if torch.cpu._is_avx512_bf16_supported() else 1 << 30
+# The most weights that a forward pass unpacks at once.
+SLAB_WEIGHTS = 1 << 27
+
+
+class _OpenMp:
+    """The library that PyTorch has loaded. A pool of Tare's own would spin against its threads."""
+
+    def __init__(self) -> None:
+        entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+        self.parallel = ctypes.cast(entry, ctypes.c_void_p).value or 0
+        # A child would wait for ever for its parent's threads.
+        os.register_at_fork(after_in_child=lambda: setattr(self, "parallel", 0))
+
+
+_openmp = _OpenMp()
+
+
+def _run(gpu: int, method: Callable[..., T], *arguments: Any) -> T:
+    """Calls a method of GuestMatrix with an executor. GPU -1 is the CPU."""
+    if gpu < 0:
+        return method(*arguments, (torch.get_num_threads(), _openmp.parallel, 0))
+    if gpu == torch._C._cuda_getDevice():
+        return method(*arguments, (1, 0, torch._C._cuda_getCurrentRawStream(gpu)))
+    with torch.cuda.device(gpu):
+        return _run(gpu, method, *arguments)
+
+
+def _rows(tensor: Tensor) -> tuple[int, int, int]:
+    """Of a contiguous matrix."""
+    return (tensor.data_ptr(), *tensor.shape)  # type: ignore[return-value]
+
+
+def _check(name: str, tensor: Tensor, handle: Tensor, width: int) -> None:
+    if (
+        tensor.dtype != torch.bfloat16
+        or tensor.device != handle.device
+        or tensor.shape[-1] != width
+    ):
+        raise TareError(
+            f"{name} is {tensor.dtype} {list(tensor.shape)} on {tensor.device}; "
+            f"expected torch.bfloat16 [..., {width}] on {handle.device}"
+        )
+
+
+def pack(weights: Tensor, device: torch.device) -> Tensor:
+    """The handle of a BF16 matrix, packed on `device`."""
+    device = torch.empty(0, device=device).device  # With its index.
+    weights = (weights if weights.is_cpu else weights.to(device)).contiguous()
+
+    def allocate(size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=device)
+
+    gpu = device.index if device.type == "cuda" else -1
+    matrix = _run(gpu, GuestMatrix, gpu >= 0, _rows(weights), weights.shape[1], allocate)
+    return new_handle(matrix, device)
+
+
+def _unpack_rows(handle: Tensor, first: int, count: int) -> Tensor:
+    """At most `count` rows, as a view of padded ones."""
+    matrix = matrix_of(handle)
+    shape = min(count, matrix.padded_rows - first), matrix.padded_columns
+    padded = handle.new_empty(shape, dtype=torch.bfloat16)
+    _run(handle.get_device(), matrix.unpack, first, _rows(padded))
+    return padded[: matrix.rows - first, : matrix.columns]
+
+
+def unpack(handle: Tensor) -> Tensor:
+    return _unpack_rows(handle, 0, matrix_of(handle).padded_rows).contiguous()
+
+
+def linear(x: Tensor, handle: Tensor, bias: Tensor | None) -> Tensor:
+    matrix = matrix_of(handle)
+    rows, columns, padded = matrix.rows, matrix.columns, matrix.padded_columns
+    _check("the input", x, handle, columns)
+    if bias is not None:
+        _check("the bias", bias, handle, rows)
+        bias = bias.contiguous()
+    count = x.numel() // columns
+    gpu = handle.get_device()
+    if count > (FUSED_CPU_ROWS if gpu < 0 else FUSED_GPU_ROWS):
+        return _linear_unpacked(x.reshape(count, columns), handle, bias).view(*x.shape[:-1], rows)
+    if padded != columns:
+        x = functional.pad(x, (0, padded - columns))
+    if not x.is_contiguous() or x.data_ptr() % 16 != 0:
+        x = x.clone(memory_format=torch.contiguous_format)
+    out = x.new_empty((*x.shape[:-1], rows))
+    operand, product = (x.data_ptr(), count, padded), (out.data_ptr(), count, rows)
+    _run(gpu, matrix.multiply, operand, 0 if bias is None else bias.data_ptr(), product)
+    return out
+
+
+def _linear_unpacked(x: Tensor, handle: Tensor, bias: Tensor | None) -> Tensor:
+    matrix = matrix_of(handle)
+    out = x.new_empty((x.shape[0], matrix.rows))
+    step = max(SLAB_WEIGHTS // matrix.columns // 256, 1) * 256
+    for first in range(0, matrix.rows, step):
+        slab, part = _unpack_rows(handle, first, step).t(), out[:, first : first + step]
+        if bias is None:
+            torch.mm(x, slab, out=part)
+        else:
+            torch.addmm(bias[first : first + step], x, slab, out=part)
+        del slab
+    return out
+
+
+def embedding(ids: Tensor, handle: Tensor) -> Tensor:
+    matrix = matrix_of(handle)
+    # PyTorch checks the ids as it would for a dense table: on a GPU, without waiting for it.
+    every = torch.arange(matrix.rows, dtype=torch.int32, device=handle.device)
+    checked = every.index_select(0, ids.reshape(-1))
+    out = handle.new_empty((*ids.shape, matrix.columns), dtype=torch.bfloat16)
+    rows = out.data_ptr(), ids.numel(), matrix.columns
+    _run(handle.get_device(), matrix.gather, checked.data_ptr(), rows)
+    return out

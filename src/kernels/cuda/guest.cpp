@@ -1,0 +1,39 @@
+// With no cuBLASLt in its context, a matrix needs no scratch memory, and so serves any stream.
+#include "kernels/guest.h"
+
+#include "kernels/cuda/kernels.h"
+
+namespace tare::cuda {
+namespace {
+
+class CudaGuest final : public Guest {
+ public:
+  CudaGuest(const Rows& weights, const Allocator& allocator, const Executor& executor)
+      : context_(Gpu(allocator)) {
+    enter(executor);
+    matrix_ = pack(context_, weights);
+  }
+
+  void enter(const Executor& executor) override { context_.gpu.borrow(executor.stream); }
+
+  [[nodiscard]] const PackedMatrix& matrix() const override { return *matrix_; }
+
+  void multiply(const Rows& x, const BFloat16* bias, const Rows& out) override {
+    matrix_->multiply({.x = x, .out = out, .bf16_bias = bias});
+  }
+
+  void gather(const int32_t* ids, const Rows& out) override { matrix_->gather(ids, out); }
+
+ private:
+  Context context_;
+  std::unique_ptr<PackedMatrix> matrix_;
+};
+
+}  // namespace
+
+std::unique_ptr<Guest> make_guest(const Rows& weights, const Allocator& allocator,
+                                  const Executor& executor) {
+  return std::make_unique<CudaGuest>(weights, allocator, executor);
+}
+
+}  // namespace tare::cuda

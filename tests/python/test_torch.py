@@ -1,0 +1,376 @@
+"""tare.torch.compress, beside the same modules left dense."""
+
+import copy
+import gc
+import io
+import multiprocessing
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from random_checkpoints import relative_error
+from support import output_of
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nn import functional
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tare import TareError
+from tare.torch import PackedTensor, compress, handles, kernels
+
+BF16 = torch.bfloat16
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=needs_cuda)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+def random(*shape, device="cpu"):
+    return torch.randn(shape).to(device, BF16)
+
+
+def pair(module, device):
+    """The module in BF16, dense and packed."""
+    dense = module.to(device, BF16)
+    packed = copy.deepcopy(dense)
+    assert compress(packed).packed
+    return dense, packed
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(250, 190), nn.GELU(), nn.Linear(190, 128, bias=False))
+
+
+def language_model(family="llama"):
+    sizes = {"vocab_size": 510, "hidden_size": 128, "intermediate_size": 250, "head_dim": 32}
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = AutoConfig.for_model(family, **sizes, tie_word_embeddings=True)
+    return AutoModelForCausalLM.from_config(config, dtype=BF16).eval()
+
+
+def close(found, expected):
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    return relative_error(found.detach().float(), expected.detach().float()) < 0.02
+
+
+def same_bits(found, expected):
+    return torch.equal(found.cpu().view(torch.int16), expected.cpu().view(torch.int16))
+
+
+def test_tare_imports_torch_only_when_asked():
+    script = "import sys, tare; assert 'torch' not in sys.modules; tare.torch.compress"
+    output_of(sys.executable, "-c", script)
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 200), st.integers(1, 300), st.sampled_from([0, 1, 3, 20, 150]), st.booleans())
+def test_products_are_right_for_any_shape(device, rows, columns, count, biased):
+    weight, x = random(rows, columns, device=device), random(count, columns, device=device)
+    bias = random(2 * rows, device=device)[::2] if biased else None
+    exact = functional.linear(x.double(), weight.double(), bias.double() if biased else None)
+    packed = PackedTensor(weight)
+    assert same_bits(packed.unpack(), weight)
+    odd = torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape)
+    for each in (x, x.t().contiguous().t(), odd, x[None]):
+        found = functional.linear(each, packed, bias).double().view(exact.shape)
+        torch.testing.assert_close(found, exact, rtol=1 / 100, atol=0.15 if count > 20 else 1e-3)
+
+
+def test_many_rows_are_multiplied_slab_by_slab(device, monkeypatch):
+    monkeypatch.setattr(kernels, "FUSED_CPU_ROWS", 8)
+    monkeypatch.setattr(kernels, "SLAB_WEIGHTS", 1)
+    for bias in (False, True):
+        dense, packed = pair(nn.Linear(250, 600, bias), device)
+        x = random(2, 60, 250, device=device)
+        assert close(packed(x), dense(x))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_a_language_model_runs_stays_tied_and_saves_its_own_bytes(device, family, tmp_path):
+    dense, packed = pair(language_model(family), device)
+    assert isinstance(packed.lm_head.weight, PackedTensor)
+    assert packed.lm_head.weight is packed.model.embed_tokens.weight
+    assert (packed.dtype, packed.device) == (dense.dtype, dense.device)
+    ids = torch.randint(510, (2, 60), device=device)
+    assert torch.equal(packed.model.embed_tokens(ids), dense.model.embed_tokens(ids))
+    with torch.inference_mode():
+        for some in (ids, ids[:, :3]):
+            assert close(packed(some).logits, dense(some).logits)
+    dense.save_pretrained(tmp_path / "dense")
+    packed.save_pretrained(tmp_path / "packed")
+    files = [tmp_path / name / "model.safetensors" for name in ("dense", "packed")]
+    assert files[0].read_bytes() == files[1].read_bytes()
+    packed.resize_token_embeddings(520, mean_resizing=False)
+    assert close(packed(ids).logits[..., :510], dense(ids).logits)
+
+
+def test_the_real_model_holds_three_quarters_and_answers_alike(real_folder):
+    model = AutoModelForCausalLM.from_pretrained(real_folder, dtype=BF16)
+    ids = torch.tensor([[504, 3575, 282, 4649, 314]])
+    expected = model.generate(ids, max_new_tokens=2, do_sample=False)
+    report = compress(model)
+    assert report.held_bytes < 0.77 * report.original_bytes
+    assert not report.dense
+    assert torch.equal(model.generate(ids, max_new_tokens=2, do_sample=False), expected)
+
+
+def test_every_bit_pattern_comes_back(device):
+    table = nn.Embedding(2048, 512, padding_idx=3, dtype=BF16)
+    table.weight.data.view(torch.int16).view(-1)[::16] = torch.arange(-(1 << 15), 1 << 15)
+    original = table.weight.detach().clone()
+    assert compress(table, device).packed == ["weight"]
+    assert type(table.state_dict()["weight"]) is torch.Tensor
+    assert same_bits(table.state_dict()["weight"], original)
+    ids = torch.tensor([[2047, 3], [0, 77]], dtype=torch.int32)
+    assert same_bits(table(ids.to(device)), original[ids])
+
+
+def test_bad_inputs_fail_as_they_do_on_dense_weights():
+    _, linear = pair(nn.Linear(128, 64), "cpu")
+    for x in (random(2, 127), random(2, 128).float(), random()):
+        with pytest.raises(RuntimeError):
+            linear(x)
+    plain = random(64, 128)
+    plain.data = linear.weight.data
+    with pytest.raises(RuntimeError, match="clone"):
+        plain.sum()
+    _, table = pair(nn.Embedding(63, 128), "cpu")
+    for index in (63, -1, 1 << 32):
+        with pytest.raises(IndexError):
+            table(torch.tensor([index]))
+    for arguments in ({"skip": ["absent"]}, {"device": "meta"}):
+        with pytest.raises(TareError, match=r"absent|meta"):
+            compress(linear, **arguments)
+
+
+def test_the_report_says_what_stayed_dense(device):
+    layers = {name: nn.Linear(128, 64, dtype=BF16) for name in ("packed", "twin", "kept", "noise")}
+    layers["twin"].weight = nn.Parameter(layers["packed"].weight.data)
+    layers["noise"].weight.data.view(torch.int16).random_(-(1 << 15), 1 << 15)
+    layers["wide"] = nn.Linear(128, 64)
+    layers["conv"] = nn.Conv1d(8, 8, 3, dtype=BF16)
+    layers["normed"] = nn.Embedding(64, 128, max_norm=1, dtype=BF16)
+    model = nn.ModuleDict(layers)
+    report = compress(model, device, skip=["kept"])
+    assert report.packed == ["packed.weight"]
+    assert model["twin"].weight.data_ptr() == model["packed"].weight.data_ptr()
+    assert {name.split(".")[0] for name in report.dense} == set(layers) - {"packed", "twin"}
+    assert "dense: wide.weight (torch.float32, not torch.bfloat16)" in str(report)
+    assert {each.device.type for each in model.parameters()} == {device}
+    assert compress(model, skip=["kept"]) == report
+
+
+def test_writes_reach_the_weight(device):
+    dense, packed = pair(mlp(), device)
+    other = mlp().to(BF16).state_dict()
+    other["2.weight"] = torch.randint(1 << 14, (128, 190), dtype=torch.int16).view(BF16)
+    twin = copy.deepcopy(packed)
+    for model in (dense, packed):
+        model.load_state_dict(other)
+        weight = model[0].weight
+        with torch.no_grad():
+            weight[3].zero_()
+            weight.t()[5:9] = 0.25
+        weight.data += 0.125
+        weight.data = weight.data * 2
+    assert isinstance(packed[0].weight, PackedTensor)
+    assert all(map(same_bits, packed.state_dict().values(), dense.state_dict().values()))
+    x = random(2, 250, device=device)
+    assert close(packed(x), dense(x))
+    assert not close(twin(x), dense(x))
+
+
+def test_modules_that_read_their_weights_work(device):
+    dense, packed = pair(nn.TransformerEncoderLayer(128, 4, 256, batch_first=True).eval(), device)
+    x = random(2, 5, 128, device=device)
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            assert close(packed(x), dense(x))
+            found, expected = packed.linear1.weight, dense.linear1.weight
+            assert close(x @ found.T, x @ expected.T)
+            assert found.reshape(-1, 8)[3:5].tolist() == expected.reshape(-1, 8)[3:5].tolist()
+            assert torch.equal(found.t().contiguous(), expected.t())
+    assert close(torch.vmap(packed.linear1)(x), dense.linear1(x))
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+def test_autocast_is_followed(device, dtype):
+    dense, packed = pair(mlp(), device)
+    x = torch.randn(3, 250, device=device)
+    with torch.autocast(device, dtype):
+        assert close(packed(x), dense(x))
+
+
+def test_moves_conversions_copies_and_pickles_keep_ties(device):
+    dense, packed = pair(language_model(), "cpu")
+    file = io.BytesIO()
+    torch.save(packed.to(device), file)
+    loaded = torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=False)
+    for model in (copy.deepcopy(packed), loaded, copy.deepcopy(packed).cpu()):
+        assert isinstance(model.lm_head.weight, PackedTensor)
+        assert model.lm_head.weight is model.model.embed_tokens.weight
+        assert all(map(same_bits, model.state_dict().values(), dense.state_dict().values()))
+    assert (packed.device.type, loaded.device.type) == (device, "cpu")
+    weight = packed.float().lm_head.weight
+    assert type(weight) is nn.Parameter
+    assert weight is packed.model.embed_tokens.weight
+    assert torch.equal(weight.cpu(), dense.lm_head.weight.float())
+    assert loaded.to("meta").lm_head.weight.is_meta
+
+
+class Adapted(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base = base.requires_grad_(False)
+        self.down, self.up = nn.Linear(250, 32, bias=False), nn.Linear(32, 128, bias=False)
+
+    def forward(self, x):
+        return self.base(x + functional.pad(self.up(self.down(x)), (0, 122)))
+
+
+def test_gradients_pass_through_and_adapters_train(device):
+    dense, packed = pair(mlp(), device)
+    for count in (3, 130):
+        x = random(count, 250, device=device).requires_grad_()
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+            found, expected = (
+                torch.autograd.grad(model(x).square().sum(), [x, model[0].bias])
+                for model in (packed, dense)
+            )
+        assert all(map(close, found, expected))
+
+    _, model = pair(Adapted(mlp()), device)
+    optimizer, losses = torch.optim.Adam(model.parameters(), 3e-3), []
+    for _ in range(8):
+        optimizer.zero_grad()
+        losses.append(model(x.detach()).float().square().mean())
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < 0.9 * losses[0]
+
+
+@pytest.mark.parametrize("held_elsewhere", [False, True])
+def test_training_a_packed_weight_is_an_error(held_elsewhere):
+    model = mlp().to(BF16)
+    earlier = torch.optim.SGD(model.parameters())
+    _views = [each[0] for each in model.parameters() if held_elsewhere]
+    assert len(compress(model).packed) == 2
+    model(random(2, 250)).sum().backward()
+    for optimizer in (earlier, torch.optim.SGD(model.parameters())):
+        with pytest.raises(TareError, match="cannot be trained"):
+            optimizer.step()
+    model.requires_grad_(False)
+    with pytest.raises(TareError, match="cannot be trained"):
+        model.requires_grad_(True)
+    with pytest.raises(TareError, match="cannot be trained"):
+        model[0].weight.requires_grad = True
+
+
+def test_one_compilation_serves_every_layer_in_both_directions(device):
+    counter = CompileCounterWithBackend("aot_eager")
+    for pruned in (False, True):
+        model = mlp()
+        model[0].weight.data[:, ::2] *= not pruned
+        dense, packed = pair(model, device)
+        packed.compile(backend=counter, fullgraph=True)
+        x = random(3, 250, device=device).requires_grad_()
+        assert close(packed(x), dense(x))
+        assert close(*(torch.autograd.grad(each(x).sum(), x)[0] for each in (packed, dense)))
+        packed.to(device)
+    assert counter.frame_count == 1
+    assert close(packed.float()(x.float()), dense.float()(x.float()))
+
+
+def test_a_whole_model_compiles(device):
+    dense, packed = pair(language_model(), device)
+    compiled = torch.compile(packed, backend="aot_eager", fullgraph=True)
+    ids = torch.randint(510, (1, 4), device=device)
+    with torch.no_grad():
+        assert close(compiled(ids, use_cache=False).logits, dense(ids).logits)
+
+
+def test_inductor_follows_new_weights(device):
+    dense, packed = pair(nn.Sequential(nn.Embedding(64, 256), nn.Linear(256, 64)), device)
+    mode = "reduce-overhead" if device == "cuda" else None
+    compiled = torch.compile(packed, mode=mode, fullgraph=True)
+    with torch.no_grad():
+        for step in range(6):
+            ids = torch.randint(64, (2,), device=device)
+            assert close(compiled(ids), dense(ids))
+            if step == 2:
+                dense[1].weight.neg_()
+                packed.load_state_dict(dense.state_dict())
+
+
+def test_a_matrix_is_freed_with_its_module(device):
+    _, packed = pair(mlp(), device)
+    matrix = weakref.ref(handles.matrix_of(packed[0].weight.handle))
+    packed(random(2, 250, device=device)).sum().backward()
+    gc.collect()
+    assert matrix() is not None
+    del packed
+    assert matrix() is None
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_threads_and_forked_processes_get_the_same_result():
+    _, packed = pair(mlp()[2].requires_grad_(False), "cpu")
+    x = random(3, 190)
+    expected = packed(x)
+    with ThreadPoolExecutor(3) as pool:
+        assert all(torch.equal(each, expected) for each in pool.map(packed, [x] * 50))
+    fork = multiprocessing.get_context("fork")
+    child = fork.Process(target=lambda: sys.exit(not torch.equal(packed(x), expected)), daemon=True)
+    child.start()
+    child.join(20)
+    assert child.exitcode == 0
+
+
+@needs_cuda
+@pytest.mark.parametrize("count", [1, 130])
+def test_cuda_graphs_replay_on_a_side_stream(count):
+    dense, packed = pair(nn.Sequential(nn.Embedding(64, 250), *mlp()), "cuda")
+    ids = torch.zeros(count, dtype=torch.int64, device="cuda")
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.no_grad():
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            packed(ids)
+        with torch.cuda.graph(graph, stream=stream):
+            out = packed(ids)
+        for _ in range(3):
+            ids.random_(64)
+            graph.replay()
+            assert close(out, dense(ids))
+
+
+@needs_cuda
+def test_cuda_never_holds_the_dense_model():
+    model = nn.Sequential(*(nn.Linear(1024, 1024, dtype=BF16) for _ in range(24)))
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    report = compress(model, "cuda")
+    assert torch.cuda.max_memory_allocated() - before < 0.9 * report.original_bytes
+    assert torch.cuda.memory_allocated() - before == pytest.approx(report.held_bytes, rel=0.15)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_cuda_work_goes_to_the_tensors_own_gpu():
+    dense, packed = pair(mlp(), "cuda:1")
+    x = random(3, 250, device="cuda:1")
+    assert close(packed(x), dense(x))
+    assert close(packed.to("cuda:0")(x.to("cuda:0")).cpu(), dense(x).cpu())
+    assert torch.cuda.current_device() == 0
