@@ -3,7 +3,8 @@
 include(FetchContent)
 set(TARE_ARCHIVES "" CACHE PATH "A folder of dependencies' archives, used instead of downloads")
 
-function(tare_download name url sha256)
+# Unpacks a download, and sets ${name}_SOURCE_DIR and ${name}_BINARY_DIR.
+function(tare_unpack name url sha256)
   if(TARE_ARCHIVES)
     cmake_path(GET url FILENAME archive)
     set(url ${TARE_ARCHIVES}/${name}-${archive})
@@ -13,16 +14,25 @@ function(tare_download name url sha256)
   # EXCLUDE_FROM_ALL, which keeps its tools from being built and its files from being installed.
   FetchContent_Declare(${name} URL ${url} URL_HASH SHA256=${sha256} SOURCE_SUBDIR none)
   FetchContent_MakeAvailable(${name})
+  set(${name}_SOURCE_DIR ${${name}_SOURCE_DIR} PARENT_SCOPE)
+  set(${name}_BINARY_DIR ${${name}_BINARY_DIR} PARENT_SCOPE)
+endfunction()
 
+# A further argument names the folder of its CMakeLists.txt.
+function(tare_download name url sha256)
+  tare_unpack(${name} ${url} ${sha256})
   set(CMAKE_POLICY_VERSION_MINIMUM 3.5)
   set(CMAKE_POLICY_DEFAULT_CMP0077 NEW)
   set(BUILD_SHARED_LIBS OFF)
   set(FMT_SYSTEM_HEADERS ON)
   set(JSON_SystemInclude ON)
+  foreach(part BUILD_PROGRAMS BUILD_SHARED BUILD_TESTS LEGACY_SUPPORT MULTITHREAD_SUPPORT)
+    set(ZSTD_${part} OFF CACHE BOOL "")
+  endforeach()
   foreach(part CONTRIB EXAMPLES INSTALL TESTS)
     set(HWY_ENABLE_${part} OFF CACHE BOOL "")
   endforeach()
-  add_subdirectory(${${name}_SOURCE_DIR} ${${name}_BINARY_DIR} EXCLUDE_FROM_ALL)
+  add_subdirectory(${${name}_SOURCE_DIR}/${ARGN} ${${name}_BINARY_DIR} EXCLUDE_FROM_ALL)
 endfunction()
 
 find_package(Threads REQUIRED)
@@ -45,6 +55,30 @@ if(NOT TARGET hwy::hwy)
                 566fc77315878473d9a6bd815f7de78c73734acdcb745c3dde8579560ac5440e)
   add_library(hwy::hwy ALIAS hwy)
   target_include_directories(hwy SYSTEM INTERFACE $<TARGET_PROPERTY:hwy,SOURCE_DIR>)
+endif()
+
+add_library(tare_zstd INTERFACE)
+find_package(zstd 1.4 CONFIG QUIET)
+if(TARGET zstd::libzstd_shared)
+  target_link_libraries(tare_zstd INTERFACE zstd::libzstd_shared)
+else()
+  tare_download(zstd https://github.com/facebook/zstd/releases/download/v1.5.7/zstd-1.5.7.tar.gz
+                eb33e51f49a15e023950cd7825ca74a4a2b43db8354825ac24fc1b7ee09e6fa3 build/cmake)
+  target_link_libraries(tare_zstd INTERFACE libzstd_static)
+endif()
+
+# Only its header is used. XXH3 has given the same sums since 0.8.
+find_path(XXHASH_INCLUDE_DIR xxhash.h)
+if(XXHASH_INCLUDE_DIR)
+  file(STRINGS ${XXHASH_INCLUDE_DIR}/xxhash.h xxhash_is_old REGEX "define XXH_VERSION_MINOR +[0-7]$")
+endif()
+add_library(tare_xxhash INTERFACE)
+if(XXHASH_INCLUDE_DIR AND NOT xxhash_is_old)
+  target_include_directories(tare_xxhash SYSTEM INTERFACE ${XXHASH_INCLUDE_DIR})
+else()
+  tare_unpack(xxhash https://github.com/Cyan4973/xxHash/archive/refs/tags/v0.8.3.tar.gz
+              aae608dfe8213dfd05d909a57718ef82f30722c392344583d3f39050c7f29a80)
+  target_include_directories(tare_xxhash SYSTEM INTERFACE ${xxhash_SOURCE_DIR})
 endif()
 
 # NVIDIA's installer leaves nvcc off the PATH.

@@ -17,8 +17,12 @@ install(FILES ${PROJECT_BINARY_DIR}/tareConfigVersion.cmake DESTINATION ${packag
         COMPONENT development)
 
 # What libtare.so links that another machine may lack.
-get_target_property(hwy_type hwy::hwy TYPE)
-if(hwy_type STREQUAL SHARED_LIBRARY)
-  install(FILES $<TARGET_FILE:hwy::hwy> TYPE LIB RENAME $<TARGET_SONAME_FILE_NAME:hwy::hwy>
-          COMPONENT bundled EXCLUDE_FROM_ALL)
-endif()
+foreach(library hwy::hwy zstd::libzstd_shared)
+  if(TARGET ${library})
+    get_target_property(type ${library} TYPE)
+    if(type STREQUAL SHARED_LIBRARY)
+      install(FILES $<TARGET_FILE:${library}> TYPE LIB RENAME $<TARGET_SONAME_FILE_NAME:${library}>
+              COMPONENT bundled EXCLUDE_FROM_ALL)
+    endif()
+  endif()
+endforeach()

@@ -29,6 +29,8 @@ using ModelSource = std::variant<std::filesystem::path, RandomModel>;
 
 struct EngineOptions {
   DeviceOptions device;
+  /// For a folder that was packed as differences from another model: that model.
+  std::filesystem::path base = {};
   /// The most tokens in a prompt and its answer. Zero takes the model's own limit, or as much of it
   /// as fits the memory. Any other value that does not fit is refused.
   int max_context = 0;

@@ -42,6 +42,7 @@ void bind_options(nb::module_& module) {
   nb::class_<EngineOptions>(module, "EngineOptions")
       .def(nb::init<>())
       .def_rw("device", &EngineOptions::device)
+      .def_rw("base", &EngineOptions::base)
       .def_rw("max_context", &EngineOptions::max_context)
       .def_rw("max_sequences", &EngineOptions::max_sequences)
       .def_rw("step_tokens", &EngineOptions::step_tokens)

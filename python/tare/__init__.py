@@ -5,10 +5,20 @@ from types import ModuleType
 
 from tare._native import version as __version__
 from tare.answer import Completion, Piece
+from tare.archive import load_file, safe_open, save_file
 from tare.errors import TareError
 from tare.llm import LLM
 
-__all__ = ["LLM", "Completion", "Piece", "TareError", "__version__"]
+__all__ = [
+    "LLM",
+    "Completion",
+    "Piece",
+    "TareError",
+    "__version__",
+    "load_file",
+    "safe_open",
+    "save_file",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -3,7 +3,7 @@
 import enum
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +33,7 @@ class DeviceOptions:
     deterministic: bool
 
 class EngineOptions:
+    base: os.PathLike[str]
     device: DeviceOptions
     max_context: int
     max_sequences: int
@@ -190,6 +191,55 @@ class MatmulBenchOptions:
     working_set_bytes: int
 
 def bench_matmul(options: MatmulBenchOptions, /) -> dict[str, Any]: ...
+
+class ArchiveOptions:
+    base: os.PathLike[str]
+    base_name: str
+    force: bool
+    threads: int
+
+class ArchiveSummary:
+    archives: int
+    other_files: int
+    unpacked_bytes: int
+    packed_bytes: int
+    notes: list[str]
+
+class StoredTensor:
+    name: str
+    dtype: str
+    shape: list[int]
+    bytes: int
+    stored_bytes: int
+
+_Path: TypeAlias = str | os.PathLike[str]
+_Bytes: TypeAlias = NDArray[np.uint8]
+
+class TensorFile:
+    def __init__(self, path: _Path, options: ArchiveOptions, /) -> None: ...
+    def tensors(self) -> list[StoredTensor]: ...
+    def metadata(self) -> dict[str, str]: ...
+    def is_archive(self) -> bool: ...
+    def base_name(self) -> str | None: ...
+    def read(self, reads: Sequence[tuple[int, int, _Bytes]], /) -> None: ...
+
+def pack(
+    source: _Path, destination: _Path, options: ArchiveOptions, progress: Progress, /
+) -> ArchiveSummary: ...
+def unpack(
+    source: _Path, destination: _Path, options: ArchiveOptions, progress: Progress, /
+) -> ArchiveSummary: ...
+def verify(path: _Path, options: ArchiveOptions, progress: Progress, /) -> ArchiveSummary: ...
+def is_archive(file: _Path, /) -> bool: ...
+def pack_bytes(safetensors: memoryview, threads: int, /) -> _Bytes: ...
+def unpack_bytes(archive: memoryview, threads: int, /) -> _Bytes: ...
+def save_tensors(
+    path: _Path,
+    tensors: Sequence[tuple[str, str, Sequence[int], _Bytes]],
+    metadata: dict[str, str],
+    options: ArchiveOptions,
+    /,
+) -> None: ...
 def bench_decode(
     model: os.PathLike[str] | RandomModel, options: DecodeBenchOptions, progress: Progress, /
 ) -> dict[str, Any]: ...

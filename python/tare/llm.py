@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast, overload
 
-from tare import _native
+from tare import _native, hub
 from tare.answer import Answer, Completion, Piece, cancel_all, follow
 from tare.chain import Call, Chain
 from tare.errors import TareError
@@ -49,6 +49,7 @@ class LLM:
         memory_fraction: float | None = None,
         prefix_cache: bool = True,
         chat_template: str | None = None,
+        base: str | os.PathLike[str] | None = None,
         progress: bool | None = None,
     ) -> None:
         """Loads a Hugging Face folder or id. `progress` bars are drawn on a terminal by default."""
@@ -71,6 +72,8 @@ class LLM:
         if isinstance(source, _native.RandomModel):
             warnings.warn(f"{model} has random weights: its answers mean nothing", stacklevel=2)
         self.folder = folder = source if isinstance(source, Path) else Path(model)
+        if base is not None:
+            options.base = hub.resolve_weights(base, progress=progress)
         self._tokenizer: Tokenizer | None = None
         self._chat_template = chat_template
 

@@ -8,9 +8,9 @@
 namespace tare {
 namespace {
 
-Model open_source(const ModelSource& source) {
+Model open_source(const ModelSource& source, const EngineOptions& options) {
   if (const auto* random = std::get_if<RandomModel>(&source)) return random_model(random->shape);
-  return open_model(std::get<std::filesystem::path>(source));
+  return open_model(std::get<std::filesystem::path>(source), options.base);
 }
 
 }  // namespace
@@ -24,7 +24,7 @@ struct Engine::State {
 };
 
 Engine::Engine(const ModelSource& model, const EngineOptions& options)
-    : state_(std::make_unique<State>(open_source(model), options)) {}
+    : state_(std::make_unique<State>(open_source(model, options), options)) {}
 
 Engine::Engine(Engine&&) noexcept = default;
 Engine& Engine::operator=(Engine&&) noexcept = default;

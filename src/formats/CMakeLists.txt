@@ -1,1 +1,2 @@
-target_sources(tare_rooms PRIVATE lossless/panels.cpp)
+target_sources(tare_rooms PRIVATE lossless/panels.cpp
+  archive/checksum.cpp archive/chunk.cpp archive/huffman.cpp archive/plane.cpp)

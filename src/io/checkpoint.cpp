@@ -4,6 +4,7 @@
 #include <set>
 
 #include "core/error.h"
+#include "io/archive_reader.h"
 #include "io/config.h"
 #include "io/file.h"
 #include "io/safetensors.h"
@@ -53,28 +54,60 @@ Shards read_index(const fs::path& file) {
   return shards;
 }
 
-Checkpoint open_file(const fs::path& file) {
-  Checkpoint checkpoint;
-  for (TensorSource& tensor : open_safetensors(file)) {
-    TensorSource& entry = checkpoint.tensors[tensor.name];
-    entry = std::move(tensor);
+/// The archives of one checkpoint share their base and their working memory.
+class FileOpener {
+ public:
+  explicit FileOpener(const fs::path& base)
+      : base_(base.empty() ? nullptr : std::make_shared<Base>(base)) {}
+
+  Checkpoint operator()(const fs::path& file) const {
+    Checkpoint checkpoint;
+    for (TensorSource& tensor : open(file_bytes(file))) {
+      TensorSource& entry = checkpoint.tensors[tensor.name];
+      entry = std::move(tensor);
+    }
+    return checkpoint;
   }
-  return checkpoint;
+
+ private:
+  [[nodiscard]] std::vector<TensorSource> open(const ByteSource& file) const {
+    if (!is_archive(file)) return tensors_of(file, read_safetensors_layout(file));
+    const auto reader = std::make_shared<const ArchiveReader>(file, base_);
+    reader->require_base();
+    return tensors_of(reader, workspaces_);
+  }
+
+  std::shared_ptr<Base> base_;
+  std::shared_ptr<Workspaces> workspaces_ = std::make_shared<Workspaces>();
+};
+
+/// Empty if the folder has no index, or one that no longer applies.
+Shards listed_shards(const fs::path& folder) {
+  if (!is_present(folder / kIndex)) return {};
+  Shards shards = read_index(folder / kIndex);
+  // Saving one file over a sharded model removes the shards, and leaves their index.
+  const auto has = [&](const std::string& name) {
+    return is_present(plain_or_packed(folder / name));
+  };
+  const bool applies =
+      !has(kSingleFile) || std::ranges::any_of(shards, has, &Shards::value_type::first);
+  return applies ? shards : Shards();
 }
 
-Checkpoint open_shards(const fs::path& folder, const Shards& shards) {
+Checkpoint open_shards(const fs::path& folder, const Shards& shards, const FileOpener& open_file) {
   Checkpoint checkpoint;
   for (const auto& [shard, names] : shards) {
-    Checkpoint part = open_file(folder / shard);
+    Checkpoint part = open_file(plain_or_packed(folder / shard));
     for (const std::string& name : names) {
       if (!checkpoint.tensors.insert(part.tensors.extract(name)).inserted) {
         fail("{} lacks {}, which {} places there", (folder / shard).string(), quote(name), kIndex);
       }
     }
   }
-  if (is_present(folder / kSingleFile) && !shards.contains(kSingleFile)) {
-    checkpoint.notes.push_back(fmt::format("{} is not used, since {} lists other files",
-                                           (folder / kSingleFile).string(), kIndex));
+  const fs::path single_file = plain_or_packed(folder / kSingleFile);
+  if (is_present(single_file) && !shards.contains(kSingleFile)) {
+    checkpoint.notes.push_back(
+        fmt::format("{} is not used, since {} lists other files", single_file.string(), kIndex));
   }
   return checkpoint;
 }
@@ -84,13 +117,14 @@ fs::path only_weight_file(const fs::path& folder) {
   std::set<fs::path> others;
   std::error_code error;
   for (fs::directory_iterator entry(folder, error), end; entry != end; entry.increment(error)) {
-    const fs::path& file = entry->path();
+    fs::path file = entry->path();
+    if (file.extension() == kArchiveExtension) file.replace_extension();
     if (file.filename().string().starts_with('.')) continue;
     if (file.extension() == ".safetensors") safetensors.insert(file);
     if (is_other_format(file)) others.insert(file);
   }
   if (error) fail("cannot list {}: {}", folder.string(), error.message());
-  if (safetensors.size() == 1) return *safetensors.begin();
+  if (safetensors.size() == 1) return plain_or_packed(*safetensors.begin());
   if (safetensors.size() > 1) {
     fail("{} has {} safetensors files, but no {}", folder.string(), safetensors.size(), kIndex);
   }
@@ -100,20 +134,36 @@ fs::path only_weight_file(const fs::path& folder) {
 
 }  // namespace
 
-Checkpoint open_checkpoint(const fs::path& path) {
+Checkpoint open_checkpoint(const fs::path& path, const fs::path& base) {
+  const FileOpener open_file(base);
   std::error_code ignored;
   if (!fs::is_directory(path, ignored)) {
     if (is_other_format(path) && is_present(path)) refuse_other_format(path);
     return open_file(path);
   }
-  const bool has_single_file = is_present(path / kSingleFile);
-  if (is_present(path / kIndex)) {
-    const Shards shards = read_index(path / kIndex);
-    // Saving one file over a sharded model removes the shards, and leaves their index.
-    const auto is_there = [&](const auto& shard) { return is_present(path / shard.first); };
-    if (!has_single_file || std::ranges::any_of(shards, is_there)) return open_shards(path, shards);
+  const Shards shards = listed_shards(path);
+  if (!shards.empty()) return open_shards(path, shards, open_file);
+  const fs::path single_file = plain_or_packed(path / kSingleFile);
+  return open_file(is_present(single_file) ? single_file : only_weight_file(path));
+}
+
+fs::path plain_or_packed(const fs::path& file) {
+  fs::path archive = file;
+  archive += kArchiveExtension;
+  return !is_present(file) && is_present(archive) ? archive : file;
+}
+
+bool has_main_checkpoint(const fs::path& folder) {
+  return is_present(folder / kIndex) || is_present(plain_or_packed(folder / kSingleFile));
+}
+
+void require_listed_shards(const fs::path& folder) {
+  for (const auto& [shard, names] : listed_shards(folder)) {
+    if (!is_present(plain_or_packed(folder / shard))) {
+      fail("{}{} is missing, though {} lists it", (folder / shard).string(), kArchiveExtension,
+           kIndex);
+    }
   }
-  return open_file(has_single_file ? path / kSingleFile : only_weight_file(path));
 }
 
 }  // namespace tare

@@ -17,7 +17,17 @@ struct Checkpoint {
 
 /// Opens a safetensors file, or a folder. Of a folder it takes the tensors that
 /// model.safetensors.index.json lists, or else model.safetensors, or else the only safetensors
-/// file.
-Checkpoint open_checkpoint(const std::filesystem::path& path);
+/// file. An archive stands in for any file, and one of differences needs its `base`.
+Checkpoint open_checkpoint(const std::filesystem::path& path,
+                           const std::filesystem::path& base = {});
+
+/// `file` if it is there, or else its archive if that is.
+std::filesystem::path plain_or_packed(const std::filesystem::path& file);
+
+/// Whether the folder has an index or a model.safetensors.
+bool has_main_checkpoint(const std::filesystem::path& folder);
+
+/// Throws if the folder's index lists a shard that is not there.
+void require_listed_shards(const std::filesystem::path& folder);
 
 }  // namespace tare

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdio>
 #include <cstdlib>
@@ -11,6 +12,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "io/tree.h"
 
 namespace tare {
 namespace {
@@ -20,6 +22,10 @@ namespace fs = std::filesystem;
 [[noreturn]] void fail_with_errno(const char* action, const fs::path& path) {
   const std::string cause = std::generic_category().message(errno);
   fail("cannot {} {}: {}", action, path.string(), cause);
+}
+
+void move_file(const fs::path& from, const fs::path& to) {
+  if (std::rename(from.c_str(), to.c_str()) != 0) fail_with_errno("create", to);
 }
 
 }  // namespace
@@ -60,20 +66,33 @@ std::string InputFile::read_string(int64_t offset, int64_t bytes) const {
   return text;
 }
 
-OutputFile::OutputFile(fs::path path)
+fs::perms permissions_of(const fs::path& path) {
+  struct stat status {};
+  if (stat(path.c_str(), &status) != 0) fail_with_errno("open", path);
+  return (fs::perms{status.st_mode} & fs::perms::all) | fs::perms::owner_write;
+}
+
+OutputFile::OutputFile(fs::path path, fs::perms permissions)
     : path_(std::move(path)),
-      descriptor_(open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)) {
+      descriptor_(open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC,
+                       static_cast<mode_t>(permissions))) {
   if (descriptor_ < 0) fail_with_errno("create", path_);
 }
 
 OutputFile::~OutputFile() { close(descriptor_); }
 
 void OutputFile::write(std::span<const std::byte> bytes) {
+  write(appended_, bytes);
+  appended_ += std::ssize(bytes);
+}
+
+void OutputFile::write(int64_t offset, std::span<const std::byte> bytes) const {
   while (!bytes.empty()) {
-    const ssize_t count = ::write(descriptor_, bytes.data(), bytes.size());
+    const ssize_t count = pwrite(descriptor_, bytes.data(), bytes.size(), offset);
     if (count < 0 && errno == EINTR) continue;
     if (count < 0) fail_with_errno("write", path_);
     bytes = bytes.subspan(count);
+    offset += count;
   }
 }
 
@@ -81,10 +100,15 @@ void OutputFile::finish() {
   if (fsync(descriptor_) != 0) fail_with_errno("write", path_);
 }
 
-StagedOutput::StagedOutput(const fs::path& destination)
-    : destination_(destination.has_filename() ? destination : destination.parent_path()) {
-  require_vacancy();
-  std::string pattern = destination_.parent_path() / ".tare-partial-XXXXXX";
+StagedOutput::StagedOutput(const fs::path& destination, bool replace)
+    : destination_(destination.has_filename() ? destination : destination.parent_path()),
+      replace_(replace) {
+  if (!replace) require_vacancy();
+  std::error_code ignored;
+  merges_ = fs::is_directory(destination_, ignored);
+  name_ = merges_ ? "new" : destination_.filename();
+  std::string pattern = (merges_ ? destination_ : destination_.parent_path()) / kPrefix;
+  pattern += "XXXXXX";
   if (mkdtemp(pattern.data()) == nullptr) fail_with_errno("create", destination_);
   stage_ = pattern;
 }
@@ -95,23 +119,45 @@ StagedOutput::~StagedOutput() {
 }
 
 void StagedOutput::commit() {
+  if (merges_) return merge();
   const fs::path staged = path();
-  if (renameat2(AT_FDCWD, staged.c_str(), AT_FDCWD, destination_.c_str(), RENAME_NOREPLACE) == 0) {
-    return;
+  if (!replace_) {
+    if (renameat2(AT_FDCWD, staged.c_str(), AT_FDCWD, destination_.c_str(), RENAME_NOREPLACE) ==
+        0) {
+      return;
+    }
+    // Network file systems do not know RENAME_NOREPLACE.
+    require_vacancy();
   }
-  require_vacancy();
-  // Network file systems do not know RENAME_NOREPLACE.
-  if (std::rename(staged.c_str(), destination_.c_str()) != 0) {
-    fail_with_errno("create", destination_);
+  move_file(staged, destination_);
+}
+
+// The old files all leave before a new one arrives, and the largest arrive last. A kill between
+// two renames thus leaves a folder that lacks files, and never a mixture of two models.
+void StagedOutput::merge() const {
+  std::error_code ignored;
+  if (!fs::is_directory(path(), ignored)) fail("{} is a folder", destination_.string());
+  Tree tree = list_tree(path());
+  std::ranges::sort(tree.files, {},
+                    [&](const fs::path& name) { return fs::file_size(path() / name, ignored); });
+  for (const fs::path& name : tree.folders) {
+    if (!is_present(destination_ / name)) {
+      create_folder(destination_ / name, permissions_of(path() / name));
+    }
   }
+  for (size_t i = tree.files.size(); i-- > 0;) {
+    const fs::path old = destination_ / tree.files[i];
+    if (is_present(old)) move_file(old, stage_ / std::to_string(i));
+  }
+  for (const fs::path& name : tree.files) move_file(path() / name, destination_ / name);
 }
 
 void StagedOutput::require_vacancy() const {
   if (is_present(destination_)) fail("{} already exists", destination_.string());
 }
 
-void create_folder(const fs::path& path) {
-  if (mkdir(path.c_str(), 0777) != 0) fail_with_errno("create", path);
+void create_folder(const fs::path& path, fs::perms permissions) {
+  if (mkdir(path.c_str(), static_cast<mode_t>(permissions)) != 0) fail_with_errno("create", path);
 }
 
 }  // namespace tare

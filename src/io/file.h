@@ -32,44 +32,61 @@ class InputFile {
   int64_t size_ = 0;
 };
 
-/// A new file, written from start to end.
+/// Those of a file or folder, and writable by its owner. What is made from it is no less private.
+std::filesystem::perms permissions_of(const std::filesystem::path& path);
+
+/// A new file.
 class OutputFile {
  public:
-  explicit OutputFile(std::filesystem::path path);
+  explicit OutputFile(std::filesystem::path path,
+                      std::filesystem::perms permissions = std::filesystem::perms{0666});
   OutputFile(const OutputFile&) = delete;
   OutputFile& operator=(const OutputFile&) = delete;
   ~OutputFile();
 
+  /// After what this call wrote before.
   void write(std::span<const std::byte> bytes);
+  /// Several threads may call it at once.
+  void write(int64_t offset, std::span<const std::byte> bytes) const;
   /// Waits until the disk has every byte.
   void finish();
 
  private:
   std::filesystem::path path_;
   int descriptor_;
+  int64_t appended_ = 0;
 };
 
-/// Makes a file or a folder appear whole or not at all, and never in the place of another.
+/// Makes a file or a folder appear whole or not at all.
 class StagedOutput {
  public:
-  explicit StagedOutput(const std::filesystem::path& destination);
+  static constexpr const char* kPrefix = ".tare-partial-";
+
+  /// With `replace`, a file takes the place of one that exists, and a folder's files take the
+  /// places of their namesakes in one that exists. Without it, the destination must not exist.
+  explicit StagedOutput(const std::filesystem::path& destination, bool replace = false);
   StagedOutput(const StagedOutput&) = delete;
   StagedOutput& operator=(const StagedOutput&) = delete;
   /// Removes whatever was not committed.
   ~StagedOutput();
 
-  /// Where to create the output: inside a hidden folder beside the destination.
-  [[nodiscard]] std::filesystem::path path() const { return stage_ / destination_.filename(); }
+  /// Where to create the output: inside a hidden folder, on the destination's file system.
+  [[nodiscard]] std::filesystem::path path() const { return stage_ / name_; }
   void commit();
 
  private:
   void require_vacancy() const;
+  void merge() const;
 
   std::filesystem::path destination_;
+  bool replace_;
+  bool merges_ = false;
   std::filesystem::path stage_;
+  std::filesystem::path name_;
 };
 
 /// Creates a folder that does not exist yet.
-void create_folder(const std::filesystem::path& path);
+void create_folder(const std::filesystem::path& path,
+                   std::filesystem::perms permissions = std::filesystem::perms::all);
 
 }  // namespace tare

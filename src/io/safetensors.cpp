@@ -1,6 +1,7 @@
 #include "io/safetensors.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstring>
 #include <memory>
@@ -8,7 +9,6 @@
 #include "core/error.h"
 #include "io/file.h"
 #include "io/pieces.h"
-#include "io/safetensors_header.h"
 #include "io/untrusted_text.h"
 
 namespace tare {
@@ -16,12 +16,13 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "Tensors are used as they are stored");
 
-constexpr int64_t kPrefixBytes = sizeof(uint64_t);
+constexpr int64_t kPrefixBytes = SafetensorsLayout::kPrefixBytes;
 
-int64_t read_header_size(const InputFile& file, const std::string& origin) {
-  const std::string start = file.read_string(0, std::min<int64_t>(file.size(), 32));
+int64_t read_header_size(const ByteSource& file) {
+  const std::string& origin = file.origin;
+  const std::string start = file.read_string(0, std::min<int64_t>(file.size, 32));
   refuse_lfs_pointer(start, origin);
-  if (file.size() < kPrefixBytes) fail("{} is truncated: it has {} bytes", origin, file.size());
+  if (file.size < kPrefixBytes) fail("{} is truncated: it has {} bytes", origin, file.size);
   uint64_t size = 0;
   std::memcpy(&size, start.data(), sizeof size);
   if (size > SafetensorsHeader::kMaxBytes) {
@@ -29,29 +30,41 @@ int64_t read_header_size(const InputFile& file, const std::string& origin) {
          origin, size, SafetensorsHeader::kMaxBytes);
   }
   const auto bytes = static_cast<int64_t>(size);
-  if (bytes > file.size() - kPrefixBytes)
-    fail("{} is truncated: it ends inside its header", origin);
+  if (bytes > file.size - kPrefixBytes) fail("{} is truncated: it ends inside its header", origin);
   return bytes;
 }
 
 }  // namespace
 
-std::vector<TensorSource> open_safetensors(const std::filesystem::path& path) {
-  const auto file = std::make_shared<const InputFile>(path);
-  const int64_t header_bytes = read_header_size(*file, path.string());
-  const int64_t data_start = kPrefixBytes + header_bytes;
-  SafetensorsHeader header = parse_safetensors_header(file->read_string(kPrefixBytes, header_bytes),
-                                                      file->size() - data_start, path.string());
+std::string SafetensorsLayout::start() const {
+  const auto prefix = std::bit_cast<std::array<char, kPrefixBytes>>(uint64_t{text.size()});
+  return std::string(prefix.begin(), prefix.end()) + text;
+}
+
+SafetensorsLayout read_safetensors_layout(const ByteSource& file) {
+  SafetensorsLayout layout{.text = file.read_string(kPrefixBytes, read_header_size(file))};
+  layout.header =
+      parse_safetensors_header(layout.text, file.size - layout.data_start(), file.origin);
+  return layout;
+}
+
+std::vector<TensorSource> tensors_of(ByteSource file, const SafetensorsLayout& layout) {
+  const auto shared = std::make_shared<const ByteSource>(std::move(file));
   std::vector<TensorSource> tensors;
-  tensors.reserve(header.entries.size());
-  for (SafetensorsHeader::Entry& entry : header.entries) {
-    const auto read = [file, start = data_start + entry.begin](int64_t offset,
-                                                               std::span<std::byte> into) {
-      file->read(start + offset, into);
+  tensors.reserve(layout.header.entries.size());
+  for (const SafetensorsHeader::Entry& entry : layout.header.entries) {
+    const auto read = [shared, start = layout.data_start() + entry.begin](
+                          int64_t offset, std::span<std::byte> into) {
+      shared->read(start + offset, into);
     };
-    tensors.push_back({std::move(entry.name), entry.dtype, std::move(entry.shape), read});
+    tensors.push_back({entry.name, entry.dtype, entry.shape, read});
   }
   return tensors;
+}
+
+std::vector<TensorSource> open_safetensors(const std::filesystem::path& path) {
+  const ByteSource file = file_bytes(path);
+  return tensors_of(file, read_safetensors_layout(file));
 }
 
 void write_safetensors(const std::filesystem::path& path, std::span<const TensorSource> tensors,
@@ -63,13 +76,11 @@ void write_safetensors(const std::filesystem::path& path, std::span<const Tensor
     header.entries.push_back({tensor.name, tensor.dtype, tensor.shape, offset, end});
     offset = end;
   }
-  const std::string text = format_safetensors_header(header);
-  const uint64_t size = text.size();
+  const std::string start = SafetensorsLayout{.text = format_safetensors_header(header)}.start();
 
   StagedOutput staged(path);
   OutputFile file(staged.path());
-  file.write(std::as_bytes(std::span(&size, 1)));
-  file.write(std::as_bytes(std::span(text)));
+  file.write(std::as_bytes(std::span(start)));
   for (const TensorSource& tensor : tensors) {
     for (Pieces pieces(tensor); pieces.advance();) file.write(pieces.bytes());
   }

@@ -8,10 +8,29 @@
 #include <vector>
 
 #include "core/tensor_source.h"
+#include "io/byte_source.h"
+#include "io/safetensors_header.h"
 
 namespace tare {
 
-/// Reads and checks the header alone. The tensors, in the file's order, keep the file open.
+struct SafetensorsLayout {
+  static constexpr int64_t kPrefixBytes = sizeof(uint64_t);
+
+  std::string text;  ///< The header as the file has it.
+  SafetensorsHeader header;
+
+  [[nodiscard]] int64_t data_start() const { return kPrefixBytes + std::ssize(text); }
+  /// The file's bytes before the data.
+  [[nodiscard]] std::string start() const;
+};
+
+/// Reads and checks the header alone.
+SafetensorsLayout read_safetensors_layout(const ByteSource& file);
+
+/// The tensors, in the file's order, keep the file open.
+std::vector<TensorSource> tensors_of(ByteSource file, const SafetensorsLayout& layout);
+
+/// Both of the above.
 std::vector<TensorSource> open_safetensors(const std::filesystem::path& path);
 
 /// Streams the tensors, in their order, into a new file that appears only when it is whole.

@@ -29,14 +29,14 @@ Config read_model_config(const fs::path& folder) {
 
 }  // namespace
 
-Model open_model(const fs::path& folder) {
+Model open_model(const fs::path& folder, const fs::path& base) {
   const Config config = read_model_config(folder);
   const Architecture architecture(config);
   // Models older than generation_config.json keep its settings in config.json.
   const fs::path generation_file = folder / "generation_config.json";
   const Config generation = is_present(generation_file) ? Config::read(generation_file) : config;
 
-  CheckpointWeights weights(open_checkpoint(folder), folder.string());
+  CheckpointWeights weights(open_checkpoint(folder, base), folder.string());
   Model model = architecture.build(weights);
   apply_generation_config(generation, model);
   std::ranges::move(weights.notes(), std::back_inserter(model.notes));

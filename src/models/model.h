@@ -36,8 +36,8 @@ struct Model {
 };
 
 /// Opens a Hugging Face folder. Every weight's name, type and shape is checked. No matrix is read,
-/// except to compare a tied head that is stored twice.
-Model open_model(const std::filesystem::path& folder);
+/// except to compare a tied head that is stored twice. Archives of differences need their `base`.
+Model open_model(const std::filesystem::path& folder, const std::filesystem::path& base = {});
 
 /// A model with made-up weights, which are the same every time. `shape` is "llama-1b", "llama-8b",
 /// or the text of a config.json, whose `dtype` (BF16 if it has none) the weights take. That

@@ -1,1 +1,2 @@
-target_sources(tare_rooms PRIVATE bench_decode.cpp bench_matmul.cpp inspect.cpp)
+target_sources(tare_rooms PRIVATE
+  archive.cpp archive_plan.cpp tensor_file.cpp bench_decode.cpp bench_matmul.cpp inspect.cpp)

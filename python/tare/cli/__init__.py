@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import tare
-from tare.cli import bench, inspect, run, serve
+from tare.cli import archive, bench, inspect, run, serve
 from tare.cli.output import say
 from tare.errors import TareError, first_line
 
@@ -20,6 +20,9 @@ app = typer.Typer(
 )
 app.command()(run.run)
 app.command()(serve.serve)
+app.command()(archive.pack)
+app.command()(archive.unpack)
+app.command()(archive.verify)
 app.command()(inspect.inspect)
 app.add_typer(bench.app, name="bench")
 
@@ -34,7 +37,7 @@ def _root(
         print(f"tare {tare.__version__}")
         raise typer.Exit
     if context.invoked_subcommand is None:
-        context.fail("Missing command: run, serve, inspect or bench.")
+        context.fail("Missing command: run, serve, pack, unpack, verify, inspect or bench.")
 
 
 def main() -> NoReturn:

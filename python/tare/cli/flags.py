@@ -20,5 +20,6 @@ Deterministic = Annotated[
 MaxContext = Annotated[
     int | None, _engine("Most tokens in a prompt and its answer. By default, the model's.", min=0)
 ]
+Base = Annotated[str | None, typer.Option(help="The model whose differences an archive holds.")]
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

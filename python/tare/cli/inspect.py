@@ -1,23 +1,21 @@
 """tare inspect: what a checkpoint holds, and what that takes in memory."""
 
-import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from tare import _native, hub
 from tare.cli import flags
+from tare.cli.inspect_archives import archives_at, inspect_archives
 from tare.cli.output import describe_bytes, describe_saving, say_notes, write_json, write_table
-from tare.errors import TareError
 from tare.job import Job, stderr_is_terminal
 from tare.options import engine_options
 
 
 def inspect(
     path: Annotated[
-        str, typer.Argument(help="A safetensors file, or a Hugging Face id or folder.")
+        str, typer.Argument(help="A safetensors file, an archive, or a Hugging Face id or folder.")
     ],
     json: flags.Json = False,
     device: flags.Device = "auto",
@@ -27,9 +25,10 @@ def inspect(
     """List tensors with their formats and bits per value."""
     options = engine_options(device=device, threads=threads, weights=weights).device
     progress = stderr_is_terminal()
-    if path.endswith(".safetensors") and not os.path.exists(path):
-        raise TareError(f"{path}: no such file")
-    source = Path(path) if os.path.exists(path) else hub.resolve(path, progress=progress)
+    source = hub.resolve_weights(path, progress=progress)
+    if archives := archives_at(source):
+        inspect_archives(source, archives, json)
+        return
     with Job(lambda watcher: _native.inspect(source, options, watcher)) as job:
         report = job.result("Packing" if progress else None)
     say_notes(report.pop("notes"))

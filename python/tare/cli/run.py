@@ -48,6 +48,7 @@ def run(
     draft: flags.Draft = "auto",
     deterministic: flags.Deterministic = False,
     max_context: flags.MaxContext = None,
+    base: flags.Base = None,
 ) -> None:
     """Answer a prompt, or chat in the terminal."""
     if system is not None and (raw or ids):
@@ -63,6 +64,7 @@ def run(
         draft=draft,
         deterministic=deterministic,
         max_context=max_context,
+        base=base,
     )
     if not (raw or ids or llm.chat_format.has_template or system is not None):
         say("tare: the model has no chat template, so it continues each prompt as it is")

@@ -78,6 +78,7 @@ def serve(
         float, _option("Capacity", "Seconds for requests to finish after SIGTERM.", min=0)
     ] = Settings.drain_seconds,
     enable_auto_tool_choice: Annotated[bool, typer.Option(hidden=True)] = True,
+    base: flags.Base = None,
     device: flags.Device = "auto",
     threads: flags.Threads = None,
     weights: flags.Weights = "lossless",
@@ -118,6 +119,7 @@ def serve(
             memory_fraction=gpu_memory_utilization,
             prefix_cache=enable_prefix_caching,
             chat_template=_template(chat_template),
+            base=base,
         )
         if chat_template and "{" not in llm.chat_format.source(with_tools=False):
             why = f"{chat_template!r} is no file, Jinja source or name of a template"

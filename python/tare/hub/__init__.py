@@ -39,3 +39,13 @@ def resolve(model: str | os.PathLike[str], *, progress: bool = False) -> Path:
         if snapshot and snapshot.is_usable():
             return snapshot.folder
         raise
+
+
+def resolve_weights(model: str | os.PathLike[str], *, progress: bool = False) -> Path:
+    """As `resolve`, but a single file will do too."""
+    name = os.path.expanduser(model)
+    if os.path.exists(name):
+        return Path(name)
+    if name.endswith((".safetensors", ".tare")):
+        raise TareError(f"{name}: no such file")
+    return resolve(model, progress=progress)

@@ -1,0 +1,15 @@
+"""Whole files in memory."""
+
+from typing import Any
+
+from tare import _native
+
+
+def pack_bytes(safetensors: Any, *, threads: int = 0) -> memoryview:
+    """The archive of a safetensors file, given as any bytes-like object."""
+    return _native.pack_bytes(memoryview(safetensors).cast("B"), threads).data
+
+
+def unpack_bytes(archive: Any, *, threads: int = 0) -> memoryview:
+    """The safetensors file in an archive that has no base."""
+    return _native.unpack_bytes(memoryview(archive).cast("B"), threads).data

@@ -1,0 +1,92 @@
+"""tare pack, unpack and verify."""
+
+import signal
+import sys
+import time
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from tare import _native, hub
+from tare.archive.options import archive_options
+from tare.cli import flags
+from tare.cli.output import describe_bytes, describe_saving, say_notes, write_json
+from tare.job import Job, stderr_is_terminal
+
+Archive = Annotated[str, typer.Argument(help="An archive, or a folder that pack wrote.")]
+Destination = Annotated[str, typer.Argument(help="The file or folder to create.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace files that exist.")]
+
+
+def pack(
+    source: Annotated[
+        str, typer.Argument(help="A safetensors file, or a Hugging Face id or folder.")
+    ],
+    destination: Destination,
+    base: Annotated[
+        str | None, typer.Option(help="Store only the differences from this model.")
+    ] = None,
+    force: Force = False,
+    threads: flags.Threads = None,
+    json: flags.Json = False,
+) -> None:
+    """Make a lossless archive of a file or a model folder."""
+    progress = stderr_is_terminal()
+    path = hub.resolve_weights(source, progress=progress)
+    options = archive_options(base=base, force=force, threads=threads, progress=progress)
+    report = _run("Packing", lambda watcher: _native.pack(path, destination, options, watcher))
+    sizes = describe_saving(report["packed_bytes"], report["unpacked_bytes"])
+    _show(report, json, f"packed {_files(report['archives'])}: {sizes}", "copied")
+
+
+def unpack(
+    source: Archive,
+    destination: Destination,
+    base: flags.Base = None,
+    force: Force = False,
+    threads: flags.Threads = None,
+    json: flags.Json = False,
+) -> None:
+    """Restore every byte of what was packed."""
+    options = archive_options(base=base, force=force, threads=threads)
+    report = _run("Unpacking", lambda watch: _native.unpack(source, destination, options, watch))
+    size = describe_bytes(report["unpacked_bytes"])
+    _show(report, json, f"unpacked {_files(report['archives'])}: {size}", "copied")
+
+
+def verify(
+    path: Archive, base: flags.Base = None, threads: flags.Threads = None, json: flags.Json = False
+) -> None:
+    """Check that archives are whole, by decoding them."""
+    options = archive_options(base=base, threads=threads)
+    report = _run("Verifying", lambda watcher: _native.verify(path, options, watcher))
+    size = describe_bytes(report["packed_bytes"])
+    _show(report, json, f"ok: {_files(report['archives'])}, {size}", "not covered by checksums")
+
+
+def _run(title: str, call: Callable[[_native.Progress], _native.ArchiveSummary]) -> dict[str, Any]:
+    # Leaving by an exception stops the job, which removes what it has written.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
+    start = time.perf_counter()
+    with Job(call) as job:
+        summary = job.result(title if stderr_is_terminal() else None)
+    say_notes(summary.notes)
+    counts = ("archives", "other_files", "unpacked_bytes", "packed_bytes")
+    seconds = time.perf_counter() - start
+    return {name: getattr(summary, name) for name in counts} | {"seconds": seconds}
+
+
+def _show(report: dict[str, Any], json: bool, line: str, fate_of_others: str) -> None:
+    if json:
+        write_json(report)
+    elif report["other_files"]:
+        print(f"{line}; {_files(report['other_files'], 'other ')} {fate_of_others}")
+    else:
+        print(line)
+
+
+def _files(count: int, kind: str = "") -> str:
+    return f"{count} {kind}file{'' if count == 1 else 's'}"

@@ -1,0 +1,82 @@
+#include "io/archive_writer.h"
+
+#include <utility>
+
+#include "formats/archive/checksum.h"
+
+namespace tare {
+
+using archive::bytes_in;
+
+ArchiveWriter::ArchiveWriter(ByteSource safetensors) : source_(std::move(safetensors)) {
+  if (is_archive(source_)) fail("{} is an archive already", source_.origin);
+  layout_ = read_safetensors_layout(source_);
+  cuts_ = cut_into_chunks(std::ssize(layout_.text), layout_.header.entries);
+}
+
+bool ArchiveWriter::use_base(Base& base, const std::string& name) {
+  const auto is_shared = [&](const SafetensorsHeader::Entry& entry) {
+    const TensorSource* tensor = base.find(entry.name, 0);
+    return tensor != nullptr && tensor->dtype == entry.dtype;
+  };
+  if (std::ranges::none_of(layout_.header.entries, is_shared)) return false;
+  base_ = &base;
+  base_name_ = name.empty() ? "base" : name.substr(0, BaseRecord::kMaxNameBytes);
+  return true;
+}
+
+int64_t ArchiveWriter::most_bytes() const {
+  return source_.size + 128 * std::ssize(cuts_) + 2 * int64_t{BaseRecord::kMaxNameBytes};
+}
+
+size_t ArchiveWriter::encode(const Cut& cut, Workspace& space, const ChunkRoom& out) const {
+  const auto values = source_.view(position_of(cut, layout_), space.input.first(cut.size));
+  DType dtype = DType::kU8;
+  std::span<std::byte> base;
+  if (cut.tensor != Cut::kHeader) {
+    const SafetensorsHeader::Entry& entry = layout_.header.entries[cut.tensor];
+    dtype = entry.dtype;
+    const auto* tensor = base_ ? base_->find(entry.name, cut.offset + cut.size) : nullptr;
+    if (tensor != nullptr && tensor->dtype == dtype) {
+      base = space.base.first(cut.size);
+      tensor->read(cut.offset, base);
+    }
+  }
+  return space.coder.encode(bytes_in(values), dtype, bytes_in(base), bytes_in(out.first(0)).data());
+}
+
+int64_t ArchiveWriter::write(ChunkWorkers& workers, const ByteSink& sink) const {
+  const int64_t count = std::ssize(cuts_);
+  ArchiveIndex index{.header_bytes = std::ssize(layout_.text),
+                     .data_bytes = source_.size - layout_.data_start(),
+                     .chunks = std::vector<ArchiveIndex::Chunk>(count)};
+  if (base_ != nullptr) index.base = {base_name_, base_->fingerprint(workers)};
+  sink(0, std::as_bytes(std::span(kArchivePreamble)));
+
+  // A chunk's position is known only once those before it are coded. So it waits in a slot until
+  // the next round, whose task writes it out and refills the slot.
+  const std::vector<ChunkRoom> slots(std::min<int64_t>(workers.round_size(), count));
+  const int64_t round = std::ssize(slots);
+  int64_t position = kArchivePreamble.size();
+  for (int64_t first = 0; first < count + round; first += round) {
+    workers.run(round, [&](int64_t slot, Workspace& space) {
+      if (const int64_t waiting = first + slot - round; waiting >= 0 && waiting < count) {
+        sink(index.chunks[waiting].position, slots[slot].first(index.chunks[waiting].size));
+      }
+      if (first + slot >= count) return 0;
+      ArchiveIndex::Chunk& chunk = index.chunks[first + slot];
+      chunk.size = encode(cuts_[first + slot], space, slots[slot]);
+      chunk.checksum = archive::checksum(bytes_in(slots[slot].first(chunk.size)));
+      return cuts_[first + slot].size;
+    });
+    for (int64_t chunk = first; chunk < std::min(first + round, count); ++chunk) {
+      index.chunks[chunk].position = position;
+      position += index.chunks[chunk].size;
+    }
+  }
+  const std::vector<std::byte> end = format_archive_index(index);
+  sink(position, end);
+  return position + std::ssize(end);
+}
+
+}  // namespace tare
