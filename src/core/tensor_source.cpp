@@ -29,7 +29,7 @@ TensorSource view_of(std::string name, DType dtype, std::vector<int64_t> shape,
 }
 
 TensorSource stack_rows(std::vector<TensorSource> parts) {
-  TensorSource stacked{"", parts.at(0).dtype, {0, parts[0].shape.at(1)}, {}};
+  TensorSource stacked{"", parts.at(0).dtype, {0, parts[0].shape.at(1)}, {}, parts[0].encoding};
   for (const TensorSource& part : parts) {
     stacked.name += (stacked.name.empty() ? "" : " + ") + part.name;
     stacked.shape[0] += part.shape[0];
@@ -48,8 +48,11 @@ TensorSource stack_rows(std::vector<TensorSource> parts) {
 }
 
 TensorSource interleave_rows(TensorSource even, TensorSource odd) {
-  TensorSource mixed{
-      even.name + " | " + odd.name, even.dtype, {2 * even.shape.at(0), even.shape.at(1)}, {}};
+  TensorSource mixed{even.name + " | " + odd.name,
+                     even.dtype,
+                     {2 * even.shape.at(0), even.shape.at(1)},
+                     {},
+                     even.encoding};
   const int64_t row_bytes = even.bytes() / even.shape[0];
   mixed.read = [halves = std::array{std::move(even), std::move(odd)}, row_bytes](
                    int64_t offset, std::span<std::byte> into) {

@@ -12,6 +12,18 @@
 
 namespace tare {
 
+/// How the rows of a matrix are written. formats/groups.h describes those that are not plain.
+struct Encoding {
+  enum class Kind : uint8_t { kPlain, kInt8, kInt4, kBinary };
+
+  Kind kind = Kind::kPlain;
+  int64_t row_bytes = 0;             ///< Unless it is plain.
+  std::vector<uint8_t> shared = {};  ///< What all rows have in common.
+
+  auto operator<=>(const Encoding&) const = default;
+  [[nodiscard]] bool is_plain() const { return kind == Kind::kPlain; }
+};
+
 struct TensorSource {
   /// Sources with equal names are taken to be one tensor, and are held once.
   std::string name;
@@ -20,19 +32,26 @@ struct TensorSource {
   /// Fills `into` with the row-major bytes from `offset` on. Several threads may call it at once.
   /// Kernels ask for whole rows. It keeps alive whatever it reads from.
   std::function<void(int64_t offset, std::span<std::byte> into)> read;
+  /// An encoded matrix has the shape of the weights that it stands for, and the type BF16.
+  Encoding encoding = {};
+  /// Whether -0 may be held as +0, which changes no product. The sparse layout needs that.
+  bool zeros_are_alike = false;
 
   [[nodiscard]] int64_t elements() const;
-  [[nodiscard]] int64_t bytes() const { return elements() * bits_of(dtype) / 8; }
+  /// As many as `read` can give.
+  [[nodiscard]] int64_t bytes() const {
+    return encoding.is_plain() ? elements() * bits_of(dtype) / 8 : shape[0] * encoding.row_bytes;
+  }
 };
 
 /// A source over memory that the caller keeps alive.
 TensorSource view_of(std::string name, DType dtype, std::vector<int64_t> shape,
                      std::span<const std::byte> data);
 
-/// The rows of each matrix in turn. All have one type and width.
+/// The rows of each matrix in turn. All have one type, encoding and width.
 TensorSource stack_rows(std::vector<TensorSource> parts);
 
-/// Row i of `even` becomes row 2i, and row i of `odd` row 2i + 1. Both have one type and shape.
+/// Row i of `even` becomes row 2i, and row i of `odd` row 2i + 1. Both are of one kind and shape.
 TensorSource interleave_rows(TensorSource even, TensorSource odd);
 
 /// Every element of an F32, F16 or BF16 tensor.

@@ -137,8 +137,9 @@ class Absorber {
       const op::Matmul* a = sole_linear(gates);
       const op::Matmul* b = sole_linear(values);
       if (a == nullptr || b == nullptr || at(gates).inputs != at(values).inputs ||
-          a->weights.dtype != b->weights.dtype || a->bias.size() != b->bias.size() ||
-          shared_.contains(a->weights.name) || shared_.contains(b->weights.name)) {
+          a->weights.dtype != b->weights.dtype || a->weights.encoding != b->weights.encoding ||
+          a->bias.size() != b->bias.size() || shared_.contains(a->weights.name) ||
+          shared_.contains(b->weights.name)) {
         continue;
       }
       op::Matmul both{interleave_rows(a->weights, b->weights), {}, activation->activation};
@@ -198,7 +199,7 @@ std::vector<std::vector<size_t>> find_siblings(const std::vector<Node>& nodes) {
     }
   }
   const std::set<std::string> shared = shared_matrices(nodes);
-  std::map<std::tuple<int, DType, bool>, std::vector<size_t>> families;
+  std::map<std::tuple<int, DType, Encoding, bool>, std::vector<size_t>> families;
   for (size_t i = 0; i < nodes.size(); ++i) {
     const Node& node = nodes[i];
     const auto* matmul = std::get_if<op::Matmul>(&node.op);
@@ -206,7 +207,9 @@ std::vector<std::vector<size_t>> find_siblings(const std::vector<Node>& nodes) {
         node.dtype != DType::kF32 || whole[i] || shared.contains(matmul->weights.name)) {
       continue;
     }
-    families[{node.inputs[0].node, matmul->weights.dtype, matmul->bias.empty()}].push_back(i);
+    families[{node.inputs[0].node, matmul->weights.dtype, matmul->weights.encoding,
+              matmul->bias.empty()}]
+        .push_back(i);
   }
   std::vector<std::vector<size_t>> siblings(nodes.size());
   for (const auto& [key, family] : families) {

@@ -1,0 +1,38 @@
+// Structured binary weights, after STBLLM. A code is a sign above a two-bit band. In an ordinary
+// column, band 0 is a pruned weight, and the others are three magnitudes. A salient column has
+// bands of its own, which can hold the sum and the difference of two binarisations.
+#pragma once
+
+#include <string_view>
+
+#include "core/tensor_source.h"
+#include "formats/groups.h"
+
+namespace tare {
+
+/// Encoding::shared is the magnitudes of the four ordinary bands, those of the four salient ones,
+/// and then a byte for each column: 1 if it is salient, and otherwise 0.
+struct BinaryCode {
+  static constexpr auto kKind = Encoding::Kind::kBinary;
+  static constexpr std::string_view kName = "binary";
+  static constexpr int kBits = 3;
+  static constexpr int kBands = 4;
+  static constexpr int kMaxMagnitude = 31;
+
+  static constexpr int64_t shared_bytes(int64_t columns) { return 2 * kBands + columns; }
+
+  static constexpr bool is_salient(const uint8_t* shared, int column) {
+    return shared[2 * kBands + column] != 0;
+  }
+
+  static constexpr int level_of(const uint8_t* shared, bool salient, uint32_t code) {
+    const int magnitude = shared[(salient ? kBands : 0) + code % kBands];
+    return code >= kBands ? -magnitude : magnitude;
+  }
+
+  static constexpr int level(const uint8_t* shared, int column, uint32_t code) {
+    return level_of(shared, is_salient(shared, column), code);
+  }
+};
+
+}  // namespace tare
