@@ -100,7 +100,7 @@ class TARE_API Engine {
   /// Submits a request, and waits for all of its answer. Throws if it fails.
   Output generate(Request request);
 
-  /// Writes the logits that follow each token: [tokens, vocabulary].
+  /// Writes the logits that follow each token, or each of the last few: [rows, vocabulary].
   void logits(std::span<const Token> tokens, std::span<float> into);
 
  private:

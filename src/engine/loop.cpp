@@ -1,5 +1,6 @@
 #include "engine/loop.h"
 
+#include <algorithm>
 #include <chrono>
 #include <exception>
 #include <string>
@@ -45,7 +46,8 @@ Generation Loop::submit(Request request) {
 }
 
 void Loop::logits(std::span<const Token> tokens, std::span<float> into) {
-  if (into.size() != tokens.size() * terms_->vocabulary) {
+  const size_t rows = std::max<size_t>(into.size() / terms_->vocabulary, 1);
+  if (into.size() != std::min(rows, tokens.size()) * terms_->vocabulary) {
     fail("the logits are {} x {} floats, but there is room for {}", tokens.size(),
          terms_->vocabulary, into.size());
   }
@@ -66,7 +68,10 @@ EngineStats Loop::stats() const {
 Job Loop::make_job(Request request, std::span<float> logits) const {
   admit(request, *terms_);
   auto channel = std::make_shared<Channel>(request, terms_, inbox_);
-  return {std::make_unique<Sequence>(channel->id(), std::move(request), terms_->context, logits),
+  const size_t rows = logits.size() / terms_->vocabulary;
+  const int first_logit = rows > 0 ? static_cast<int>(request.prompt.size() - rows) : 0;
+  return {std::make_unique<Sequence>(channel->id(), std::move(request), terms_->context, logits,
+                                     first_logit),
           std::move(channel)};
 }
 

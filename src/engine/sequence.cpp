@@ -26,7 +26,8 @@ std::string explain_failed(const Pick& pick, int position) {
 
 }  // namespace
 
-Sequence::Sequence(uint64_t id, Request request, int context, std::span<float> logits)
+Sequence::Sequence(uint64_t id, Request request, int context, std::span<float> logits,
+                   int first_logit)
     : id_(id),
       sampler_(request),
       salt_(std::move(request.cache_salt)),
@@ -36,7 +37,9 @@ Sequence::Sequence(uint64_t id, Request request, int context, std::span<float> l
       alternatives_(request.logprobs.value_or(-1)),
       masked_(request.masked),
       open_(request.open_prompt),
-      logits_(logits) {
+      logits_(logits),
+      first_logit_(first_logit),
+      scored_(first_logit) {
   append(request.prompt);
   finish_if_only_reading();
 }
@@ -103,8 +106,8 @@ void Sequence::add_draws(int count, std::vector<Draw>& draws) const {
 
 std::span<float> Sequence::logits_for(int count) const {
   if (logits_.empty()) return {};
-  const size_t row = logits_.size() / tokens_.size();
-  return logits_.subspan(row * scored_, row * draw_count(count));
+  const size_t row = logits_.size() / (size() - first_logit_);
+  return logits_.subspan(row * (scored_ - first_logit_), row * draw_count(count));
 }
 
 void Sequence::advance(int count, std::span<const Pick> picks, PagePool& pool,

@@ -24,8 +24,10 @@ struct Budget {
 /// token after it can be picked, since that takes its logits.
 class Sequence {
  public:
-  /// The request has been through `admit`. With `logits`, every token's logits go there.
-  Sequence(uint64_t id, Request request, int context, std::span<float> logits = {});
+  /// The request has been through `admit`. With `logits`, those of the tokens from `first_logit` on
+  /// go there.
+  Sequence(uint64_t id, Request request, int context, std::span<float> logits = {},
+           int first_logit = 0);
 
   [[nodiscard]] uint64_t id() const { return id_; }
 
@@ -86,12 +88,13 @@ class Sequence {
   bool masked_;
   bool open_;
   std::span<float> logits_;
+  int first_logit_;
   std::vector<uint32_t> mask_;  ///< For the next token. Empty until it is given.
 
   PageList pages_;
   int computed_ = 0;
   int furthest_ = 0;  ///< The most that has ever been computed.
-  int scored_ = 0;
+  int scored_;
   Clock::time_point started_ = Clock::now();
   Output news_;
 };
