@@ -6,6 +6,10 @@
 The programs take turns, every result is checked, and each time is a median. Outputs go to new
 memory, or with --folder from file to file, until the disk has them. ZipNN is given the tensors
 alone, and is not charged for the header.
+
+A virtual machine may hand its free memory back to the host within seconds, and touching that again
+can cost more than decoding does. So unless --cold is given, memory is touched and freed just
+before each program's turn.
 """
 
 import argparse
@@ -18,6 +22,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import zstandard
 
@@ -114,6 +119,7 @@ def main() -> None:
     parser.add_argument("--threads", nargs="+", type=int, default=[1, os.cpu_count()])
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--folder", type=Path, help="time from file to file, in this folder")
+    parser.add_argument("--cold", action="store_true")
     parser.add_argument("--no-zstd", action="store_true")
     options = parser.parse_args()
 
@@ -124,6 +130,8 @@ def main() -> None:
         for threads in options.threads:
             programs = programs_for(file, threads, not options.no_zstd)
             for program in programs * options.repeats:
+                if not options.cold:
+                    np.ones(4 * size, np.uint8)
                 if options.folder:
                     run_on_files(program, options.folder, threads)
                 else:

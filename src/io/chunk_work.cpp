@@ -1,5 +1,6 @@
 #include "io/chunk_work.h"
 
+#include <algorithm>
 #include <atomic>
 #include <iterator>
 
@@ -42,7 +43,7 @@ ChunkWorkers::ChunkWorkers(int threads, int64_t bytes, Advance advance)
 
 void ChunkWorkers::run(int64_t count, const std::function<int64_t(int64_t, Workspace&)>& task) {
   // Long shares keep two threads from touching the same huge page for the first time.
-  const int64_t step = 4 * round_size();
+  const int64_t step = 128 * pool_.threads();
   for (int64_t first = 0; first < count; first += step) {
     std::atomic<int64_t> bytes = 0;
     pool_.run(static_cast<int>(std::min(step, count - first)),

@@ -1,7 +1,6 @@
 // The threads and the working memory with which chunks are coded.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <list>
@@ -76,8 +75,8 @@ class ChunkWorkers {
   /// Starts the useful threads.
   ChunkWorkers(int threads, int64_t bytes, Advance advance = {});
 
-  /// Chunks in a round: enough that few threads wait at its end, in at most 128 MB.
-  [[nodiscard]] int round_size() const { return std::min(32 * pool_.threads(), 512); }
+  /// Chunks in a round: enough that few threads wait at its end, and few enough for the cache.
+  [[nodiscard]] int round_size() const { return 8 * pool_.threads(); }
 
   /// Calls task(index, workspace) for each index below `count`. A task returns its bytes of work.
   void run(int64_t count, const std::function<int64_t(int64_t, Workspace&)>& task);

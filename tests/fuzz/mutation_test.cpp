@@ -37,6 +37,7 @@ void mutate_corpus(const char* name, bool (*target)(std::string_view)) {
   int seeds = 0;
   for (const auto& entry :
        std::filesystem::directory_iterator(std::filesystem::path(TARE_FUZZ_CORPUS) / name)) {
+    if (!entry.path().has_extension()) continue;
     SCOPED_TRACE(entry.path());
     const InputFile file(entry.path());
     const std::string seed = file.read_string(0, file.size());
@@ -58,6 +59,12 @@ void mutate_corpus(const char* name, bool (*target)(std::string_view)) {
 TEST(Mutations, OfSafetensorsHeadersAreReadOrRefused) {
   mutate_corpus("safetensors_header", safetensors_header);
 }
+
+TEST(Mutations, OfSafetensorsFilesComeBackOrAreRefused) {
+  mutate_corpus("safetensors", safetensors);
+}
+
+TEST(Mutations, OfArchivesAreReadOrRefused) { mutate_corpus(TARE_GOLDEN "/valid", packed); }
 
 TEST(Mutations, OfConfigurationsAreBuiltOrRefused) { mutate_corpus("config", config); }
 

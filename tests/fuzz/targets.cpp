@@ -5,7 +5,9 @@
 #include <cstdlib>
 
 #include "core/error.h"
-#include "io/safetensors_header.h"
+#include "formats/archive/checksum.h"
+#include "io/archive_reader.h"
+#include "io/archive_writer.h"
 #include "models/family.h"
 #include "models/generation_config.h"
 
@@ -49,7 +51,52 @@ class ZeroWeights final : public WeightStore {
   int64_t left_ = 50'000;
 };
 
+/// Recomputes each checksum that the sizes in an archive lead to.
+void reseal(archive::Bytes file) {
+  constexpr size_t kTrailer = 24;
+  constexpr size_t kNameSizeAt = 24;
+  if (file.size() < kTrailer) return;
+  const archive::Bytes trailer = file.last(kTrailer);
+  const auto size = archive::FieldReader(trailer).take<uint64_t>();
+  if (size >= kNameSizeAt + 2 && size <= file.size() - kTrailer) {
+    const archive::Bytes index = file.subspan(file.size() - kTrailer - size, size);
+    size_t at = kNameSizeAt + 2 + archive::FieldReader(index.subspan(kNameSizeAt)).take<uint16_t>();
+    for (size_t position = kArchivePreamble.size(); at + 12 <= size; at += 12) {
+      const size_t stored = archive::FieldReader(index.subspan(at)).take<uint32_t>();
+      if (position + stored > file.size()) break;
+      archive::FieldWriter{&index[at + 4]}.put(archive::checksum(file.subspan(position, stored)));
+      position += stored;
+    }
+    archive::FieldWriter{&trailer[8]}.put(archive::checksum(index));
+  }
+  archive::FieldWriter{&trailer[16]}.put(archive::checksum(trailer.first(16)));
+}
+
 }  // namespace
+
+bool safetensors(std::string_view input) {
+  const auto file = std::as_bytes(std::span(input));
+  std::optional<ArchiveWriter> writer;
+  if (!accepts([&] { writer.emplace(memory_bytes("fuzz", {file})); })) return false;
+  ChunkWorkers workers(1, 0);
+  std::vector<std::byte> packed(writer->most_bytes());
+  packed.resize(writer->write(workers, [&](int64_t offset, auto bytes) {
+    std::ranges::copy(bytes, packed.begin() + offset);
+  }));
+  std::vector<std::byte> restored(file.size());
+  ArchiveReader(memory_bytes("again", {packed})).unpack(workers, restored);
+  require(std::ranges::equal(restored, file));
+  return true;
+}
+
+bool packed(std::string_view input) {
+  std::vector<uint8_t> file(input.begin(), input.end());
+  reseal(file);
+  return accepts([&] {
+    ChunkWorkers workers(1, 0);
+    ArchiveReader(memory_bytes("fuzz", {std::as_bytes(std::span(file))})).verify(workers);
+  });
+}
 
 bool safetensors_header(std::string_view input) {
   constexpr int64_t kDataBytes = 64;

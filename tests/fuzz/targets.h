@@ -7,6 +7,10 @@
 namespace tare::fuzz {
 
 bool safetensors_header(std::string_view input);
+/// A whole file. Whatever is read must also come back from an archive.
+bool safetensors(std::string_view input);
+/// An archive, whose checksums are first put right so that what lies behind them is reached.
+bool packed(std::string_view input);
 /// From the text of a config.json to a graph.
 bool config(std::string_view input);
 

@@ -20,8 +20,9 @@ class Sample {
  public:
   explicit Sample(ConstBytes plane) {
     // An odd step does not fall in with the rows of a matrix.
-    const size_t step = plane.size() / 2048 | 1;
-    for (size_t i = 0; i < plane.size(); i += step, ++size_) ++counts_[plane[i]];
+    const size_t step = plane.size() / 1024 | 1;
+    for (size_t i = 0; i < plane.size(); i += step) ++counts_[plane[i]];
+    size_ = (plane.size() + step - 1) / step;
   }
 
   /// Two bytes are equal so seldom that a code would save under 3%.
