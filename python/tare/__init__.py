@@ -22,7 +22,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    """tare.torch imports PyTorch, so it waits to be asked for."""
-    if name == "torch":
-        return importlib.import_module("tare.torch")
+    """tare.torch imports PyTorch, so the frameworks' modules wait to be asked for."""
+    if name in ("numpy", "torch"):
+        return importlib.import_module(f"tare.{name}")
     raise AttributeError(f"module 'tare' has no attribute {name!r}")
