@@ -143,7 +143,7 @@ def main() -> None:
         if args.tiny:
             folder = write_tiny_model(folder, Path(scratch) / "tiny")
         # A pool that soon fills up makes for evictions and preemptions.
-        pool = "512K" if args.tiny else "48M"
+        pool = "128K" if args.tiny else "12M"
         with tare_server(folder, "--max-model-len", 512, "--kv-cache-memory-bytes", pool) as (
             url,
             _,

@@ -66,6 +66,11 @@ def schema(value):
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": value}}}
 
 
+def chain_of_references(length):
+    links = {str(at): {"$ref": f"#/$defs/{at + 1}"} for at in range(length)}
+    return schema({"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}})
+
+
 BAD_REQUESTS = [
     (TEXT, "{", "not valid JSON"),
     (TEXT, b"\xff", "not valid JSON"),
@@ -83,8 +88,9 @@ BAD_REQUESTS = [
     (TEXT, {"prompt": "a", "suffix": "b"}, "suffix is not supported"),
     (TEXT, {"prompt": "a", "best_of": 2}, "best_of is not supported"),
     (TEXT, {"prompt": ["a"] * 9, "n": 128}, "1024 answers"),
-    (TEXT, {"prompt": [[1] * 8000] * 13, "echo": True, "logprobs": 20}, "log-probabilities"),
+    (TEXT, {"prompt": [[1] * 8000] * 26, "echo": True, "logprobs": 20}, "log-probabilities"),
     (CHAT, HI | {"max_tokens": 8192}, "max_tokens of 8192"),
+    (CHAT, HI | {"n": 99, "max_tokens": None, "logprobs": True, "top_logprobs": 9}, "fewer tokens"),
     (CHAT, HI | {"n": 129}, "n must be from 1 to 128"),
     (CHAT, HI | {"temperature": "hot"}, "temperature must be a number"),
     (CHAT, HI | {"top_p": 2}, "top_p"),
@@ -96,6 +102,7 @@ BAD_REQUESTS = [
     (CHAT, HI | schema({"type": "nothing"}), "response_format"),
     (CHAT, HI | schema({"$ref": "other.json"}), "response_format"),
     (CHAT, HI | schema({"const": "a" * 2**20}), "characters"),
+    (CHAT, HI | chain_of_references(5000), "10,000 keys"),
     (CHAT, HI | schema({}) | {"min_tokens": 1}, "min_tokens"),
     (CHAT, {"messages": [user([{"type": "image_url"}])]}, "image_url"),
     ("/detokenize", {"tokens": [10**6]}, "outside the vocabulary"),
@@ -123,6 +130,10 @@ def test_harmless_fields_and_spellings_pass(client):
     assert ask(client, CHAT, HI | harmless).status == 200
     assert ask(client, CHAT, json.dumps(HI, indent=1).encode("utf-8-sig")).status == 200
     assert [ask(client, path).status for path in ("/nothing", CHAT)] == [404, 405]
+
+
+def test_the_deepest_schema_fits_the_stack(client):
+    assert ask(client, CHAT, HI | chain_of_references(4990)).status == 200
 
 
 def test_a_large_body_is_refused_unread_or_however_it_is_sent(client):
@@ -249,7 +260,7 @@ def test_a_model_without_a_tokenizer_serves_token_ids(ids_folder):
 
 
 def test_a_short_soak_ends_with_no_error_and_no_leak(chat_folder):
-    llm = tare.LLM(chat_folder, device="cpu", threads=1, max_context=512, kv_bytes=1 << 19)
+    llm = tare.LLM(chat_folder, device="cpu", threads=1, max_context=512, kv_bytes=1 << 18)
     with serving(llm) as client:
         report = asyncio.run(soak.soak(client.url, 300))
         wait_until(lambda: not client.service.places)

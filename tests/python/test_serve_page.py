@@ -47,9 +47,9 @@ def test_the_page_chats_shows_its_figures_and_keeps_text_as_text(chat_folder):
         assert llm.engine.prompts[-1].count("bold") == 2
         page.get_by_role("button", name="Stop").click()
 
-        say("too long " * 9000)
+        say("1" * 9000)
         expect(page.get_by_role("alert")).to_contain_text("context length")
-        expect(page.get_by_label("Message")).to_have_value("too long " * 9000)
+        expect(page.get_by_label("Message")).to_have_value("1" * 9000)
         page.get_by_role("button", name="New chat").click()
         expect(page.locator("#log")).to_be_empty()
         assert (page.title(), errors, llm.engine.stats().running) == ("Tare", [], 0)

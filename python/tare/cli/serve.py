@@ -77,8 +77,11 @@ def serve(
     shutdown_timeout: Annotated[
         float, _option("Capacity", "Seconds for requests to finish after SIGTERM.", min=0)
     ] = Settings.drain_seconds,
-    enable_auto_tool_choice: Annotated[bool, typer.Option(hidden=True)] = True,
     base: flags.Base = None,
+    # vLLM needs this for what is always on here.
+    enable_auto_tool_choice: Annotated[
+        bool, typer.Option("--enable-auto-tool-choice", hidden=True)
+    ] = False,
     device: flags.Device = "auto",
     threads: flags.Threads = None,
     weights: flags.Weights = "lossless",

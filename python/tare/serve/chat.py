@@ -141,6 +141,7 @@ class ChatTask(Task):
 
         self.shown = self.shown or {*model.markup.values()}
         self.prompts = [self.encode({"messages": messages})]
+        self._check_scores(fields)
         self.thinking = self._thinking_after(self.prompts[0])
         self.choices = [ChatChoice(index, self) for index in range(self.n)]
         tools = self.prompter.tools

@@ -9,7 +9,7 @@ from tare.serve.fields import Fields
 from tare.serve.logprobs import Columns
 from tare.serve.model import Model
 from tare.serve.sampling import token_ids
-from tare.serve.settings import MAX_CHOICES, MAX_PROMPT_SCORES
+from tare.serve.settings import MAX_CHOICES
 from tare.serve.task import Choice, Json, Task
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's.
@@ -63,10 +63,7 @@ class CompletionTask(Task):
         fields.finish()
 
         self.prompts = [self.encode({"prompt": prompt}) for prompt in given]
-        if self.prompt_logprobs is not None:
-            scores = sum(map(len, self.prompts)) * self.n * (self.prompt_logprobs + 1)
-            if scores > MAX_PROMPT_SCORES:
-                fields.refuse("echo", f"asks for over {MAX_PROMPT_SCORES:,} log-probabilities")
+        self._check_scores(fields)
         for prompt, ids in zip(given, self.prompts, strict=True):
             echo = self._text_of(prompt) if echoes else ""
             for _ in range(self.n):

@@ -28,10 +28,11 @@ _IGNORED = {
 }
 # Other servers' fields, with the value at which each asks for nothing.
 _NEUTRAL: dict[str, Any] = {
-    **dict.fromkeys(("best_of", "length_penalty", "typical_p", "tfs_z"), 1),
+    **dict.fromkeys(("best_of", "length_penalty", "typical_p", "tfs_z", "repeat_penalty"), 1),
     **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"), 0),
     **dict.fromkeys(("use_beam_search", "echo", "continue_final_message"), False),
     **dict.fromkeys(("include_stop_str_in_output", "add_special_tokens"), False),
+    **dict.fromkeys(("include_reasoning", "spaces_between_special_tokens"), True),
     "suffix": "",
     "bad_words": [],
     "modalities": ["text"],

@@ -1,7 +1,7 @@
 """Holds an answer to a JSON schema or to tool calls, through llguidance's token masks."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from tare.errors import first_line
 from tare.llm import LLM
 from tare.serve.errors import ApiError
 from tare.serve.reasoning import CLOSE, OPEN
-from tare.serve.settings import MAX_SCHEMA_CHARACTERS
+from tare.serve.settings import MAX_SCHEMA_CHARACTERS, MAX_SCHEMA_KEYS, MAX_SCHEMA_PATTERNS
 from tare.serve.tools import Tools
 
 # A model that is free to write whitespace may never stop.
@@ -107,7 +107,20 @@ class Compiler:
 
 
 def _json_rule(schema: Mapping[str, Any]) -> str:
+    keys = list(_keys(schema))
+    if len(keys) > MAX_SCHEMA_KEYS or keys.count("pattern") > MAX_SCHEMA_PATTERNS:
+        limits = f"{MAX_SCHEMA_KEYS:,} keys or {MAX_SCHEMA_PATTERNS} patterns"
+        raise ApiError(f"a schema has more than {limits}")
     return "%json " + json.dumps({**schema, "x-guidance": _SPACING})
+
+
+def _keys(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from value
+        value = list(value.values())
+    if isinstance(value, list):
+        for child in value:
+            yield from _keys(child)
 
 
 def _mask(matcher: LLMatcher, param: str) -> bytes:

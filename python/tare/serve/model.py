@@ -23,7 +23,7 @@ class Model:
     def __init__(self, llm: LLM, settings: Settings) -> None:
         self.llm, self.settings = llm, settings
         self.temperature = default_temperature(read_json(llm.folder / "generation_config.json"))
-        self.token_bytes = lru_cache(maxsize=None)(self._token_bytes)
+        self.token_bytes = lru_cache(maxsize=4096)(self._token_bytes)
         self._compiler: Compiler | None = None
         self._compiler_lock = threading.Lock()
         if llm.has_tokenizer and llm.chat_format.has_template:

@@ -1,6 +1,7 @@
 """What all requests share: the model, the engine's news, and the room that there is."""
 
 import asyncio
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -12,6 +13,9 @@ from tare.serve.model import Model
 from tare.serve.settings import Settings
 
 Result = TypeVar("Result")
+
+# llguidance follows a schema's $refs by recursion, with several kilobytes for each key on the way.
+_STACK_BYTES = 128 << 20
 
 
 class Service:
@@ -26,8 +30,9 @@ class Service:
         #: Answers, and bytes of bodies, in the requests that are in progress.
         self.places = self.held_bytes = 0
         self.draining = False
+        threading.stack_size(_STACK_BYTES)
         # Masks are computed in asyncio's own pool, where no long text can hold them up.
-        self.readers = ThreadPoolExecutor(2, "tare-reader")
+        self.readers = ThreadPoolExecutor(4, "tare-reader")
 
     @property
     def failure(self) -> str:

@@ -11,7 +11,7 @@ from tare.answer import Answer, Piece
 from tare.serve.fields import Fields
 from tare.serve.model import Model
 from tare.serve.sampling import SEEDS, read_options
-from tare.serve.settings import MAX_N
+from tare.serve.settings import MAX_N, MAX_SCORES
 
 if TYPE_CHECKING:
     from tare.serve.grammar import Guide
@@ -126,6 +126,18 @@ class Task(ABC):
             "total_tokens": prompt + generated,
             "prompt_tokens_details": {"cached_tokens": cached},
         }
+
+    def _check_scores(self, fields: Fields) -> None:
+        """The context is limit enough for one answer."""
+        if self.logprobs is None or len(self.prompts) * self.n == 1:
+            return
+        longest = self.options["max_tokens"]
+        tokens = len(self.prompts) * (self.model.llm.info.context if longest is None else longest)
+        if self.prompt_logprobs is not None:
+            tokens += sum(map(len, self.prompts))
+        if tokens * self.n * (self.logprobs + 1) > MAX_SCORES:
+            why = f"could give over {MAX_SCORES:,} log-probabilities; ask for fewer tokens"
+            fields.refuse("logprobs", why)
 
     def _check_may_be_guided(self, fields: Fields) -> None:
         for name in ("min_tokens", "ignore_eos"):

@@ -1,9 +1,9 @@
 """The server's figures in docs/benchmarks.md. The two sides of a comparison take turns.
 
-python benchmarks/serving.py http MODEL --clients 8      beside the engine called directly
-python benchmarks/serving.py peer MODEL --url URL        beside another server of the same model
-python benchmarks/serving.py prefix MODEL                a prompt of 2,000 tokens, new and cached
-python benchmarks/serving.py chain MODEL                 three calls as a chain, and in turn
+python benchmarks/compare.py http MODEL --clients 8      beside the engine called directly
+python benchmarks/compare.py peer MODEL --url URL        beside another server of the same model
+python benchmarks/compare.py prefix MODEL                a prompt of 2,000 tokens, new and cached
+python benchmarks/compare.py chain MODEL                 three calls as a chain, and in turn
 """
 
 import argparse
