@@ -7,7 +7,7 @@
 
 #include "tare/bench_matmul.h"
 
-/// Arguments are batch sizes, and shapes such as 4096x14336.
+/// Arguments are batch sizes, shapes such as 4096x14336, a format, and a sparsity such as 0.5.
 int main(int argc, char** argv) try {
   tare::MatmulBenchOptions options;
   std::vector<tare::MatrixShape> shapes;
@@ -16,6 +16,10 @@ int main(int argc, char** argv) try {
     const std::string argument = argv[i];
     if (const size_t times = argument.find('x'); times != std::string::npos) {
       shapes.push_back({std::stoi(argument), std::stoi(argument.substr(times + 1))});
+    } else if (argument.starts_with("0.")) {
+      options.sparsity = std::stod(argument);
+    } else if (argument.find_first_not_of("0123456789") != std::string::npos) {
+      options.format = argument;
     } else {
       batches.push_back(std::stoi(argument));
     }

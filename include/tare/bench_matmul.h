@@ -20,6 +20,9 @@ struct MatmulBenchOptions {
   /// As it starts, one layer of Llama 8B: q/k/v, the output, gate/up and down.
   std::vector<MatrixShape> shapes = {{6144, 4096}, {4096, 4096}, {28672, 4096}, {4096, 14336}};
   std::vector<int> batches = {1, 8};  ///< Each from 1 to 4096.
+  /// "bf16", "int8", "int4" or "binary". The dense peers are BF16, whatever this is.
+  std::string format = "bf16";
+  double sparsity = 0;  ///< The share of BF16 weights that are zeros.
   /// The products cycle through copies of a matrix that take this much, so no cache holds them.
   std::int64_t working_set_bytes = 400'000'000;
 };
@@ -28,7 +31,7 @@ struct MatmulBenchOptions {
 struct MatmulTiming {
   MatrixShape shape;
   int batch = 0;
-  std::string format;  ///< The one that `device.weights` gave.
+  std::string format;  ///< The layout that the matrix got.
   double bits_per_weight = 0;
   double seconds = 0;
   double dense_seconds = 0;  ///< The same kernel on dense weights.
@@ -44,7 +47,7 @@ struct MatmulBenchResult {
   std::vector<MatmulTiming> timings;
 };
 
-/// Uses random BF16 weights, and throws if a product is wrong.
+/// Uses random weights, and throws if a product is wrong.
 TARE_API MatmulBenchResult bench_matmul(const MatmulBenchOptions& options);
 
 }  // namespace tare

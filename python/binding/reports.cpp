@@ -115,6 +115,8 @@ void bind_reports(nb::module_& module) {
       .def_rw("device", &MatmulBenchOptions::device)
       .def_rw("shapes", &MatmulBenchOptions::shapes)
       .def_rw("batches", &MatmulBenchOptions::batches)
+      .def_rw("format", &MatmulBenchOptions::format)
+      .def_rw("sparsity", &MatmulBenchOptions::sparsity)
       .def_rw("working_set_bytes", &MatmulBenchOptions::working_set_bytes);
   module.def("bench_decode", &report_decoding);
   module.def("bench_matmul", &report_matmul);

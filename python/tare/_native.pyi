@@ -188,6 +188,8 @@ class MatmulBenchOptions:
     device: DeviceOptions
     shapes: list[MatrixShape]
     batches: list[int]
+    format: str
+    sparsity: float
     working_set_bytes: int
 
 def bench_matmul(options: MatmulBenchOptions, /) -> dict[str, Any]: ...

@@ -85,6 +85,13 @@ __device__ __forceinline__ uint32_t permute(uint32_t low, uint32_t high, uint32_
   return value;
 }
 
+/// a * b + c on two BF16 values at once, rounded once.
+__device__ __forceinline__ uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t value;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(value) : "r"(a), "r"(b), "r"(c));
+  return value;
+}
+
 /// The tensor cores' m16n8k16 product of T, added to F32 sums.
 template <class T>
 __device__ __forceinline__ void mma(float (&sums)[4], uint4 a, uint2 b) {

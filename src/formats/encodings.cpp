@@ -37,4 +37,16 @@ void decode_row(const Encoding& encoding, std::span<const std::byte> row,
   });
 }
 
+std::vector<float> decode_rows(const TensorSource& source) {
+  if (source.encoding.is_plain()) return read_floats(source);
+  std::vector<float> weights(source.elements());
+  std::vector<std::byte> row(source.encoding.row_bytes);
+  for (int64_t i = 0; i < source.shape[0]; ++i) {
+    source.read(i * source.encoding.row_bytes, row);
+    decode_row(source.encoding, row,
+               std::span(weights).subspan(i * source.shape[1], source.shape[1]));
+  }
+  return weights;
+}
+
 }  // namespace tare

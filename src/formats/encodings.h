@@ -22,4 +22,7 @@ Encoding make_encoding(Encoding::Kind kind, int64_t columns, std::vector<uint8_t
 /// Writes the weights of one row, which are exact in F32.
 void decode_row(const Encoding& encoding, std::span<const std::byte> row, std::span<float> weights);
 
+/// Every weight of a matrix, whether it is plain or not.
+std::vector<float> decode_rows(const TensorSource& source);
+
 }  // namespace tare

@@ -19,12 +19,15 @@ constexpr int kColumnMultiple = 8;
 struct PanelShape {
   int rows = 0;
   int columns = 0;
+  int column_multiple = 0;
 
-  explicit PanelShape(const TensorSource& source)
-      : rows(static_cast<int>(source.shape[0])), columns(static_cast<int>(source.shape[1])) {}
+  explicit PanelShape(const TensorSource& source, int multiple = kColumnMultiple)
+      : rows(static_cast<int>(source.shape[0])),
+        columns(static_cast<int>(source.shape[1])),
+        column_multiple(multiple) {}
 
   [[nodiscard]] int panels() const { return ceil_div(rows, kPanelRows); }
-  [[nodiscard]] int padded_columns() const { return round_up(columns, kColumnMultiple); }
+  [[nodiscard]] int padded_columns() const { return round_up(columns, column_multiple); }
   [[nodiscard]] int64_t panel_elements() const { return int64_t{kPanelRows} * padded_columns(); }
   [[nodiscard]] int64_t padded_elements() const { return panels() * panel_elements(); }
   [[nodiscard]] int rows_in(int panel) const {

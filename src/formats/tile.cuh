@@ -7,6 +7,9 @@
 //   kSharedBytes          the shared memory that it needs, for its warp alone
 #pragma once
 
+#include <numeric>
+#include <vector>
+
 #include "core/warp.cuh"
 #include "formats/tile.h"
 
@@ -16,6 +19,42 @@ namespace tare {
 __device__ __forceinline__ int row_in_tile(int chunk) { return chunk / 2 * 16 + lane_id() / 4; }
 __device__ __forceinline__ int column_in_tile(int chunk) {
   return chunk % 2 * 32 + lane_id() % 4 * 8;
+}
+
+/// A tile's share of an array in which each has a different amount.
+struct Range {
+  uint32_t begin;
+  uint32_t end;
+};
+
+/// An array of offsets has this many beyond the last tile's, for Ranges to look ahead into.
+constexpr int kSpareOffsets = 2;
+
+/// The ranges of consecutive tiles. Each is loaded a tile early, so that no other load waits for
+/// it.
+class Ranges {
+ public:
+  __device__ __forceinline__ explicit Ranges(const uint32_t* offset)
+      : offset_(offset + 1), range_{__ldg(offset), __ldg(offset + 1)} {}
+
+  __device__ __forceinline__ Range next() {
+    const Range range = range_;
+    range_ = {range.end, __ldg(++offset_)};
+    return range;
+  }
+
+ private:
+  const uint32_t* offset_;
+  Range range_;
+};
+
+/// Turns a count for each tile, on the device, into the sum of those before it. Returns the total.
+inline int64_t counts_to_offsets(Gpu& gpu, uint32_t* counts, TileShape shape) {
+  std::vector<uint32_t> host(shape.tiles() + kSpareOffsets);
+  gpu.download(std::as_writable_bytes(std::span(host)), counts);
+  std::exclusive_scan(host.begin(), host.end(), host.begin(), uint32_t{0});
+  gpu.upload(counts, std::as_bytes(std::span(host)));
+  return host.back();
 }
 
 }  // namespace tare

@@ -19,6 +19,9 @@ struct TileShape {
   [[nodiscard]] TARE_HOST_DEVICE int across() const { return ceil_div(columns, kTileColumns); }
   [[nodiscard]] TARE_HOST_DEVICE int64_t tiles() const { return int64_t{strips()} * across(); }
   [[nodiscard]] TARE_HOST_DEVICE int64_t stride() const { return int64_t{across()} * kTileColumns; }
+  [[nodiscard]] TARE_HOST_DEVICE int64_t index_of(int strip, int tile) const {
+    return int64_t{strip} * across() + tile;
+  }
   [[nodiscard]] int padded_rows() const { return strips() * kTileRows; }
 };
 

@@ -38,7 +38,7 @@ LoadedWeights::LoadedWeights(Backend& backend, const std::vector<Node>& nodes, W
   int64_t done = 0;
   if (on_progress) on_progress(done, source_bytes_);
   for (const TensorSource* source : sources) {
-    const auto& matrix = matrices_[source->name] = backend.pack(*source, weights);
+    const auto& matrix = matrices_[source->name] = backend.pack(for_products(*source), weights);
     bytes_ += matrix->info().bytes;
     done += source->bytes();
     if (on_progress) on_progress(done, source_bytes_);

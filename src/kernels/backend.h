@@ -19,7 +19,7 @@ namespace tare {
 class PackedMatrix {
  public:
   struct Info {
-    std::string_view format;  ///< "dense", "lossless-3" or "lossless-4".
+    std::string_view format;  ///< Such as "dense", "lossless-3", "sparse" or "int4".
     DType dtype;
     int rows;
     int columns;
@@ -37,7 +37,7 @@ class PackedMatrix {
       const Rows& /*x*/, const Rows& /*out*/) const {
     return {};
   }
-  /// Gives back, in host memory, the very bytes that were packed.
+  /// Gives back, in host memory, the very bytes that were packed. Encoded weights come as BF16.
   virtual void unpack(std::span<std::byte> into) const = 0;
   /// The same in the device's memory, from a row that is a multiple of 32. A GPU writes whole
   /// tiles.
@@ -70,7 +70,8 @@ class Backend {
   /// Waits for all earlier calls.
   virtual void download(std::span<std::byte> to, const void* from) = 0;
 
-  /// Reads an F32, F16 or BF16 matrix into the smallest format that `weights` allows.
+  /// Reads an F32, F16 or BF16 matrix into the best format that `weights` allows, or an
+  /// encoded one into its own.
   virtual std::unique_ptr<PackedMatrix> pack(const TensorSource& source, Weights weights) = 0;
   /// About how many bytes `pack` will take, known without reading the matrix.
   [[nodiscard]] virtual int64_t estimate_bytes(const TensorSource& source,
@@ -89,6 +90,12 @@ class Backend {
   /// once before. On a GPU it replays a CUDA graph.
   virtual std::function<void()> record(std::function<void()> launches) = 0;
 };
+
+/// A matrix whose bytes nobody will ask back, so that the sparse layout may hold it.
+inline TensorSource for_products(TensorSource source) {
+  source.zeros_are_alike = true;
+  return source;
+}
 
 struct OpenedBackend {
   std::unique_ptr<Backend> backend;

@@ -6,6 +6,8 @@
 #include "core/error.h"
 #include "core/random_tensor.h"
 #include "core/timing.h"
+#include "formats/encodings.h"
+#include "formats/random_matrix.h"
 #include "kernels/device_rows.h"
 
 namespace tare {
@@ -16,13 +18,34 @@ constexpr int64_t kMaxCopies = 1024;
 constexpr int kRounds = 7;
 
 using Launch = std::function<void()>;
-using Copies = std::vector<std::unique_ptr<PackedMatrix>>;
 
-Copies copies_of(Backend& backend, const TensorSource& source, Weights weights, int64_t bytes) {
-  Copies copies(
-      std::clamp<int64_t>(ceil_div(bytes, backend.estimate_bytes(source, weights)), 1, kMaxCopies));
-  for (auto& copy : copies) copy = backend.pack(source, weights);
-  return copies;
+/// So many copies of a matrix that together they take `bytes`.
+struct Copies {
+  Copies(Backend& backend, TensorSource matrix, Weights weights, int64_t bytes)
+      : source(std::move(matrix)) {
+    do {
+      each.push_back(backend.pack(source, weights));
+      bytes -= each.back()->info().bytes;
+    } while (bytes > 0 && std::ssize(each) < kMaxCopies);
+  }
+
+  TensorSource source;
+  std::vector<std::unique_ptr<PackedMatrix>> each;
+};
+
+TensorSource random_matrix(const MatmulBenchOptions& options, int rows, int columns) {
+  if (!(options.sparsity >= 0 && options.sparsity < 1) ||
+      (options.sparsity > 0 && options.format != "bf16")) {
+    fail("sparsity is {}; expected a share below 1, and only for bf16", options.sparsity);
+  }
+  for (const auto kind : {Encoding::Kind::kInt8, Encoding::Kind::kInt4, Encoding::Kind::kBinary}) {
+    if (options.format == with_code(kind, [](auto code) { return decltype(code)::kName; })) {
+      return random_encoded(kind, rows, columns);
+    }
+  }
+  if (options.format != "bf16") fail("the format must be bf16, int8, int4 or binary");
+  const TensorSource source = random_tensor({"weights", DType::kBF16, {rows, columns}});
+  return options.sparsity > 0 ? pruned_at_random(source, options.sparsity) : source;
 }
 
 /// One way to compute the product, on each copy of the matrix in turn.
@@ -63,7 +86,8 @@ class Contender {
 void check_product(const TensorSource& source, const DeviceRows& x, const DeviceRows& out) {
   TensorSource top = source;
   top.shape[0] = std::min<int64_t>(top.shape[0], 16);
-  const std::vector<float> weights = read_floats(top);
+  const std::vector<float> weights = decode_rows(top);
+  const double tolerance = source.encoding.is_plain() ? 1e-5 : 1e-2;
   const std::vector<float> inputs = x.download();
   const std::vector<float> products = out.download();
   for (int64_t token = 0; token < x->count; ++token) {
@@ -76,14 +100,14 @@ void check_product(const TensorSource& source, const DeviceRows& x, const Device
         size += std::abs(term);
       }
       const float found = products[token * out->width + row];
-      if (!(std::abs(found - sum) <= 1e-5 * size)) fail("a product is {}, not {}", found, sum);
+      if (!(std::abs(found - sum) <= tolerance * size)) fail("a product is {}, not {}", found, sum);
     }
   }
 }
 
-MatmulTiming time_batch(Backend& backend, const TensorSource& source, const Copies& packed,
-                        const Copies& dense, int batch) {
-  const PackedMatrix::Info info = packed[0]->info();
+MatmulTiming time_batch(Backend& backend, const Copies& packed, const Copies& dense, int batch) {
+  const TensorSource& source = packed.source;
+  const PackedMatrix::Info info = packed.each[0]->info();
   const DeviceRows x(backend, backend.operand_type(source.dtype),
                      read_floats(random_tensor({"x", DType::kF32, {batch, info.columns}, 0, 1})),
                      info.columns);
@@ -93,12 +117,13 @@ MatmulTiming time_batch(Backend& backend, const TensorSource& source, const Copi
   std::vector<Contender> contenders;
   for (const Copies* copies : {&packed, &dense}) {
     std::vector<Launch> launches;
-    for (const auto& copy : *copies) launches.emplace_back([&] { copy->multiply({*x, *out}); });
+    for (const auto& copy : copies->each)
+      launches.emplace_back([&] { copy->multiply({*x, *out}); });
     contenders.emplace_back(backend, launches);
-    check_product(source, x, out);
+    check_product(copies->source, x, out);
   }
   std::vector<std::vector<Launch>> algorithms;
-  for (const auto& copy : dense) {
+  for (const auto& copy : dense.each) {
     const std::vector<Launch> offered = copy->library_products(*x, *library_out);
     algorithms.resize(offered.size());
     for (size_t i = 0; i < offered.size(); ++i) algorithms[i].push_back(offered[i]);
@@ -138,14 +163,14 @@ MatmulBenchResult bench_matmul(const MatmulBenchOptions& options) {
   }
   MatmulBenchResult result{backend->description(), notes, backend->read_bandwidth()};
   for (const auto [rows, columns] : options.shapes) {
-    const TensorSource source = random_tensor({"weights", DType::kBF16, {rows, columns}});
-    const Copies packed =
-        copies_of(*backend, source, options.device.weights, options.working_set_bytes);
-    const Copies dense = copies_of(*backend, source, Weights::kDense, options.working_set_bytes);
+    const Copies packed(*backend, random_matrix(options, rows, columns), options.device.weights,
+                        options.working_set_bytes);
+    const Copies dense(*backend, random_matrix({}, rows, columns), Weights::kDense,
+                       options.working_set_bytes);
     for (const int batch : options.batches) {
-      MatmulTiming timing = time_batch(*backend, source, packed, dense, batch);
-      timing.fraction_of_limit = static_cast<double>(packed[0]->info().bytes) / timing.seconds /
-                                 result.read_bytes_per_second;
+      MatmulTiming timing = time_batch(*backend, packed, dense, batch);
+      timing.fraction_of_limit = static_cast<double>(packed.each[0]->info().bytes) /
+                                 timing.seconds / result.read_bytes_per_second;
       result.timings.push_back(std::move(timing));
     }
   }

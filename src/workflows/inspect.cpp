@@ -32,7 +32,7 @@ TensorReport report_on(const TensorSource& tensor, Backend& backend, Weights wei
     fail("packing {} takes {}, but only {} are free", quote(tensor.name), describe_bytes(needed),
          describe_bytes(backend.available_bytes()));
   }
-  const PackedMatrix::Info info = backend.pack(tensor, weights)->info();
+  const PackedMatrix::Info info = backend.pack(for_products(tensor), weights)->info();
   report.format = info.format;
   report.footprint.held_bytes = info.bytes;
   return report;

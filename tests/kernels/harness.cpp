@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <numeric>
 
 #include "core/random_tensor.h"
 
@@ -30,6 +31,29 @@ void OnTarget::SetUp() {
 }
 
 void OnTarget::TearDown() { hwy::SetSupportedTargetsForTest(0); }
+
+std::vector<float> OnTarget::multiply(const PackedMatrix& matrix, std::span<const float> x,
+                                      MatmulCall call) {
+  const PackedMatrix::Info info = matrix.info();
+  const DeviceRows operand(backend(), backend().operand_type(info.dtype), x, info.columns);
+  const DeviceRows out(backend(), DType::kF32, operand->count,
+                       call.gate == Activation::kNone ? info.rows : info.rows / 2);
+  call.x = *operand;
+  call.out = *out;
+  matrix.multiply(call);
+  return out.download();
+}
+
+std::vector<double> product_of(std::span<const float> weights, std::span<const float> x,
+                               int columns) {
+  std::vector<double> sums;
+  for (size_t token = 0; token < x.size(); token += columns) {
+    for (size_t row = 0; row < weights.size(); row += columns) {
+      sums.push_back(std::inner_product(&x[token], &x[token] + columns, &weights[row], 0.0));
+    }
+  }
+  return sums;
+}
 
 std::vector<float> random_values(const std::string& name, int rows, int columns, DType dtype) {
   return read_floats(random_tensor({name, dtype, {rows, columns}, 0, 1}));

@@ -42,6 +42,10 @@ class OnTarget : public testing::TestWithParam<Target> {
     return kept_.back().as<T>();
   }
 
+  /// Fills in the call's x and out, and returns the latter.
+  std::vector<float> multiply(const PackedMatrix& matrix, std::span<const float> x,
+                              MatmulCall call = {});
+
  private:
   std::unique_ptr<Backend> backend_;
   std::vector<Buffer> kept_;
@@ -54,6 +58,10 @@ std::vector<float> random_values(const std::string& name, int rows, int columns,
 /// Whether each value is within `tolerance` of the expected one, relative to the largest of those.
 testing::AssertionResult is_close(std::span<const float> found, std::span<const double> expected,
                                   double tolerance);
+
+/// x * weights^T, in double precision.
+std::vector<double> product_of(std::span<const float> weights, std::span<const float> x,
+                               int columns);
 
 /// The textbook's activation functions.
 double activated(Activation activation, double x);

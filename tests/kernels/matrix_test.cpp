@@ -1,6 +1,5 @@
 #include "tare/matrix.h"
 
-#include <numeric>
 #include <random>
 #include <set>
 
@@ -61,32 +60,9 @@ class Matrices : public OnTarget {
     return std::string(matrix->info().format);
   }
 
-  std::vector<float> multiply(const PackedMatrix& matrix, std::span<const float> x,
-                              MatmulCall call = {}) {
-    const PackedMatrix::Info info = matrix.info();
-    const DeviceRows operand(backend(), backend().operand_type(info.dtype), x, info.columns);
-    const DeviceRows out(backend(), DType::kF32, operand->count,
-                         call.gate == Activation::kNone ? info.rows : info.rows / 2);
-    call.x = *operand;
-    call.out = *out;
-    matrix.multiply(call);
-    return out.download();
-  }
-
   /// A GPU's one decoder has seen every row in unpack().
   static int gather_step() { return on_gpu() ? 61 : 1; }
 };
-
-std::vector<double> product_of(std::span<const float> weights, std::span<const float> x,
-                               int columns) {
-  std::vector<double> sums;
-  for (size_t token = 0; token < x.size(); token += columns) {
-    for (size_t row = 0; row < weights.size(); row += columns) {
-      sums.push_back(std::inner_product(&x[token], &x[token] + columns, &weights[row], 0.0));
-    }
-  }
-  return sums;
-}
 
 TEST_P(Matrices, EveryBitPatternSurvivesEachLayout) {
   const Bits trained = with_every_pattern(trained_like(512, 1536));

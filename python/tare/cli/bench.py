@@ -85,6 +85,10 @@ def matmul(
         list[int] | None,
         typer.Option(help="Tokens in a product. May be repeated.", min=1, max=4096),
     ] = None,
+    matrix_format: Annotated[
+        str, typer.Option("--format", help="Of the weights: bf16, int8, int4 or binary.")
+    ] = "bf16",
+    sparsity: Annotated[float, typer.Option(help="The share of BF16 weights that are zeros.")] = 0,
     working_set_mb: Annotated[
         int, typer.Option(help="Cycle through copies that take this much, to defeat caches.", min=1)
     ] = 400,
@@ -93,11 +97,12 @@ def matmul(
     threads: flags.Threads = None,
     weights: flags.Weights = "lossless",
 ) -> None:
-    """Time the product with random BF16 weights: packed, dense, and cuBLASLt's on a GPU."""
+    """Time the product with random weights: packed, dense, and cuBLASLt's on a GPU."""
     options = _native.MatmulBenchOptions()
     options.device = engine_options(device=device, threads=threads, weights=weights).device
     options.shapes = [matrix for name in shapes or ["llama-8b"] for matrix in _matrices(name)]
     assign(options, batches=batch or None, working_set_bytes=working_set_mb * 10**6)
+    assign(options, format=matrix_format, sparsity=sparsity)
     report = _measure(lambda _: _native.bench_matmul(options), bar=None)
     if json:
         write_json(report)

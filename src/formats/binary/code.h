@@ -21,8 +21,8 @@ struct BinaryCode {
 
   static constexpr int64_t shared_bytes(int64_t columns) { return 2 * kBands + columns; }
 
-  static constexpr bool is_salient(const uint8_t* shared, int column) {
-    return shared[2 * kBands + column] != 0;
+  TARE_HOST_DEVICE static const uint8_t* salience(const uint8_t* shared) {
+    return shared + 2 * kBands;
   }
 
   static constexpr int level_of(const uint8_t* shared, bool salient, uint32_t code) {
@@ -30,8 +30,8 @@ struct BinaryCode {
     return code >= kBands ? -magnitude : magnitude;
   }
 
-  static constexpr int level(const uint8_t* shared, int column, uint32_t code) {
-    return level_of(shared, is_salient(shared, column), code);
+  static int level(const uint8_t* shared, int column, uint32_t code) {
+    return level_of(shared, salience(shared)[column] != 0, code);
   }
 };
 

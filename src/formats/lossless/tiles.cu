@@ -1,6 +1,4 @@
 // The GPU's packer.
-#include <numeric>
-
 #include "formats/lossless/tiles.cuh"
 
 namespace tare {
@@ -86,9 +84,7 @@ __global__ void write_tiles(Dense dense, typename LosslessTiles<Bits>::View pack
                                   low[4 * chunk + 3]};
   }
   if constexpr (Bits == 3) {
-    const auto carrier = [&](int i) {
-      return codes[i] | (codes[i | 3] >> i % 4 & 0x11111111) << 3;
-    };
+    const auto carrier = [&](int i) { return fold_nibbles(codes + i / 4 * 4, i % 4); };
     tile.first_codes[lane_id()] = {carrier(0), carrier(1), carrier(2), carrier(4)};
     tile.last_codes[lane_id()] = {carrier(5), carrier(6)};
   } else {
@@ -120,7 +116,7 @@ struct Offsets {
   Offsets(TileShape shape, uint64_t patch_count)
       : tables(shape.tiles() * sizeof(typename Format::Tile)),
         first_patch(tables + shape.padded_rows() * sizeof(typename Format::TableWords)),
-        patches(first_patch + (shape.tiles() + Format::kSpareOffsets) * sizeof(uint32_t)),
+        patches(first_patch + (shape.tiles() + kSpareOffsets) * sizeof(uint32_t)),
         // Patches are counted in 32 bits, with room for a reader to look past the last.
         end(patch_count < 1U << 31 ? patches + patch_count * sizeof(typename Format::Patch)
                                    : UINT64_MAX) {}
@@ -143,11 +139,7 @@ LosslessTiles<Bits> pack(Gpu& gpu, const Dense& dense, const Offsets<Bits>& offs
   const auto tiles = static_cast<unsigned>(dense.shape.tiles());
   launch(gpu, fit_tables<Bits>, dense.shape.padded_rows(), lossless::kMagnitudes, 0, dense, view);
   launch(gpu, write_tiles<Bits>, tiles, kWarp, 0, dense, view);
-
-  std::vector<uint32_t> counts(tiles + Format::kSpareOffsets);
-  gpu.download(std::as_writable_bytes(std::span(counts)), view.first_patch);
-  std::exclusive_scan(counts.begin(), counts.end(), counts.begin(), uint32_t{0});
-  gpu.upload(view.first_patch, std::as_bytes(std::span(counts)));
+  counts_to_offsets(gpu, view.first_patch, dense.shape);
   launch(gpu, write_patches<Bits>, tiles, kWarp, 0, dense, view);
   gpu.synchronize();  // Matmuls read weights without waiting for the kernel before.
   return {view, std::move(memory)};

@@ -6,6 +6,7 @@
 
 #include "formats/dense/tiles.cuh"
 #include "formats/lossless/code.h"
+#include "formats/words.h"
 
 namespace tare {
 
@@ -37,7 +38,6 @@ struct LosslessTiles {
     uint32_t* first_patch;  ///< For each tile, and for kSpareOffsets more.
     Patch* patches;
   };
-  static constexpr int kSpareOffsets = 2;
 
   class Reader {
    public:
@@ -50,17 +50,14 @@ struct LosslessTiles {
       uint4 first_codes;
       std::conditional_t<Bits == 3, uint2, uint4> last_codes;
       uint32_t patches[2];
-      uint32_t begin;
-      uint32_t end;
+      Range range;
     };
 
     __device__ __forceinline__ Reader(const View& view, int strip, int tile, std::byte* shared)
-        : fixes_(reinterpret_cast<uint4*>(shared)), patches_(view.patches) {
-      const int64_t index = int64_t{strip} * view.shape.across() + tile;
-      tile_ = view.tiles + index;
-      offset_ = view.first_patch + index;
-      begin_ = __ldg(offset_);
-      end_ = __ldg(offset_ + 1);
+        : fixes_(reinterpret_cast<uint4*>(shared)),
+          patches_(view.patches),
+          tile_(view.tiles + view.shape.index_of(strip, tile)),
+          ranges_(view.first_patch + view.shape.index_of(strip, tile)) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         tables_[i] = __ldg(&view.tables[strip * kTileRows + 8 * i + lane_id() / 4]);
@@ -81,18 +78,13 @@ struct LosslessTiles {
       }
       loaded.first_codes = load_once(&tile_->first_codes[lane_id()]);
       loaded.last_codes = load_once(&tile_->last_codes[lane_id()]);
-      loaded.begin = begin_;
-      loaded.end = end_;
+      ++tile_;
+      loaded.range = ranges_.next();
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const uint32_t index = begin_ + i * kWarp + lane_id();
-        loaded.patches[i] = index < end_ ? __ldg(patches_ + index) : 0;
+        const uint32_t index = loaded.range.begin + i * kWarp + lane_id();
+        loaded.patches[i] = index < loaded.range.end ? __ldg(patches_ + index) : 0;
       }
-      // Offsets come a tile early, so that the patches' loads need not wait for them.
-      ++tile_;
-      ++offset_;
-      begin_ = end_;
-      end_ = __ldg(offset_ + 1);
       return loaded;
     }
 
@@ -122,7 +114,8 @@ struct LosslessTiles {
       if (loaded.patches[0] != 0) put(loaded.patches[0]);
       if (loaded.patches[1] != 0) put(loaded.patches[1]);
 #pragma unroll 1
-      for (uint32_t i = loaded.begin + 2 * kWarp + lane_id(); i < loaded.end; i += kWarp) {
+      for (uint32_t i = loaded.range.begin + 2 * kWarp + lane_id(); i < loaded.range.end;
+           i += kWarp) {
         put(__ldg(patches_ + i));
       }
       __syncwarp();
@@ -135,13 +128,7 @@ struct LosslessTiles {
       if constexpr (Bits == 3) {
         const uint32_t threes[2][3] = {{first.x, first.y, first.z}, {first.w, last.x, last.y}};
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const uint32_t* three = threes[half];
-#pragma unroll
-          for (int i = 0; i < 3; ++i) codes[4 * half + i] = three[i] & 0x77777777;
-          codes[4 * half + 3] = (three[0] >> 3 & 0x11111111) | (three[1] >> 2 & 0x22222222) |
-                                (three[2] >> 1 & 0x44444444);
-        }
+        for (int i = 0; i < kOctets; ++i) codes[i] = unfold_nibbles(threes[i / 4], i % 4);
       } else {
         const uint32_t all[] = {first.x, first.y, first.z, first.w, last.x, last.y, last.z, last.w};
 #pragma unroll
@@ -168,9 +155,7 @@ struct LosslessTiles {
     uint4* fixes_;
     const Patch* patches_;
     const Tile* tile_;
-    const uint32_t* offset_;
-    uint32_t begin_;
-    uint32_t end_;
+    Ranges ranges_;
     TableWords tables_[4];  // Of rows lane / 4, + 8, + 16 and + 24.
   };
 

@@ -51,6 +51,7 @@ class CpuBackend final : public Backend {
     return cpu::pack(workers_, source, weights);
   }
   [[nodiscard]] int64_t estimate_bytes(const TensorSource& source, Weights weights) const override {
+    if (!source.encoding.is_plain()) return source.bytes();
     const bool packs = weights == Weights::kLossless && source.dtype == DType::kBF16;
     return PanelShape(source).padded_elements() * (packs ? 12 : bits_of(source.dtype)) / 8;
   }

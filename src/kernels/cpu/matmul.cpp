@@ -1,14 +1,19 @@
 // The CPU's matmul, generic over formats, and the table of those formats.
 #include <cstring>
 
+#include "formats/encodings.h"
 #include "kernels/cpu/kernels.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/matmul.cpp"
 #include <hwy/foreach_target.h>
 
+#include "formats/binary/quads-inl.h"
+#include "formats/integer/quads-inl.h"
 #include "formats/lossless/reader-inl.h"
+#include "formats/sparse/reader-inl.h"
 #include "kernels/cpu/activation-inl.h"
+#include "kernels/cpu/integer_product-inl.h"
 #include "kernels/cpu/product-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -44,6 +49,30 @@ void finish(const MatmulCall& call, int row, int panel, float* sums) {
   }
 }
 
+/// The prologue: brings x into the type that a format multiplies by. It returns a function that
+/// describes the product of `count` rows from `first` on.
+template <class Format>
+auto prepare(const Format& /*format*/, cpu::Workers& /*workers*/, const Rows& x) {
+  return [x](int first, int count, float* sums) {
+    return Product{x.row(first), x.stride, sums, kPanelRows, count};
+  };
+}
+
+template <class Code>
+auto prepare(const GroupPanels<Code>& /*format*/, cpu::Workers& workers, const Rows& x) {
+  const int64_t groups = ceil_div(x.width, kGroupColumns);
+  auto* rounded = reinterpret_cast<RoundedGroup*>(
+      workers.shared_scratch(groups * x.count * int64_t{sizeof(RoundedGroup)} / 4));
+  workers.pool.run(x.count, [&](int row, int) HWY_ATTR {
+    for (int64_t group = 0; group < groups; ++group) {
+      rounded[group * x.count + row] = round_group(x.row(row) + group * kGroupColumns);
+    }
+  });
+  return [rounded, rows = x.count](int first, int count, float* sums) {
+    return IntegerProduct{rounded + first, rows, sums, count};
+  };
+}
+
 template <class Format>
 class Matrix final : public PackedMatrix {
  public:
@@ -55,6 +84,7 @@ class Matrix final : public PackedMatrix {
 
   void multiply(const MatmulCall& call) const override {
     const int panels = shape().panels();
+    const auto product_of = prepare(format_, workers_, call.x);
     workers_.pool.run(panels * ceil_div(call.x.count, kTaskRows), [&](int task, int) HWY_ATTR {
       const int panel = task % panels;
       const int first = task / panels * kTaskRows;
@@ -62,7 +92,7 @@ class Matrix final : public PackedMatrix {
       HWY_ALIGN float sums[kTaskRows][kPanelRows];
       std::memset(sums, 0, count * sizeof sums[0]);
       add_product(reader_of(format_, panel), shape().padded_columns(),
-                  {call.x.row(first), call.x.stride, sums[0], kPanelRows, count});
+                  product_of(first, count, sums[0]));
       for (int row = 0; row < count; ++row) finish(call, first + row, panel, sums[row]);
     });
   }
@@ -73,12 +103,12 @@ class Matrix final : public PackedMatrix {
       for (int left = 0; left < out.width; left += kBlockColumns) {
         const int width = std::min(kBlockColumns, out.width - left);
         HWY_ALIGN float widened[kBlockColumns][kPanelRows];
-        reader.read(round_up(width, kColumnMultiple),
+        reader.read(round_up(width, shape().column_multiple),
                     [&](int column, int part, Floats weights) TARE_SIMD_LAMBDA {
                       store(weights, &widened[column][int64_t{part} * kLanes]);
                     });
-        for (int i = 0; i < width; ++i)
-          out.row(index)[left + i] = widened[i][rows[index] % kPanelRows];
+        const int row = rows[index] % kPanelRows;
+        for (int i = 0; i < width; ++i) out.row(index)[left + i] = widened[i][row];
       }
     });
   }
@@ -118,13 +148,24 @@ std::unique_ptr<PackedMatrix> hold(cpu::Workers& workers, Format format) {
 
 std::unique_ptr<PackedMatrix> pack(cpu::Workers& workers, const TensorSource& source,
                                    Weights weights) {
-  if (weights == Weights::kLossless && source.dtype == DType::kBF16) {
-    if (auto packed = LosslessPanels::pack(source, workers.pool, workers.weights)) {
-      return hold(workers, std::move(*packed));
-    }
+  ThreadPool& pool = workers.pool;
+  HostArena& arena = workers.weights;
+  if (!source.encoding.is_plain()) {
+    return with_code(source.encoding.kind, [&]<class Code>(Code) {
+      return hold(workers, GroupPanels<Code>(source, pool, arena));
+    });
   }
   return with_type(source.dtype, [&]<class T>(T) {
-    return hold(workers, DensePanels<T>(source, workers.pool, workers.weights));
+    if constexpr (sizeof(T) == 2) {
+      if (weights == Weights::kLossless && looks_pruned(source, SparsePanels<T>::kLeastZeros)) {
+        return hold(workers, SparsePanels<T>(source, pool, arena));
+      }
+    }
+    if (weights == Weights::kLossless && source.dtype == DType::kBF16) {
+      if (auto packed = LosslessPanels::pack(source, pool, arena))
+        return hold(workers, std::move(*packed));
+    }
+    return hold(workers, DensePanels<T>(source, pool, arena));
   });
 }
 

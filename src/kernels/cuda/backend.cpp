@@ -42,6 +42,7 @@ class CudaBackend final : public Backend {
     return cuda::pack(context_, source, weights);
   }
   [[nodiscard]] int64_t estimate_bytes(const TensorSource& source, Weights weights) const override {
+    if (!source.encoding.is_plain()) return source.bytes();
     const bool packs = weights == Weights::kLossless && source.dtype == DType::kBF16;
     const TileShape shape{static_cast<int>(source.shape[0]), static_cast<int>(source.shape[1])};
     return shape.padded_rows() * shape.stride() * (packs ? 113 : 10 * bits_of(source.dtype)) / 80;

@@ -2,7 +2,11 @@
 #include <bit>
 #include <cstdlib>
 
+#include "formats/binary/octets.cuh"
+#include "formats/encodings.h"
+#include "formats/integer/octets.cuh"
 #include "formats/lossless/tiles.cuh"
+#include "formats/sparse/tiles.cuh"
 #include "kernels/cuda/matmul.cuh"
 
 namespace tare::cuda {
@@ -180,8 +184,18 @@ std::unique_ptr<PackedMatrix> hold_smallest(Context& context, DenseTiles<BFloat1
 }  // namespace
 
 std::unique_ptr<PackedMatrix> pack(Context& context, const TensorSource& source, Weights weights) {
+  if (!source.encoding.is_plain()) {
+    return with_code(source.encoding.kind, [&]<class Code>(Code) {
+      return hold(context, GroupTiles<Code>(context.gpu, context.uploader, source));
+    });
+  }
   return with_type(source.dtype, [&]<class T>(T) {
     DenseTiles<T> dense(context.gpu, context.uploader, source);
+    if constexpr (sizeof(T) == 2) {
+      if (weights == Weights::kLossless && looks_pruned(source, SparseTiles<T>::kLeastZeros)) {
+        return hold(context, SparseTiles<T>(context.gpu, dense));
+      }
+    }
     if constexpr (std::is_same_v<T, BFloat16>) {
       if (weights == Weights::kLossless) return hold_smallest(context, std::move(dense));
     }

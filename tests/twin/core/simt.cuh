@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <utility>
 
@@ -63,6 +64,16 @@ T atomicAdd(T* to, std::type_identity_t<T> value) {
   return std::exchange(*to, *to + value);
 }
 
+inline int __popc(uint32_t bits) { return std::popcount(bits); }
+
+inline uint32_t __funnelshift_rc(uint32_t low, uint32_t high, uint32_t shift) {
+  return (uint64_t{high} << 32 | low) >> std::min(shift, 32U);
+}
+
+inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) {
+  return __funnelshift_rc(low, high, shift % 32);
+}
+
 inline uint32_t atomicInc(uint32_t* to, uint32_t last) {
   return std::exchange(*to, *to >= last ? 0 : *to + 1);
 }
@@ -95,6 +106,16 @@ inline uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
     result |= byte << 8 * i;
   }
   return result;
+}
+
+inline uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  const auto half = [&](int shift) {
+    const auto value = [&](uint32_t pair) {
+      return widen(BFloat16{static_cast<uint16_t>(pair >> shift)});
+    };
+    return uint32_t{narrow<BFloat16>(std::fma(value(a), value(b), value(c))).bits} << shift;
+  };
+  return half(0) | half(16);
 }
 
 /// The fragments are those of the PTX manual's "Matrix Fragments for mma.m16n8k16".

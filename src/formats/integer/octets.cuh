@@ -1,0 +1,39 @@
+// The CUDA decoder of int8 and int4.
+#pragma once
+
+#include "formats/groups/tiles.cuh"
+#include "formats/integer/code.h"
+
+namespace tare {
+
+template <int Bits>
+struct OctetDecoder<IntegerCode<Bits>> {
+  struct Fetched {};
+
+  __device__ explicit OctetDecoder(const uint8_t* /*shared*/) {}
+
+  /// With 4 bits, a pair's nibbles lie 16 bits apart, so that one mask takes both.
+  __device__ static int element_in(int slot) { return Bits == 8 ? slot : slot % 4 * 2 + slot / 4; }
+
+  __device__ static Fetched fetch(const uint8_t* /*shared*/, int /*column*/) { return {}; }
+
+  [[nodiscard]] __device__ __forceinline__ Octet<BFloat16> levels(const Words<Bits>& codes,
+                                                                  int number,
+                                                                  Fetched /*fetched*/) const {
+    if constexpr (Bits == 8) {
+      return widen_bytes(codes.words[2 * number], codes.words[2 * number + 1]);
+    } else {
+      constexpr uint32_t kLessZero =
+          kBf16PairOf128 | kPairOfSigns | IntegerCode<Bits>::kZero * 0x10001;
+      Octet<BFloat16> octet;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t pair = (codes.words[number] >> 4 * i & 0x000f000f) | kBf16PairOf128;
+        octet.words[i] = multiply_add_pairs(pair, kBf16PairOfOnes, kLessZero);
+      }
+      return octet;
+    }
+  }
+};
+
+}  // namespace tare

@@ -1,0 +1,46 @@
+#include "formats/random_matrix.h"
+
+#include "formats/encodings.h"
+
+namespace tare {
+
+TensorSource random_encoded(Encoding::Kind kind, int rows, int columns) {
+  std::vector<uint8_t> shared;
+  if (kind == Encoding::Kind::kBinary) {
+    shared = {0, 5, 9, 16, 0, 3, 22, BinaryCode::kMaxMagnitude};
+    for (int column = 0; column < columns; ++column)
+      shared.push_back(mix_bits(column) % 8 == 0 ? 1 : 0);
+  }
+  const size_t step = with_code(kind, [](auto code) { return group_bytes(decltype(code)::kBits); });
+  const auto read = [step](int64_t offset, std::span<std::byte> into) {
+    uint64_t bits = 0;
+    for (size_t group = 0; group < into.size(); group += step) {
+      for (size_t i = 0; i < step; ++i, bits >>= 8) {
+        if (i % 8 == 0) bits = mix_bits(offset + group + i);
+        into[group + i] = static_cast<std::byte>(bits);
+      }
+      into[group + 1] =
+          (into[group + 1] & std::byte{0x80}) | std::byte{0x3a};  // A scale near 0.001.
+    }
+  };
+  return {"random codes",
+          DType::kBF16,
+          {rows, columns},
+          read,
+          make_encoding(kind, columns, std::move(shared))};
+}
+
+TensorSource pruned_at_random(TensorSource source, double zeros) {
+  source.zeros_are_alike = true;
+  source.read = [read = std::move(source.read), zeros](int64_t offset, std::span<std::byte> into) {
+    read(offset, into);
+    for (size_t i = 0; i < into.size(); i += 2) {
+      if (static_cast<double>(mix_bits(offset + i) >> 40) >= zeros * 0x1p24) continue;
+      into[i] = std::byte{0};
+      into[i + 1] &= std::byte{0x80};  // Multiplying by a mask keeps the sign.
+    }
+  };
+  return source;
+}
+
+}  // namespace tare
