@@ -3,7 +3,6 @@
 // A format supplies a `View` for kernels, and a `Reader(view, strip, first tile, shared memory)`:
 //   fetch()               starts the loads of the next tile, and returns them
 //   decode(loaded, use)   calls use(chunk, upper, lower) for chunks 0 to 3
-//   prefetch(tiles)       asks the second-level cache for so many of the tiles that come next
 //   kSharedBytes          the shared memory that it needs, for its warp alone
 #pragma once
 

@@ -37,8 +37,6 @@ class DenseTiles {
     __device__ Reader(const View& view, int strip, int tile, std::byte* /*shared*/)
         : view_(view), strip_(strip), tile_(tile) {}
 
-    __device__ __forceinline__ void prefetch(int /*tiles*/) const {}
-
     __device__ __forceinline__ Loaded fetch() {
       Loaded loaded;
 #pragma unroll

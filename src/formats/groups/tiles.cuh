@@ -80,10 +80,6 @@ class GroupTiles {
           tile_(view.tiles + view.shape.index_of(strip, tile)),
           column_(tile * kTileColumns) {}
 
-    __device__ __forceinline__ void prefetch(int tiles) const {
-      prefetch_by_warp(tile_, tiles * static_cast<int>(sizeof(Tile)));
-    }
-
     __device__ __forceinline__ Loaded fetch() {
       Loaded loaded;
 #pragma unroll

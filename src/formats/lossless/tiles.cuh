@@ -66,10 +66,6 @@ struct LosslessTiles {
       __syncwarp();
     }
 
-    __device__ __forceinline__ void prefetch(int tiles) const {
-      prefetch_by_warp(tile_, tiles * static_cast<int>(sizeof(Tile)));
-    }
-
     __device__ __forceinline__ Loaded fetch() {
       Loaded loaded;
 #pragma unroll

@@ -87,8 +87,6 @@ class SparseTiles {
         selectors_[lane_id()] = of_pair(lane_id() % 4) | of_pair(lane_id() / 4) << 16;
     }
 
-    __device__ __forceinline__ void prefetch(int /*tiles*/) const {}
-
     __device__ __forceinline__ Loaded fetch() {
       Loaded loaded;
       loaded.range = ranges_.next();

@@ -1,7 +1,4 @@
 // Matrices on a GPU: which kernel runs when, and the table of formats.
-#include <bit>
-#include <cstdlib>
-
 #include "formats/binary/octets.cuh"
 #include "formats/encodings.h"
 #include "formats/integer/octets.cuh"
@@ -14,19 +11,12 @@ namespace {
 
 static_assert(kRowAlignment % kTileColumns == 0);
 
-int knob(const char* name, int fallback) {
-  const char* value = std::getenv(name);
-  return value != nullptr ? std::atoi(value) : fallback;
-}
-
-/// Enough warps to fill the device, as long as each has a few tiles. This fixes the order of the
-/// sums, so it depends on nothing but the shape and the device.
+/// Eight warps a strip, or sixteen if strips are too few to fill the device, as long as each warp
+/// has about two tiles. This fixes the order of the sums, so it depends on only the shape and the
+/// device.
 int warps_for(TileShape shape, const Gpu& gpu) {
-  const int wanted = ceil_div(knob("K_FILL", 15) * gpu.multiprocessors, shape.strips());
-  const int warps =
-      static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::max(wanted, knob("K_MIN", 4)))));
-  return std::clamp(std::min(warps, ceil_div(shape.across(), 2)), 1,
-                    knob("K_MAX", kMaxMatmulWarps));
+  const int most = shape.strips() <= gpu.multiprocessors ? kMaxMatmulWarps : kMaxMatmulWarps / 2;
+  return std::min(most, ceil_div(shape.across(), 2));
 }
 
 /// A slab is the rows of a matrix that go to cuBLASLt at once.
@@ -117,11 +107,9 @@ class Matrix final : public PackedMatrix {
 
   template <int Batches>
   void multiply_fused(const MatmulCall& call) const {
-    const int early_tiles =
-        knob("K_EARLY", 0) * 132 * 16 / std::min(shape_.strips() * warps_, 132 * 24);
     launch(context_.gpu, cuda::multiply<Format, Batches>,
            shape_.strips() * ceil_div(call.x.count, Batches * kBatchRows), warps_ * kWarp,
-           warps_ * kWarpBytes<Format, Batches>, format_.view(), call, early_tiles);
+           warps_ * kWarpBytes<Format, Batches>, format_.view(), call);
   }
 
   /// Calls use(first row, dense rows). Every format is cut alike, so that all give the same bits.

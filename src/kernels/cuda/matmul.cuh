@@ -41,7 +41,7 @@ constexpr int kWarpBytes =
 /// neither the format nor the other rows.
 template <class Format, int Batches>
 __global__ void __launch_bounds__(kMaxMatmulWarps* kWarp)
-    multiply(typename Format::View matrix, MatmulCall call, int early_tiles) {
+    multiply(typename Format::View matrix, MatmulCall call) {
   using T = typename Format::Element;
   constexpr int kRows = Batches * kBatchRows;
   admit_next_kernel();
@@ -56,7 +56,6 @@ __global__ void __launch_bounds__(kMaxMatmulWarps* kWarp)
   std::byte* shared = dynamic_shared() + warp_id() * kWarpBytes<Format, Batches>;
   typename Format::Reader reader(matrix, strip, first_tile, shared);
   auto next = reader.fetch();
-  reader.prefetch(min(early_tiles, tiles - 1));
   wait_for_inputs();
 
   float sums[2][Batches][4] = {};
