@@ -38,7 +38,7 @@ endfunction()
 find_package(Threads REQUIRED)
 
 find_package(fmt 9 QUIET)
-if(NOT TARGET fmt::fmt-header-only)
+if(NOT TARGET fmt::fmt)
   tare_download(fmt https://github.com/fmtlib/fmt/archive/refs/tags/9.1.0.tar.gz
                 5dea48d1fcddc3ec571ce2058e13910a0d4a6bab4cc09a809d8b1dd1c88ae6f2)
 endif()

@@ -17,7 +17,7 @@ install(FILES ${PROJECT_BINARY_DIR}/tareConfigVersion.cmake DESTINATION ${packag
         COMPONENT development)
 
 # What libtare.so links that another machine may lack.
-foreach(library hwy::hwy zstd::libzstd_shared)
+foreach(library fmt::fmt hwy::hwy zstd::libzstd_shared)
   if(TARGET ${library})
     get_target_property(type ${library} TYPE)
     if(type STREQUAL SHARED_LIBRARY)

@@ -5,7 +5,7 @@ target_include_directories(tare_settings INTERFACE . ../include)
 target_compile_options(tare_settings INTERFACE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off>)
 target_link_libraries(tare_settings INTERFACE
-  fmt::fmt-header-only nlohmann_json::nlohmann_json hwy::hwy tare_zstd tare_xxhash Threads::Threads)
+  fmt::fmt nlohmann_json::nlohmann_json hwy::hwy tare_zstd tare_xxhash Threads::Threads)
 if(CMAKE_CXX_COMPILER_ID STREQUAL Clang AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 15)
   # Its conversions of half floats are calls to functions that libgcc lacks on x86.
   target_link_options(tare_settings INTERFACE --rtlib=compiler-rt --unwindlib=libgcc)

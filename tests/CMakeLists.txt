@@ -1,5 +1,8 @@
 find_package(GTest REQUIRED)
 
+# Optimising the tests themselves takes longer than it saves.
+add_compile_options(-O0)
+
 # One executable for a room. Tests see Tare's insides.
 function(tare_add_tests room)
   add_executable(${room}_tests ${ARGN})

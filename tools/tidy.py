@@ -13,7 +13,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-CLANG_TIDY = os.getenv("CLANG_TIDY", "clang-tidy-19")
+# From version 22 on it skips system headers, which makes it more than twice as fast.
+CLANG_TIDY = os.getenv("CLANG_TIDY", "clang-tidy-22")
 ROOT = Path(__file__).resolve().parents[1]
 FOLDERS = ("include", "src", "python", "tests", "benchmarks", "examples")
 

@@ -16,11 +16,11 @@ int64_t slot_bytes(const Plan::Slot& slot, const Capacity& capacity) {
          bytes_of(slot.dtype);
 }
 
-const Graph& require_logits(const Graph& graph) {
+Plan plan_logits(const Graph& graph, const Backend& backend, bool fused) {
   if (graph.nodes().empty() || !graph.nodes().back().outputs_only) {
     fail("a graph must end in a value that comes after keep_outputs");
   }
-  return graph;
+  return {graph, backend, fused};
 }
 
 }  // namespace
@@ -28,7 +28,7 @@ const Graph& require_logits(const Graph& graph) {
 struct Runner::State {
   State(Backend& device, const Graph& graph, const LoadOptions& options)
       : backend(device),
-        plan(require_logits(graph), backend, options.fuse),
+        plan(plan_logits(graph, backend, options.fuse)),
         weights(backend, plan.nodes, options.weights, options.on_progress),
         cache_offsets(plan.nodes.size()) {
     for (int node = 0; node <= result(); ++node) {
