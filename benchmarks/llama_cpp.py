@@ -12,42 +12,63 @@ import os
 import statistics
 import subprocess
 import sys
-from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any
 
+Figures = dict[str, float]
+Samples = dict[str, dict[str, list[float]]]
 
-def run_json(*command: object) -> Any:
+
+def run(*command: object) -> str:
     words = [str(word) for word in command]
-    return json.loads(subprocess.run(words, check=True, stdout=subprocess.PIPE).stdout)
+    return subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def time_tare(options: argparse.Namespace, weights: str) -> dict[str, float]:
-    report = run_json(
-        *(sys.executable, "-m", "tare", "bench", "decode", options.model, "--json"),
+def add_timing_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--prompt-tokens", type=int, default=128)
+    parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--rounds", type=int, default=5)
+
+
+def time_tare(options: argparse.Namespace, model: object, weights: str = "lossless") -> Figures:
+    output = run(
+        *(sys.executable, "-m", "tare", "bench", "decode", model, "--json"),
         *("--device", "cpu", "--threads", options.threads, "--weights", weights, "--repeats", 1),
         *("--prompt-tokens", options.prompt_tokens, "--tokens", options.tokens),
     )
+    report = json.loads(output)
     return {
         "prompt": report["prompt_tokens_per_second"],
         "decode": report["decode_tokens_per_second"],
         "of limit": report["fraction_of_limit"],
         "GB/s": report["read_bytes_per_second"] / 1e9,
+        "bits": 16 * report["weight_bytes"] / report["dense_bytes"],
     }
 
 
-def time_llama_cpp(options: argparse.Namespace, flash_attention: int) -> dict[str, float]:
-    def rate(prompt: int, tokens: int, depth: int) -> float:
-        (report,) = run_json(
-            *(options.llama_bench, "-m", options.gguf, "-o", "json", "-r", 1),
-            *("-t", options.threads, "-fa", flash_attention),
-            *("-p", prompt, "-n", tokens, "-d", depth),
-        )
+def llama_bench(options: argparse.Namespace, gguf: object, *flags: object) -> Any:
+    """One report for each combination of the values in `flags`."""
+    common = ("-m", gguf, "-o", "json", "-r", 1, "-t", options.threads)
+    return json.loads(run(options.llama_bench, *common, *flags))
+
+
+def time_llama_cpp(options: argparse.Namespace, flash_attention: int) -> Figures:
+    def rate(*flags: object) -> float:
+        (report,) = llama_bench(options, options.gguf, "-fa", flash_attention, *flags)
         return float(report["avg_ts"])
 
     return {
-        "prompt": rate(options.prompt_tokens, 0, 0),
-        "decode": rate(0, options.tokens, options.prompt_tokens),
+        "prompt": rate("-p", options.prompt_tokens, "-n", 0),
+        "decode": rate("-p", 0, "-n", options.tokens, "-d", options.prompt_tokens),
     }
+
+
+def take_turns(contenders: Mapping[str, Callable[[], Figures]], samples: Samples) -> None:
+    """Adds a round to `samples`, so that a drift in the machine's speed touches all alike."""
+    for name, measure in contenders.items():
+        for figure, value in measure().items():
+            samples.setdefault(name, {}).setdefault(figure, []).append(value)
 
 
 def main() -> None:
@@ -55,23 +76,18 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("gguf")
     parser.add_argument("llama_bench")
-    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--prompt-tokens", type=int, default=128)
-    parser.add_argument("--tokens", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=5)
+    add_timing_arguments(parser)
     options = parser.parse_args()
 
     contenders = {
-        "Tare": lambda: time_tare(options, "lossless"),
+        "Tare": lambda: time_tare(options, options.model),
         "llama.cpp": lambda: time_llama_cpp(options, 0),
-        "Tare, dense": lambda: time_tare(options, "dense"),
+        "Tare, dense": lambda: time_tare(options, options.model, "dense"),
         "llama.cpp, flash": lambda: time_llama_cpp(options, 1),
     }
-    samples: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in contenders}
+    samples: Samples = {}
     for _ in range(options.rounds):
-        for name, measure in contenders.items():
-            for figure, value in measure().items():
-                samples[name][figure].append(value)
+        take_turns(contenders, samples)
 
     for name, figures in samples.items():
         spreads = (

@@ -20,6 +20,7 @@ struct Divergence {
 
 struct Quality {
   std::int64_t tokens = 0;  ///< Those that were scored.
+  int context = 0;          ///< The length of the windows, if `evaluate` cut any.
   double perplexity = 0;
   std::optional<Divergence> divergence;  ///< If there was a reference.
 };

@@ -1,15 +1,18 @@
 // Calls that measure something. Each returns the dictionary that `--json` prints.
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include <filesystem>
+#include <vector>
 
 #include "binding.h"
 #include "tare/bench_decode.h"
 #include "tare/bench_matmul.h"
+#include "tare/eval.h"
 #include "tare/inspect.h"
 #include "tare/random_model.h"
 
@@ -99,6 +102,26 @@ nb::dict report_matmul(const MatmulBenchOptions& options) {
   return result;
 }
 
+nb::dict report_quality(Engine& model, Engine* reference, const std::vector<Token>& text,
+                        EvalOptions options, Progress& progress) {
+  options.on_progress = progress.callback();
+  const Quality found = without_gil([&] {
+    return reference != nullptr ? evaluate(model, *reference, text, options)
+                                : evaluate(model, text, options);
+  });
+  nb::dict result;
+  result["tokens"] = found.tokens;
+  result["context"] = found.context;
+  result["perplexity"] = found.perplexity;
+  if (found.divergence) {
+    result["kl"] = found.divergence->kl;
+    result["kl_error"] = found.divergence->kl_error;
+    result["top1_agreement"] = found.divergence->top1_agreement;
+    result["reference_perplexity"] = found.divergence->reference_perplexity;
+  }
+  return result;
+}
+
 }  // namespace
 
 void bind_reports(nb::module_& module) {
@@ -118,6 +141,13 @@ void bind_reports(nb::module_& module) {
       .def_rw("format", &MatmulBenchOptions::format)
       .def_rw("sparsity", &MatmulBenchOptions::sparsity)
       .def_rw("working_set_bytes", &MatmulBenchOptions::working_set_bytes);
+  nb::class_<EvalOptions>(module, "EvalOptions")
+      .def(nb::init<>())
+      .def_rw("context", &EvalOptions::context)
+      .def_rw("unscored", &EvalOptions::unscored)
+      .def_rw("start_token", &EvalOptions::start_token);
+  module.def("evaluate", &report_quality, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(),
+             nb::arg());
   module.def("bench_decode", &report_decoding);
   module.def("bench_matmul", &report_matmul);
   module.def("inspect", &report_inspection);

@@ -8,11 +8,13 @@ from tare.answer import Completion, Piece
 from tare.archive import load_file, safe_open, save_file
 from tare.errors import TareError
 from tare.llm import LLM
+from tare.quality import Quality
 
 __all__ = [
     "LLM",
     "Completion",
     "Piece",
+    "Quality",
     "TareError",
     "__version__",
     "load_file",

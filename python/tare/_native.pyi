@@ -181,6 +181,20 @@ class DecodeBenchOptions:
     tokens: int
     repeats: int
 
+class EvalOptions:
+    context: int
+    unscored: int
+    start_token: int | None
+
+def evaluate(
+    model: Engine,
+    reference: Engine | None,
+    text: Sequence[int],
+    options: EvalOptions,
+    progress: Progress,
+    /,
+) -> dict[str, Any]: ...
+
 class MatrixShape:
     def __init__(self, rows: int, columns: int, /) -> None: ...
 

@@ -30,10 +30,10 @@ class Job(Generic[Result]):
         self._progress.cancel()
         self._finished.wait()
 
-    def result(self, bar: str | None = None) -> Result:
+    def result(self, bar: str | None = None, *, in_bytes: bool = True) -> Result:
         """Waits for the call, with a progress bar of that title on stderr."""
         if bar is not None and not self._finished.wait(_PATIENCE_SECONDS):
-            self._draw(bar)
+            self._draw(bar, in_bytes)
         self._finished.wait()
         outcome = self._outcome.pop()
         if isinstance(outcome, Exception):
@@ -48,11 +48,18 @@ class Job(Generic[Result]):
         finally:
             self._finished.set()
 
-    def _draw(self, title: str) -> None:
+    def _draw(self, title: str, in_bytes: bool) -> None:
         from rich.console import Console
-        from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+        from rich.progress import (
+            BarColumn,
+            DownloadColumn,
+            MofNCompleteColumn,
+            Progress,
+            TimeRemainingColumn,
+        )
 
-        columns = ("{task.description}", BarColumn(), DownloadColumn(), TimeRemainingColumn())
+        count = DownloadColumn() if in_bytes else MofNCompleteColumn()
+        columns = ("{task.description}", BarColumn(), count, TimeRemainingColumn())
         console = Console(stderr=True)
         with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
             task = bar.add_task(title, total=None)

@@ -15,6 +15,7 @@ from tare.chain import Call, Chain
 from tare.errors import TareError
 from tare.job import Job, stderr_is_terminal
 from tare.options import GenerationOptions, assign, engine_options, make_request, model_source
+from tare.quality import Quality, measure
 from tare.text.stream import TextStream
 
 if TYPE_CHECKING:
@@ -67,7 +68,7 @@ class LLM:
             memory_fraction=memory_fraction,
             prefix_cache=prefix_cache,
         )
-        progress = stderr_is_terminal() if progress is None else progress
+        self._progress = progress = stderr_is_terminal() if progress is None else progress
         source = model_source(model, progress=progress)
         if isinstance(source, _native.RandomModel):
             warnings.warn(f"{model} has random weights: its answers mean nothing", stacklevel=2)
@@ -222,6 +223,26 @@ class LLM:
         logits = np.empty((len(tokens), self.info.vocabulary), np.float32)
         self.engine.logits(tokens, logits)
         return logits
+
+    def evaluate(
+        self,
+        text: Prompt,
+        *,
+        against: LLM | None = None,
+        context: int | None = None,
+        unscored: int = 1,
+        max_tokens: int | None = None,
+    ) -> Quality:
+        """The perplexity of a text or of token ids, and the divergence from another model.
+
+        It is read in windows of `context` tokens, of which the first `unscored` are not scored.
+        """
+        if not isinstance(against, LLM | None):
+            raise TareError(f"against must be a tare.LLM, not {type(against).__name__}")
+        options = _native.EvalOptions()
+        assign(options, context=context, unscored=unscored)
+        text = text if isinstance(text, str) else self._ids(text)
+        return measure(self, against, text, options, max_tokens=max_tokens, progress=self._progress)
 
     def submit(
         self,

@@ -60,6 +60,7 @@ class Windows {
               std::max<int64_t>(std::ssize(text) % stride_ - skipped, 0);
   }
 
+  [[nodiscard]] int context() const { return static_cast<int>(stride_) + (start_token_ ? 1 : 0); }
   [[nodiscard]] int64_t count() const { return (std::ssize(text_) + stride_ - 1) / stride_; }
   [[nodiscard]] int64_t scored_tokens() const { return scored_; }
 
@@ -103,7 +104,9 @@ Quality score_windows(Engine& engine, Engine* reference_engine, const Windows& w
       if (options.on_progress) options.on_progress(done, windows.scored_tokens());
     }
   }
-  return meter.result();
+  Quality quality = meter.result();
+  quality.context = windows.context();
+  return quality;
 }
 
 }  // namespace

@@ -1,1 +1,1 @@
-tare_add_tests(workflows bench_decode_test.cpp inspect_test.cpp)
+tare_add_tests(workflows bench_decode_test.cpp eval_test.cpp inspect_test.cpp)

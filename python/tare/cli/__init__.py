@@ -10,6 +10,7 @@ import typer
 
 import tare
 from tare.cli import archive, bench, inspect, run, serve
+from tare.cli.eval import evaluate
 from tare.cli.output import say
 from tare.errors import TareError, first_line
 
@@ -20,6 +21,7 @@ app = typer.Typer(
 )
 app.command()(run.run)
 app.command()(serve.serve)
+app.command("eval")(evaluate)
 app.command()(archive.pack)
 app.command()(archive.unpack)
 app.command()(archive.verify)
@@ -37,7 +39,7 @@ def _root(
         print(f"tare {tare.__version__}")
         raise typer.Exit
     if context.invoked_subcommand is None:
-        context.fail("Missing command: run, serve, pack, unpack, verify, inspect or bench.")
+        context.fail("Missing command: run, serve, eval, pack, unpack, verify, inspect or bench.")
 
 
 def main() -> NoReturn:

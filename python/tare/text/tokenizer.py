@@ -66,6 +66,11 @@ class Tokenizer:
         token = self.named_tokens.get(name)
         return None if token is None else self._backend.token_to_id(token)
 
+    def vocabulary(self) -> dict[str, int]:
+        """The ids of the tokens that text is made of. Fine-tuning often renames the others."""
+        ids: dict[str, int] = self._backend.get_vocab(with_added_tokens=False)
+        return {piece: token for piece, token in ids.items() if token not in self.added_tokens}
+
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The ids of a raw prompt, in which a control token's spelling means that token."""
         encoding = _encode(self._backend, text, add_special_tokens)

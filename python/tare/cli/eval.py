@@ -1,0 +1,89 @@
+"""tare eval: the perplexity of a text, and the divergence from another model or setting."""
+
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from tare.cli import flags
+from tare.cli.output import write_json, write_table
+from tare.llm import LLM
+from tare.quality import Quality
+
+
+def _reference(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="Reference")
+
+
+def evaluate(
+    model: Annotated[str, typer.Argument(help="A Hugging Face id or folder.")],
+    text: Annotated[Path, typer.Option(help="A file of UTF-8 text.")],
+    context: Annotated[
+        int | None, typer.Option(help="Tokens in each window. By default, 512.", min=2)
+    ] = None,
+    unscored: Annotated[
+        int, typer.Option(help="Tokens at the start of each window that are only read.", min=1)
+    ] = 1,
+    max_tokens: Annotated[
+        int | None, typer.Option(help="Take only this many of the text's tokens.", min=1)
+    ] = None,
+    json: flags.Json = False,
+    base: flags.Base = None,
+    against: Annotated[
+        str | None, _reference("The model to compare with. It may be MODEL itself.")
+    ] = None,
+    against_device: Annotated[
+        Literal["auto", "cpu", "cuda"] | None, _reference("Its device. By default, --device.")
+    ] = None,
+    against_weights: Annotated[
+        Literal["lossless", "dense"] | None, _reference("Its weights. By default, lossless.")
+    ] = None,
+    device: flags.Device = "auto",
+    threads: flags.Threads = None,
+    weights: flags.Weights = "lossless",
+    kv: flags.Kv = "exact",
+    deterministic: flags.Deterministic = False,
+    max_context: flags.MaxContext = None,
+    draft: flags.Draft = "auto",
+) -> None:
+    """Measure the perplexity of a text, and KL divergence from another model or setting."""
+    from tare.text.corpus import read_corpus
+
+    corpus = read_corpus(text)
+    load = partial(
+        LLM, threads=threads, deterministic=deterministic, max_context=max_context, max_sequences=1
+    )
+    llm = load(model, base=base, device=device, weights=weights, kv=kv, draft=draft)
+    reference = None
+    if against is None and (against_device or against_weights):
+        against = model
+    if against is not None:
+        reference = load(
+            against,
+            base=base if against == model else None,
+            device=against_device or device,
+            weights=against_weights or "lossless",
+        )
+    quality = llm.evaluate(
+        corpus, against=reference, context=context, unscored=unscored, max_tokens=max_tokens
+    )
+    if json:
+        write_json({"model": model, "against": against, **asdict(quality)})
+    else:
+        write_table(_rows(quality), text_columns=2)
+
+
+def _rows(quality: Quality) -> list[list[str]]:
+    rows = [
+        ["scored", f"{quality.tokens:,} tokens, in windows of {quality.context:,}"],
+        ["perplexity", f"{quality.perplexity:.4f}"],
+    ]
+    if quality.kl is not None:
+        rows += [
+            ["reference perplexity", f"{quality.reference_perplexity:.4f}"],
+            ["KL divergence", f"{quality.kl:.4g} +/- {quality.kl_error:.2g} nats"],
+            ["top-1 agreement", f"{quality.top1_agreement:.2%}"],
+        ]
+    return rows
