@@ -14,7 +14,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS
-                    binding/module.cpp binding/archive.cpp binding/engine.cpp
+                    binding/module.cpp binding/archive.cpp binding/convert.cpp binding/engine.cpp
                     binding/guest_matrix.cpp binding/reports.cpp)
 target_link_libraries(_native PRIVATE tare::tare)
 target_compile_options(_native PRIVATE -Wall -Wextra)

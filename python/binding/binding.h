@@ -35,6 +35,7 @@ void bind_requests(nb::module_& module);
 void bind_engine(nb::module_& module);
 void bind_guest_matrix(nb::module_& module);
 void bind_archives(nb::module_& module);
+void bind_conversion(nb::module_& module);
 void bind_reports(nb::module_& module);
 
 }  // namespace tare::python

@@ -40,5 +40,6 @@ NB_MODULE(_native, module) {
   tare::python::bind_engine(module);
   tare::python::bind_guest_matrix(module);
   tare::python::bind_archives(module);
+  tare::python::bind_conversion(module);
   tare::python::bind_reports(module);
 }

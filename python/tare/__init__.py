@@ -6,6 +6,7 @@ from types import ModuleType
 from tare._native import version as __version__
 from tare.answer import Completion, Piece
 from tare.archive import load_file, safe_open, save_file
+from tare.conversion import Conversion, convert
 from tare.errors import TareError
 from tare.llm import LLM
 from tare.quality import Quality
@@ -13,10 +14,12 @@ from tare.quality import Quality
 __all__ = [
     "LLM",
     "Completion",
+    "Conversion",
     "Piece",
     "Quality",
     "TareError",
     "__version__",
+    "convert",
     "load_file",
     "safe_open",
     "save_file",

@@ -2,7 +2,7 @@
 
 import enum
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -239,6 +239,51 @@ class TensorFile:
     def base_name(self) -> str | None: ...
     def read(self, reads: Sequence[tuple[int, int, _Bytes]], /) -> None: ...
 
+class LossyFormat(enum.Enum):
+    int8 = 0
+    int4 = 1
+    sparse = 2
+    binary = 3
+
+class CalibrationOptions:
+    text: list[int] | None
+    prefix: list[int]
+    tokens: int
+    held_out_tokens: int
+
+class ConvertOptions:
+    format: LossyFormat
+    sparsity: float | None
+    block: int
+    calibration: CalibrationOptions
+    device: DeviceOptions
+    resident_bytes: int
+    base: _Path
+    force: bool
+
+class ConvertedQuality:
+    tokens: int
+    kl: float
+    top1_agreement: float
+    is_too_damaged: bool
+
+class ConvertReport:
+    weights: int
+    source_bytes: int
+    held_bytes: int
+    stored_bytes: int
+    calibration_tokens: int
+    quality: ConvertedQuality | None
+    notes: list[str]
+    bits_per_weight: float
+
+def convert(
+    source: _Path,
+    destination: _Path,
+    options: ConvertOptions,
+    on_progress: Callable[[str, int, int], None],
+    /,
+) -> ConvertReport: ...
 def pack(
     source: _Path, destination: _Path, options: ArchiveOptions, progress: Progress, /
 ) -> ArchiveSummary: ...

@@ -29,7 +29,8 @@ struct Runner::State {
   State(Backend& device, const Graph& graph, const LoadOptions& options)
       : backend(device),
         plan(plan_logits(graph, backend, options.fuse)),
-        weights(backend, plan.nodes, options.weights, options.on_progress),
+        weights(backend, plan.nodes, options),
+        observer(options.observer),
         cache_offsets(plan.nodes.size()) {
     for (int node = 0; node <= result(); ++node) {
       if (!is_cache(plan.nodes[node])) continue;
@@ -81,7 +82,7 @@ struct Runner::State {
             .places = step->places};
   }
 
-  void launch(const Plan::Launch& members) const {
+  void launch(const Plan::Launch& members) {
     const int index = members[0];
     const Node& node = plan.nodes[index];
     if (node.outputs_only && step->size.outputs == 0) return;
@@ -94,8 +95,9 @@ struct Runner::State {
     const Rows out = rows({index});
     const int prompt_rows = node.outputs_only ? 0 : step->size.prompt_tokens;
     if (const auto* matmul = std::get_if<op::Matmul>(&node.op)) {
-      weights.matrix(index).multiply({input(index, 0), out, weights.vector(index), matmul->gate,
-                                      input(index, 1), prompt_rows});
+      if (observer) observer(matmul->weights, input(index, 0));
+      weights.matrix(index)->multiply({input(index, 0), out, weights.vector(index), matmul->gate,
+                                       input(index, 1), prompt_rows});
     } else if (const auto* attention = std::get_if<op::Attention>(&node.op)) {
       backend.attention({input(index, 0), out, cache(node.inputs[1]), cache(node.inputs[2]),
                          attention->scale, attention->window, step->places, prompt_rows, step->runs,
@@ -108,11 +110,11 @@ struct Runner::State {
     } else if (std::holds_alternative<op::KeepOutputs>(node.op)) {
       backend.elementwise({.a = input(index, 0), .out = out, .picked_rows = step->output_rows});
     } else {
-      weights.matrix(index).gather(step->ids, out);
+      weights.matrix(index)->gather(step->ids, out);
     }
   }
 
-  void launch_all() const {
+  void launch_all() {
     for (const Plan::Launch& members : plan.launches) launch(members);
     if (step->size.outputs > 0) backend.sample({rows({result()}), step->draws, picks.as<Pick>()});
   }
@@ -120,6 +122,7 @@ struct Runner::State {
   Backend& backend;
   Plan plan;
   LoadedWeights weights;
+  decltype(LoadOptions::observer) observer;
   std::vector<int64_t> cache_offsets;  // For each node, within a page.
   int64_t page_bytes = 0;
 
@@ -139,7 +142,9 @@ Runner::~Runner() = default;
 
 int64_t Runner::weight_bytes() const { return state_->weights.bytes(); }
 
-int64_t Runner::dense_bytes() const { return state_->weights.source_bytes(); }
+int64_t Runner::dense_bytes() const { return state_->weights.dense_bytes(); }
+
+bool Runner::is_resident() const { return state_->weights.is_resident(); }
 
 int64_t Runner::page_bytes() const { return state_->page_bytes; }
 
@@ -167,7 +172,7 @@ std::span<const Pick> Runner::step(std::span<const Segment> segments) {
   state.step->upload(segments);
   const Step::Size size = state.step->size;
   if (size.tokens == 0) return {};
-  if (size.prompt_tokens > 0 || size.tokens != size.outputs ||
+  if (size.prompt_tokens > 0 || size.tokens != size.outputs || state.observer || !is_resident() ||
       state.recordings.try_emplace(size).second) {
     state.launch_all();
   } else {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 
 #include "graph/graph.h"
@@ -17,6 +18,11 @@ struct LoadOptions {
   /// Called on the loading thread with the source bytes read so far, and their total. It may throw
   /// to stop the loading.
   std::function<void(int64_t done, int64_t total)> on_progress = {};
+  /// If set, matrices past so many bytes are packed whenever a step uses them, and then dropped.
+  std::optional<int64_t> resident_bytes = {};
+  /// Called before each matmul with its matrix and its input, which is on the device. Fusion stacks
+  /// matrices under new names. It may throw, which spoils the step.
+  std::function<void(const TensorSource& matrix, const Rows& x)> observer = {};
 };
 
 /// The most that one step may hold, and the size of the KV pool.
@@ -46,9 +52,12 @@ class Runner {
   Runner(Backend& backend, const Graph& graph, const LoadOptions& options);
   ~Runner();
 
-  /// The bytes of the weights as they are held, and as their sources have them.
+  /// The bytes of the weights as they are held, and in their plain type, which for encoded ones is
+  /// BF16. A matrix that is not resident is estimated until its first use.
   [[nodiscard]] int64_t weight_bytes() const;
   [[nodiscard]] int64_t dense_bytes() const;
+  /// Whether every matrix stays on the device.
+  [[nodiscard]] bool is_resident() const;
   /// The bytes of one KV page, over all layers.
   [[nodiscard]] int64_t page_bytes() const;
   /// The bytes that `reserve` takes besides those of the pages.

@@ -17,44 +17,62 @@ std::span<const float> vector_in(const Node& node) {
 
 }  // namespace
 
-LoadedWeights::LoadedWeights(Backend& backend, const std::vector<Node>& nodes, Weights weights,
-                             const Progress& on_progress) {
-  std::vector<const TensorSource*> sources;
+LoadedWeights::LoadedWeights(Backend& backend, const std::vector<Node>& nodes,
+                             const LoadOptions& options)
+    : backend_(backend), weights_(options.weights) {
+  std::vector<Entry*> resident;
   int64_t needed = 0;
+  int64_t total = 0;
+  DType dtype = DType::kF32;
   for (const Node& node : nodes) {
     const TensorSource* source = matrix_of(node);
-    if (source == nullptr || !matrices_.try_emplace(source->name).second) continue;
-    sources.push_back(source);
-    source_bytes_ += source->bytes();
-    needed += backend.estimate_bytes(*source, weights);
+    Entry* entry = entry_of_.emplace_back(source != nullptr ? &entries_[source->name] : nullptr);
+    if (entry == nullptr || entry->source != nullptr) continue;
+    *entry = {source, backend.estimate_bytes(*source, weights_)};
+    dtype = source->dtype;
+    bytes_ += entry->bytes;
+    dense_bytes_ += source->elements() * bytes_of(dtype);
+    if (options.resident_bytes && needed + entry->bytes > *options.resident_bytes) continue;
+    resident.push_back(entry);
+    needed += entry->bytes;
+    total += source->bytes();
   }
+  is_resident_ = resident.size() == entries_.size();
   if (const int64_t available = backend.available_bytes(); needed > available) {
     fail("the weights need {}, but only {} of {} memory is available", describe_bytes(needed),
          describe_bytes(available), backend.device() == Device::kCpu ? "host" : "GPU");
   }
 
   // Packing takes room in proportion to the matrix, so the largest go while there is most of it.
-  std::ranges::stable_sort(sources, std::greater(), &TensorSource::bytes);
+  std::ranges::stable_sort(resident, std::greater(),
+                           [](const Entry* entry) { return entry->source->bytes(); });
   int64_t done = 0;
-  if (on_progress) on_progress(done, source_bytes_);
-  for (const TensorSource* source : sources) {
-    const auto& matrix = matrices_[source->name] = backend.pack(for_products(*source), weights);
-    bytes_ += matrix->info().bytes;
-    done += source->bytes();
-    if (on_progress) on_progress(done, source_bytes_);
-  }
-  for (const Node& node : nodes) {
-    const TensorSource* source = matrix_of(node);
-    matrix_of_.push_back(source != nullptr ? matrices_[source->name].get() : nullptr);
+  if (options.on_progress) options.on_progress(done, total);
+  for (Entry* entry : resident) {
+    entry->resident = pack(*entry);
+    done += entry->source->bytes();
+    if (options.on_progress) options.on_progress(done, total);
   }
 
-  load_vectors(backend, nodes);
+  load_vectors(nodes);
   bytes_ += vectors_.bytes();
   // Vectors are held as F32, whatever their sources were. Those are taken to be like the matrices.
-  if (!sources.empty()) source_bytes_ += vectors_.bytes() / 4 * bytes_of(sources[0]->dtype);
+  dense_bytes_ += vectors_.bytes() / 4 * bytes_of(dtype);
 }
 
-void LoadedWeights::load_vectors(Backend& backend, const std::vector<Node>& nodes) {
+std::shared_ptr<const PackedMatrix> LoadedWeights::matrix(int node) {
+  Entry& entry = *entry_of_[node];
+  return entry.resident ? entry.resident : pack(entry);
+}
+
+std::shared_ptr<const PackedMatrix> LoadedWeights::pack(Entry& entry) {
+  std::shared_ptr<const PackedMatrix> matrix = backend_.pack(for_products(*entry.source), weights_);
+  bytes_ += matrix->info().bytes - entry.bytes;
+  entry.bytes = matrix->info().bytes;
+  return matrix;
+}
+
+void LoadedWeights::load_vectors(const std::vector<Node>& nodes) {
   std::vector<float> all;
   std::vector<size_t> starts;
   for (const Node& node : nodes) {
@@ -62,8 +80,8 @@ void LoadedWeights::load_vectors(Backend& backend, const std::vector<Node>& node
     std::ranges::copy(vector_in(node), std::back_inserter(all));
     all.resize(round_up(all.size(), 4));
   }
-  vectors_ = backend.allocate(4 * std::ssize(all));
-  backend.upload(vectors_.as(), std::as_bytes(std::span(all)));
+  vectors_ = backend_.allocate(4 * std::ssize(all));
+  backend_.upload(vectors_.as(), std::as_bytes(std::span(all)));
   for (size_t i = 0; i < nodes.size(); ++i) {
     vector_of_.push_back(vector_in(nodes[i]).empty() ? nullptr : vectors_.as<float>() + starts[i]);
   }

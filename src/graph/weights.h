@@ -1,42 +1,48 @@
 // A plan's matrices and vectors, on its device.
 #pragma once
 
-#include <functional>
 #include <map>
 #include <memory>
 #include <string>
 #include <vector>
 
-#include "graph/graph.h"
-#include "kernels/backend.h"
+#include "graph/runner.h"
 
 namespace tare {
 
 class LoadedWeights {
  public:
-  using Progress = std::function<void(int64_t done, int64_t total)>;
+  /// Throws before reading any matrix if they would not fit. `nodes` must outlive it.
+  LoadedWeights(Backend& backend, const std::vector<Node>& nodes, const LoadOptions& options);
 
-  /// Throws before reading any matrix if they would not fit.
-  LoadedWeights(Backend& backend, const std::vector<Node>& nodes, Weights weights,
-                const Progress& on_progress);
-
-  /// The matrix that a node reads.
-  [[nodiscard]] const PackedMatrix& matrix(int node) const { return *matrix_of_[node]; }
+  /// The matrix that a node reads. One that is not resident is packed now, for the caller alone.
+  [[nodiscard]] std::shared_ptr<const PackedMatrix> matrix(int node);
   /// Its bias, norm weights, frequencies or constant row. Null if it has none.
   [[nodiscard]] float* vector(int node) const { return vector_of_[node]; }
 
   [[nodiscard]] int64_t bytes() const { return bytes_; }
-  [[nodiscard]] int64_t source_bytes() const { return source_bytes_; }
+  [[nodiscard]] int64_t dense_bytes() const { return dense_bytes_; }
+  [[nodiscard]] bool is_resident() const { return is_resident_; }
 
  private:
-  void load_vectors(Backend& backend, const std::vector<Node>& nodes);
+  struct Entry {
+    const TensorSource* source = nullptr;
+    int64_t bytes = 0;  ///< An estimate, until it has been packed.
+    std::shared_ptr<const PackedMatrix> resident = {};
+  };
 
-  std::map<std::string, std::unique_ptr<PackedMatrix>> matrices_;
-  std::vector<const PackedMatrix*> matrix_of_;
+  std::shared_ptr<const PackedMatrix> pack(Entry& entry);
+  void load_vectors(const std::vector<Node>& nodes);
+
+  Backend& backend_;
+  Weights weights_;
+  std::map<std::string, Entry> entries_;
+  std::vector<Entry*> entry_of_;
   Buffer vectors_;
   std::vector<float*> vector_of_;
   int64_t bytes_ = 0;
-  int64_t source_bytes_ = 0;
+  int64_t dense_bytes_ = 0;
+  bool is_resident_ = true;
 };
 
 }  // namespace tare

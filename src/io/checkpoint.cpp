@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "io/archive_reader.h"
 #include "io/config.h"
+#include "io/converted.h"
 #include "io/file.h"
 #include "io/safetensors.h"
 #include "io/untrusted_text.h"
@@ -60,21 +61,27 @@ class FileOpener {
   explicit FileOpener(const fs::path& base)
       : base_(base.empty() ? nullptr : std::make_shared<Base>(base)) {}
 
-  Checkpoint operator()(const fs::path& file) const {
-    Checkpoint checkpoint;
-    for (TensorSource& tensor : open(file_bytes(file))) {
-      TensorSource& entry = checkpoint.tensors[tensor.name];
-      entry = std::move(tensor);
+  Checkpoint operator()(const fs::path& path) const {
+    const ByteSource file = file_bytes(path);
+    if (!is_archive(file)) {
+      const SafetensorsLayout layout = read_safetensors_layout(file);
+      return gather(tensors_of(file, layout), layout.header, file.origin);
     }
-    return checkpoint;
+    const auto reader = std::make_shared<const ArchiveReader>(file, base_);
+    reader->require_base();
+    return gather(tensors_of(reader, workspaces_), reader->header(), file.origin);
   }
 
  private:
-  [[nodiscard]] std::vector<TensorSource> open(const ByteSource& file) const {
-    if (!is_archive(file)) return tensors_of(file, read_safetensors_layout(file));
-    const auto reader = std::make_shared<const ArchiveReader>(file, base_);
-    reader->require_base();
-    return tensors_of(reader, workspaces_);
+  static Checkpoint gather(std::vector<TensorSource> tensors, const SafetensorsHeader& header,
+                           const std::string& origin) {
+    Checkpoint checkpoint;
+    for (TensorSource& tensor : tensors) {
+      TensorSource& entry = checkpoint.tensors[tensor.name];
+      entry = std::move(tensor);
+    }
+    restore_converted(checkpoint, header.metadata, origin);
+    return checkpoint;
   }
 
   std::shared_ptr<Base> base_;
@@ -98,6 +105,7 @@ Checkpoint open_shards(const fs::path& folder, const Shards& shards, const FileO
   Checkpoint checkpoint;
   for (const auto& [shard, names] : shards) {
     Checkpoint part = open_file(plain_or_packed(folder / shard));
+    checkpoint.is_converted |= part.is_converted;
     for (const std::string& name : names) {
       if (!checkpoint.tensors.insert(part.tensors.extract(name)).inserted) {
         fail("{} lacks {}, which {} places there", (folder / shard).string(), quote(name), kIndex);

@@ -13,6 +13,7 @@ namespace tare {
 struct Checkpoint {
   std::map<std::string, TensorSource, std::less<>> tensors;
   std::vector<std::string> notes;  ///< Lines for the user.
+  bool is_converted = false;       ///< Whether `convert` wrote it.
 };
 
 /// Opens a safetensors file, or a folder. Of a folder it takes the tensors that

@@ -3,7 +3,7 @@ target_sources(tare_rooms PRIVATE
 
 # Compiled once for each SIMD target: AVX-512, AVX2 and SSSE3 on x86, NEON on Arm. The layouts need
 # vectors of a size known when compiling, and a byte shuffle.
-set(simd_sources ../formats/archive/kernels.cpp
+set(simd_sources ../formats/archive/kernels.cpp ../formats/integer/quantise.cpp
     cpu/attention.cpp cpu/matmul.cpp cpu/rows.cpp cpu/sample.cpp cpu/softmax.cpp)
 target_sources(tare_rooms PRIVATE ${simd_sources})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -80,9 +80,9 @@ void check_destination(const ArchivePlan& plan, const fs::path& destination,
   require_apart(destination, plan.source, "source");
   if (!options.base.empty()) require_apart(destination, options.base, "base");
   for (const ArchivePlan::File& file : plan.files) {
-    if (plan.is_folder && file.is_coded && is_present(plan.source / file.name)) {
-      fail("{} and {} would get the same name", file.source.string(),
-           (plan.source / file.name).string());
+    const fs::path namesake = plan.source / file.name;
+    if (plan.is_folder && file.source != namesake && is_present(namesake)) {
+      fail("{} and {} would get the same name", file.source.string(), namesake.string());
     }
   }
   if (!is_present(destination)) return;

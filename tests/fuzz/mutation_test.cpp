@@ -66,6 +66,8 @@ TEST(Mutations, OfSafetensorsFilesComeBackOrAreRefused) {
 
 TEST(Mutations, OfArchivesAreReadOrRefused) { mutate_corpus(TARE_GOLDEN "/valid", packed); }
 
+TEST(Mutations, OfConvertedHeadersAreReadOrRefused) { mutate_corpus("converted", converted); }
+
 TEST(Mutations, OfConfigurationsAreBuiltOrRefused) { mutate_corpus("config", config); }
 
 }  // namespace

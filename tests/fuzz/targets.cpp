@@ -6,8 +6,10 @@
 
 #include "core/error.h"
 #include "formats/archive/checksum.h"
+#include "formats/encodings.h"
 #include "io/archive_reader.h"
 #include "io/archive_writer.h"
+#include "io/converted.h"
 #include "models/family.h"
 #include "models/generation_config.h"
 
@@ -111,6 +113,23 @@ bool safetensors_header(std::string_view input) {
   const std::string text = format_safetensors_header(header);
   require(text == format_safetensors_header(parse_safetensors_header(text, kDataBytes, "again")));
   return true;
+}
+
+bool converted(std::string_view input) {
+  return accepts([&] {
+    const std::string file = SafetensorsLayout{std::string(input)}.start() + std::string(128, 1);
+    const ByteSource bytes = memory_bytes("fuzz", {std::as_bytes(std::span(file))});
+    const SafetensorsLayout layout = read_safetensors_layout(bytes);
+    Checkpoint checkpoint;
+    for (const TensorSource& tensor : tensors_of(bytes, layout)) {
+      checkpoint.tensors[tensor.name] = tensor;
+    }
+    restore_converted(checkpoint, layout.header.metadata, "fuzz");
+    for (const auto& [name, tensor] : checkpoint.tensors) {
+      if (tensor.encoding.is_plain()) continue;
+      require(tensor.bytes() <= 128 && std::ssize(decode_rows(tensor)) == tensor.elements());
+    }
+  });
 }
 
 bool config(std::string_view input) {

@@ -11,6 +11,8 @@ bool safetensors_header(std::string_view input);
 bool safetensors(std::string_view input);
 /// An archive, whose checksums are first put right so that what lies behind them is reached.
 bool packed(std::string_view input);
+/// The header of a converted model's file, whose 128 bytes of data are all ones.
+bool converted(std::string_view input);
 /// From the text of a config.json to a graph.
 bool config(std::string_view input);
 

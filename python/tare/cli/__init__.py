@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import tare
-from tare.cli import archive, bench, inspect, run, serve
+from tare.cli import archive, bench, convert, inspect, run, serve
 from tare.cli.eval import evaluate
 from tare.cli.output import say
 from tare.errors import TareError, first_line
@@ -25,6 +25,7 @@ app.command("eval")(evaluate)
 app.command()(archive.pack)
 app.command()(archive.unpack)
 app.command()(archive.verify)
+app.command()(convert.convert)
 app.command()(inspect.inspect)
 app.add_typer(bench.app, name="bench")
 
@@ -39,7 +40,9 @@ def _root(
         print(f"tare {tare.__version__}")
         raise typer.Exit
     if context.invoked_subcommand is None:
-        context.fail("Missing command: run, serve, eval, pack, unpack, verify, inspect or bench.")
+        context.fail(
+            "Missing command: run, serve, eval, convert, pack, unpack, verify, inspect or bench."
+        )
 
 
 def main() -> NoReturn:

@@ -65,11 +65,15 @@ def verify(
     _show(report, json, f"ok: {_files(report['archives'])}, {size}", "not covered by checksums")
 
 
-def _run(title: str, call: Callable[[_native.Progress], _native.ArchiveSummary]) -> dict[str, Any]:
-    # Leaving by an exception stops the job, which removes what it has written.
+def exit_on_signals() -> None:
+    """Leaving by an exception stops the job, which removes what it has written."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, lambda received, _: sys.exit(128 + received))
+
+
+def _run(title: str, call: Callable[[_native.Progress], _native.ArchiveSummary]) -> dict[str, Any]:
+    exit_on_signals()
     start = time.perf_counter()
     with Job(call) as job:
         summary = job.result(title if stderr_is_terminal() else None)

@@ -7,7 +7,7 @@ import typer
 
 from tare import _native, hub
 from tare.cli import flags
-from tare.cli.inspect_archives import archives_at, inspect_archives
+from tare.cli.inspect_archives import archives_at, inspect_archives, is_converted
 from tare.cli.output import describe_bytes, describe_saving, say_notes, write_json, write_table
 from tare.job import Job, stderr_is_terminal
 from tare.options import engine_options
@@ -26,9 +26,12 @@ def inspect(
     options = engine_options(device=device, threads=threads, weights=weights).device
     progress = stderr_is_terminal()
     source = hub.resolve_weights(path, progress=progress)
-    if archives := archives_at(source):
+    archives = archives_at(source)
+    if archives and not (len(archives) == 1 and is_converted(archives[0])):
         inspect_archives(source, archives, json)
         return
+    if archives:
+        source = archives[0]
     with Job(lambda watcher: _native.inspect(source, options, watcher)) as job:
         report = job.result("Packing" if progress else None)
     say_notes(report.pop("notes"))
@@ -41,8 +44,14 @@ def inspect(
     print(
         f"\n{len(report['tensors'])} tensors, {report['values']:,} values, "
         f"{report['bits_per_value']:.2f} bits each on {report['device_description']}: "
-        + describe_saving(report["held_bytes"], report["stored_bytes"])
+        + describe_saving(report["held_bytes"], sum(map(_dense_bytes, report["tensors"])))
     )
+
+
+def _dense_bytes(tensor: Mapping[str, Any]) -> int:
+    """A converted matrix is stored in fewer bytes than its type, BF16, would take."""
+    dense: int = 2 * tensor["values"] if tensor["dtype"] == "BF16" else tensor["stored_bytes"]
+    return dense
 
 
 def _row(tensor: Mapping[str, Any]) -> list[str]:

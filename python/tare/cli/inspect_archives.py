@@ -18,6 +18,10 @@ def archives_at(path: Path) -> list[Path]:
     return [path] if _native.is_archive(path) else []
 
 
+def is_converted(archive: Path) -> bool:
+    return "tare.converted" in _native.TensorFile(archive, archive_options()).metadata()
+
+
 def inspect_archives(root: Path, archives: list[Path], json: bool) -> None:
     """Reads no tensor, and so needs no base."""
     tensors, bases = [], set()

@@ -1,0 +1,13 @@
+// Choosing the scales and codes of int8 and int4.
+#pragma once
+
+#include "formats/recode.h"
+
+namespace tare {
+
+/// `kind` is kInt8 or kInt4, and the weights are finite. Each group takes the scale that makes its
+/// squared error least, weighted by `importance`. If that is empty, nothing is searched: the
+/// largest weight of each group becomes its lowest level.
+TensorSource quantise(TensorSource matrix, Encoding::Kind kind, Importance importance);
+
+}  // namespace tare

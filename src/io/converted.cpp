@@ -1,0 +1,165 @@
+#include "io/converted.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <memory>
+
+#include "core/error.h"
+#include "formats/encodings.h"
+#include "io/safetensors.h"
+#include "io/untrusted_text.h"
+
+namespace tare {
+namespace {
+
+constexpr const char* kVersionKey = "tare.converted";
+constexpr const char* kVersion = "1";
+constexpr const char* kFormatKey = "tare.format";
+constexpr std::string_view kMatrixKey = "tare.matrix.";
+constexpr const char* kSharedSuffix = ".shared";
+
+std::string_view name_of(Encoding::Kind kind) {
+  return with_code(kind, []<class Code>(Code) { return Code::kName; });
+}
+
+struct Description {
+  Encoding::Kind kind;
+  int64_t columns;
+};
+
+/// From "int4 4096".
+Description parse_description(std::string_view text) {
+  using enum Encoding::Kind;
+  const size_t space = std::min(text.find(' '), text.size());
+  int64_t columns = 0;
+  std::from_chars(text.data() + std::min(space + 1, text.size()), text.data() + text.size(),
+                  columns);
+  for (const Encoding::Kind kind : {kInt8, kInt4, kBinary}) {
+    if (columns >= 1 && columns <= kMaxMatrixSide &&
+        text == fmt::format("{} {}", name_of(kind), columns)) {
+      return {kind, columns};
+    }
+  }
+  fail("it is described as {}; expected int8, int4 or binary, and 1 to {} columns", quote(text),
+       kMaxMatrixSide);
+}
+
+std::vector<uint8_t> take_shared(Checkpoint& checkpoint, const std::string& name, int64_t bytes) {
+  if (bytes == 0) return {};
+  const auto stored = checkpoint.tensors.extract(name + kSharedSuffix);
+  if (!stored || stored.mapped().dtype != DType::kU8 || stored.mapped().bytes() != bytes) {
+    fail("it needs a tensor {} of {} bytes of U8", quote(name + kSharedSuffix), bytes);
+  }
+  std::vector<uint8_t> shared(bytes);
+  stored.mapped().read(0, std::as_writable_bytes(std::span(shared)));
+  return shared;
+}
+
+void restore_matrix(Checkpoint& checkpoint, const std::string& name, std::string_view description,
+                    const std::string& origin) {
+  const auto [kind, columns] = parse_description(description);
+  const auto [shared_bytes, group] = with_code(kind, [width = columns]<class Code>(Code) {
+    return std::pair(Code::shared_bytes(width), group_bytes(Code::kBits));
+  });
+  Encoding encoding = make_encoding(kind, columns, take_shared(checkpoint, name, shared_bytes));
+  if (!checkpoint.tensors.contains(name)) fail("the metadata describes it, but it is missing");
+  TensorSource& matrix = checkpoint.tensors.at(name);
+  if (matrix.dtype != DType::kU8 || matrix.shape.size() != 2 || matrix.shape[0] < 1 ||
+      matrix.shape[0] > kMaxMatrixSide || matrix.shape[1] != encoding.row_bytes) {
+    fail("it is {} {}; expected U8 with 1 to {} rows of {} bytes", name_of(matrix.dtype),
+         matrix.shape, kMaxMatrixSide, encoding.row_bytes);
+  }
+  matrix.dtype = DType::kBF16;
+  matrix.shape[1] = columns;
+  matrix.encoding = std::move(encoding);
+  matrix.read = [read = std::move(matrix.read), stride = group, name, origin](
+                    int64_t offset, std::span<std::byte> into) {
+    read(offset, into);
+    for (int64_t at = round_up(offset, stride) - offset; at + 1 < std::ssize(into); at += stride) {
+      if (!std::isfinite(widen(scale_in_group(reinterpret_cast<const uint8_t*>(&into[at]))))) {
+        fail("{}: {} has a scale that is not finite", origin, quote(name));
+      }
+    }
+  };
+}
+
+/// A tensor that keeps its own bytes alive.
+TensorSource tensor_of(std::string name, std::vector<uint8_t> bytes) {
+  TensorSource tensor{std::move(name), DType::kU8, {std::ssize(bytes)}};
+  tensor.read = [bytes = std::move(bytes)](int64_t offset, std::span<std::byte> into) {
+    std::ranges::copy(std::as_bytes(std::span(bytes)).subspan(offset, into.size()), into.begin());
+  };
+  return tensor;
+}
+
+/// The bytes of each part in turn.
+ByteSource join(std::string origin, std::vector<TensorSource> parts) {
+  std::vector<int64_t> starts = {0};
+  for (const TensorSource& part : parts) starts.push_back(starts.back() + part.bytes());
+  ByteSource file{std::move(origin), starts.back()};
+  file.view = [parts = std::move(parts), starts = std::move(starts)](int64_t offset,
+                                                                     std::span<std::byte> room) {
+    for (std::span left = room; !left.empty();) {
+      const auto part = std::ranges::upper_bound(starts, offset) - starts.begin() - 1;
+      const int64_t size = std::min(starts.at(part + 1) - offset, std::ssize(left));
+      parts[part].read(offset - starts[part], left.first(size));
+      left = left.subspan(size);
+      offset += size;
+    }
+    return std::span<const std::byte>(room);
+  };
+  return file;
+}
+
+}  // namespace
+
+ByteSource converted_file(std::string_view format, const std::vector<TensorSource>& tensors) {
+  SafetensorsHeader header{
+      .metadata = {{kVersionKey, kVersion}, {kFormatKey, std::string(format)}}};
+  std::vector<TensorSource> parts;
+  for (const TensorSource& tensor : tensors) {
+    const Encoding& encoding = tensor.encoding;
+    if (encoding.is_plain()) {
+      parts.push_back(tensor);
+      continue;
+    }
+    header.metadata[std::string(kMatrixKey) + tensor.name] =
+        fmt::format("{} {}", name_of(encoding.kind), tensor.shape[1]);
+    parts.push_back({tensor.name, DType::kU8, {tensor.shape[0], encoding.row_bytes}, tensor.read});
+    if (encoding.shared.empty()) continue;
+    parts.push_back(tensor_of(tensor.name + kSharedSuffix, encoding.shared));
+  }
+  int64_t offset = 0;
+  for (const TensorSource& part : parts) {
+    header.entries.push_back({part.name, part.dtype, part.shape, offset, offset + part.bytes()});
+    offset += part.bytes();
+  }
+  const std::string start = SafetensorsLayout{.text = format_safetensors_header(header)}.start();
+  parts.insert(parts.begin(), tensor_of("", {start.begin(), start.end()}));
+  return join("the converted model", std::move(parts));
+}
+
+void restore_converted(Checkpoint& checkpoint, const std::map<std::string, std::string>& metadata,
+                       const std::string& origin) {
+  const auto version = metadata.find(kVersionKey);
+  if (version == metadata.end()) return;
+  if (version->second != kVersion) {
+    fail("{} is a converted model of version {}, but this release reads version {}: upgrade Tare",
+         origin, quote(version->second), kVersion);
+  }
+  checkpoint.is_converted = true;
+  for (const auto& [key, description] : metadata) {
+    if (!key.starts_with(kMatrixKey)) continue;
+    const std::string name = key.substr(kMatrixKey.size());
+    try {
+      restore_matrix(checkpoint, name, description, origin);
+    } catch (const Error& error) {
+      fail("{}: the matrix {} is malformed: {}", origin, quote(name), error.what());
+    }
+  }
+}
+
+}  // namespace tare

@@ -1,0 +1,235 @@
+#include "tare/convert.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <set>
+
+#include "core/error.h"
+#include "formats/binary/binarise.h"
+#include "formats/integer/quantise.h"
+#include "formats/sparse/prune.h"
+#include "io/archive_writer.h"
+#include "io/converted.h"
+#include "io/file.h"
+#include "io/untrusted_text.h"
+#include "workflows/archive_plan.h"
+#include "workflows/calibration.h"
+
+namespace tare {
+namespace {
+
+namespace fs = std::filesystem;
+using Tensors = decltype(Checkpoint::tensors);
+using Sums = std::map<std::string, ColumnSums>;
+
+constexpr const char* kWeightFile = "model.safetensors.tare";
+constexpr std::array<std::string_view, 4> kFormatNames = {"int8", "int4", "sparse", "binary"};
+
+std::string_view name_of(LossyFormat format) { return kFormatNames.at(static_cast<int>(format)); }
+
+Pruning check_options(const ConvertOptions& options) {
+  const bool is_sparse = options.format == LossyFormat::kSparse;
+  if (options.sparsity && !is_sparse && options.format != LossyFormat::kBinary) {
+    fail("sparsity is for the sparse and binary formats, and not for {}", name_of(options.format));
+  }
+  const Pruning pruning{options.sparsity.value_or(Pruning().sparsity), options.block};
+  if (!(pruning.sparsity >= 0 && pruning.sparsity <= 1)) {
+    fail("sparsity must be from 0 to 1, but is {}", pruning.sparsity);
+  }
+  if (options.block < 0 || (options.block > 0 && !is_sparse)) {
+    fail("a block or pattern is for the sparse format, and its size must be positive");
+  }
+  if (options.resident_bytes < 0) fail("resident_bytes is negative: {}", options.resident_bytes);
+  return pruning;
+}
+
+/// Settings, tokenizers, templates and licences, rather than weights in any form.
+bool is_carried_over(const fs::path& name) {
+  const fs::path ending = name.extension();
+  if (name.string().starts_with('.') || name.string().ends_with(".index.json")) return false;
+  if (name.has_parent_path()) return name.parent_path() == "additional_chat_templates";
+  return ending.empty() || ending == ".json" || ending == ".jinja" || ending == ".txt" ||
+         ending == ".model" || ending == ".md";
+}
+
+/// The last file is that of the weights.
+ArchivePlan plan_files(const fs::path& source) {
+  ArchivePlan plan{.source = source, .is_folder = true};
+  for (const fs::path& name : list_tree(source).files) {
+    if (!is_carried_over(name)) continue;
+    plan.files.push_back({source / name, name});
+    if (name.has_parent_path()) plan.folders = {name.parent_path()};
+  }
+  plan.files.push_back({source / kWeightFile, kWeightFile, true});
+  return plan;
+}
+
+/// The names of a graph's matrices, by the part they play.
+struct Roles {
+  explicit Roles(const Graph& graph) {
+    for (const Node& node : graph.nodes()) {
+      const TensorSource* matrix = matrix_of(node);
+      if (matrix == nullptr || !all.insert(matrix->name).second) continue;
+      const bool is_end = node.inputs.empty() || node.outputs_only;
+      (is_end ? ends : by_input[node.inputs[0].node]).push_back(matrix->name);
+      weights += matrix->elements();
+    }
+  }
+
+  std::set<std::string> all;
+  std::vector<std::string> ends;                     ///< The embedding and the head.
+  std::map<int, std::vector<std::string>> by_input;  ///< The others.
+  int64_t weights = 0;
+};
+
+/// Reads every vector and matrix once, and throws unless all their values are finite.
+Sums survey(const Tensors& tensors, const ConvertOptions& options, int threads) {
+  std::vector<const TensorSource*> waiting;
+  int64_t total = 0;
+  for (const auto& [name, tensor] : tensors) {
+    const bool has_rows = tensor.shape.size() == 1 || tensor.shape.size() == 2;
+    if (!is_computable(tensor.dtype) || !has_rows || tensor.elements() == 0) continue;
+    waiting.push_back(&tensor);
+    total += tensor.bytes();
+  }
+  std::ranges::stable_sort(waiting, std::greater(), &TensorSource::bytes);
+  Stage stage(options, "Checking", total);
+  ThreadPool pool(threads);
+  Sums sums;
+  for (size_t first = 0; first < waiting.size(); first += threads) {
+    std::vector<ColumnSums> found(std::min<size_t>(threads, waiting.size() - first));
+    pool.run(static_cast<int>(found.size()),
+             [&](int i, int) { found[i] = sum_columns(*waiting[first + i]); });
+    for (size_t i = 0; i < found.size(); ++i) {
+      const TensorSource& tensor = *waiting[first + i];
+      if (!std::ranges::all_of(found[i].squares, [](double sum) { return std::isfinite(sum); })) {
+        fail("the weights {} are not finite: they hold a NaN or an infinity", quote(tensor.name));
+      }
+      sums[tensor.name] = std::move(found[i]);
+      stage.advance(tensor.bytes());
+    }
+  }
+  return sums;
+}
+
+void binarise_layers(Tensors& tensors, const Roles& roles, const Sums& sums,
+                     const Calibration& calibration, double sparsity) {
+  std::vector<Siblings> all;
+  for (const auto& [input, names] : roles.by_input) {
+    Siblings& siblings = all.emplace_back();
+    siblings.importance = calibration.importance_of(tensors.at(names[0]));
+    for (const std::string& name : names) {
+      siblings.matrices.push_back(tensors.at(name));
+      siblings.sums.push_back(sums.at(name));
+    }
+  }
+  const std::vector<int> kept = allot_kept(all, sparsity);
+  for (size_t i = 0; i < all.size(); ++i) {
+    for (const TensorSource& coded : binarise(all[i], kept[i])) tensors.at(coded.name) = coded;
+  }
+}
+
+/// Replaces each matrix by one that converts it as it is read. The embedding and the head suffer
+/// most from coarse weights, so they are never pruned, and get no fewer than 8 bits.
+void recode_matrices(Tensors& tensors, const Roles& roles, const Sums& sums,
+                     const Calibration& calibration, LossyFormat format, const Pruning& pruning) {
+  using enum Encoding::Kind;
+  // A tied head that is stored twice would no longer equal the embedding.
+  const std::vector<int64_t> end_shape = tensors.at(roles.ends.at(0)).shape;
+  std::erase_if(tensors, [&](const auto& entry) {
+    return entry.second.shape == end_shape && !roles.all.contains(entry.first);
+  });
+  for (const std::string& name : roles.all) {
+    TensorSource& matrix = tensors.at(name);
+    const bool is_end = std::ranges::count(roles.ends, name) > 0;
+    const Importance importance = calibration.importance_of(matrix);
+    if (format == LossyFormat::kSparse) {
+      if (!is_end) matrix = prune(matrix, pruning, importance);
+    } else if (is_end || format != LossyFormat::kBinary) {
+      matrix = quantise(matrix, is_end || format == LossyFormat::kInt8 ? kInt8 : kInt4, importance);
+    }
+  }
+  if (format == LossyFormat::kBinary) {
+    binarise_layers(tensors, roles, sums, calibration, pruning.sparsity);
+  }
+}
+
+void copy_small_files(const ArchivePlan& plan, const fs::path& folder) {
+  create_folder(folder, permissions_of(plan.source));
+  for (const fs::path& name : plan.folders) {
+    create_folder(folder / name, permissions_of(plan.source / name));
+  }
+  for (const ArchivePlan::File& file : plan.files) {
+    if (file.is_coded) continue;
+    const ByteSource bytes = file_bytes(file.source);
+    OutputFile out(folder / file.name, permissions_of(file.source));
+    const ChunkRoom room;
+    constexpr int64_t kStep = archive::kChunkBytes;
+    for (int64_t offset = 0; offset < bytes.size; offset += kStep) {
+      out.write(bytes.view(offset, room.first(std::min(kStep, bytes.size - offset))));
+    }
+    out.finish();
+  }
+}
+
+/// Those that all of a folder's files of weights allow.
+fs::perms weight_permissions(const fs::path& source) {
+  auto permissions = fs::perms{0666};
+  for (const fs::path& name : list_tree(source).files) {
+    if (name.extension() == ".safetensors" || name.extension() == kArchiveExtension) {
+      permissions &= permissions_of(source / name);
+    }
+  }
+  return permissions;
+}
+
+/// Returns the file's size.
+int64_t write_weights(const Tensors& tensors, OutputFile& out, const ConvertOptions& options) {
+  std::vector<TensorSource> list;
+  for (const auto& [name, tensor] : tensors) list.push_back(tensor);
+  const ArchiveWriter writer(converted_file(name_of(options.format), list));
+  Stage stage(options, "Converting", writer.unpacked_bytes());
+  ChunkWorkers workers(options.device.threads, writer.unpacked_bytes(),
+                       [&](int64_t bytes) { stage.advance(bytes); });
+  const int64_t size =
+      writer.write(workers, [&](int64_t offset, auto bytes) { out.write(offset, bytes); });
+  out.finish();
+  return size;
+}
+
+}  // namespace
+
+ConvertReport convert(const fs::path& source, const fs::path& destination,
+                      const ConvertOptions& options) {
+  const Pruning pruning = check_options(options);
+  const Model model = open_model(source, options.base);
+  Checkpoint checkpoint = open_checkpoint(source, options.base);
+  if (checkpoint.is_converted) {
+    fail("{} is already converted, and the losses would add up: convert its source instead",
+         source.string());
+  }
+  const ArchivePlan plan = plan_files(source);
+  check_destination(plan, destination, {.base = options.base, .force = options.force});
+  const auto [backend, notes] = open_backend(options.device);
+  Calibration calibration(*backend, model, options);
+  StagedOutput staged(destination, options.force);
+  copy_small_files(plan, staged.path());
+
+  const Roles roles(model.graph);
+  ConvertReport report{.weights = roles.weights, .notes = notes};
+  report.notes.insert(report.notes.end(), model.notes.begin(), model.notes.end());
+  for (const auto& [name, tensor] : checkpoint.tensors) report.source_bytes += tensor.bytes();
+
+  const Sums sums = survey(checkpoint.tensors, options, backend->threads());
+  calibration.run();
+  recode_matrices(checkpoint.tensors, roles, sums, calibration, options.format, pruning);
+  OutputFile out(staged.path() / kWeightFile, weight_permissions(source));
+  report.stored_bytes = write_weights(checkpoint.tensors, out, options);
+  // What is measured is the file, as any engine will load it.
+  calibration.measure(open_model(staged.path()).graph, report);
+  staged.commit();
+  return report;
+}
+
+}  // namespace tare
