@@ -6,11 +6,11 @@ option(TARE_FUZZ "Build libFuzzer programs, which need Clang" OFF)
 if(TARE_FUZZ)
   get_target_property(sources tare_rooms SOURCES)
   list(FILTER sources INCLUDE REGEX "/src/(core/|formats/(archive/|encodings)|io/|models/|graph/graph)")
-  add_library(tare_fuzzed STATIC ${sources} targets.cpp)
-  get_source_file_property(simd_options ../../src/formats/archive/kernels.cpp
+  set(archive_kernels ${PROJECT_SOURCE_DIR}/src/formats/archive/kernels.cpp)
+  add_library(tare_fuzzed STATIC ${sources} ${archive_kernels} targets.cpp)
+  get_source_file_property(simd_options ${archive_kernels}
                            TARGET_DIRECTORY tare_rooms COMPILE_OPTIONS)
-  set_source_files_properties(../../src/formats/archive/kernels.cpp
-                              PROPERTIES COMPILE_OPTIONS "${simd_options}")
+  set_source_files_properties(${archive_kernels} PROPERTIES COMPILE_OPTIONS "${simd_options}")
   set(sanitize -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
   target_compile_options(tare_fuzzed PRIVATE -O1 -g1 ${sanitize})
   target_include_directories(tare_fuzzed PUBLIC ..)

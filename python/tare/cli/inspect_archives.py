@@ -24,13 +24,18 @@ def is_converted(archive: Path) -> bool:
 
 def inspect_archives(root: Path, archives: list[Path], json: bool) -> None:
     """Reads no tensor, and so needs no base."""
-    tensors, bases = [], set()
+    tensors: list[dict[str, Any]] = []
+    bases: set[str] = set()
     for path in archives:
         file = _native.TensorFile(path, archive_options())
         base = file.base_name()
         bases |= {base} if base else set()
         for tensor in sorted(file.tensors(), key=lambda tensor: tensor.name):
-            row = {"name": tensor.name, "dtype": tensor.dtype, "shape": tensor.shape}
+            row: dict[str, Any] = {
+                "name": tensor.name,
+                "dtype": tensor.dtype,
+                "shape": tensor.shape,
+            }
             row["file"] = path.name if path == root else str(path.relative_to(root))
             row["format"] = "difference" if base else "archive"
             tensors.append(row | _sizes(math.prod(tensor.shape), tensor.bytes, tensor.stored_bytes))
