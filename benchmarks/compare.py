@@ -112,11 +112,11 @@ def chain(url: str, args: argparse.Namespace) -> Sides:
 def compare(sides: Sides, repeats: int) -> dict[str, Any]:
     """The median of each figure on each side, and the quartiles of the pairs' ratios."""
     runs: dict[str, list[Figures]] = {name: [] for name in sides}
-    for turn in range(repeats + 1):
+    for turn in range(repeats):
         seed = secrets.token_hex()
         for name in list(sides)[:: -1 if turn % 2 else 1]:
             runs[name].append(sides[name](seed))
-    one, other = (figures[1:] for figures in runs.values())  # The first turn is a warm-up.
+    one, other = runs.values()
     report = {}
     for key in sorted(one[0].keys() - {"clients", "requests"}):
         medians = [round(statistics.median(run[key] for run in side), 3) for side in (one, other)]
@@ -143,7 +143,12 @@ def main() -> None:
     parser.add_argument("--serve", nargs=argparse.REMAINDER, default=[], help="tare serve's flags")
     args = parser.parse_args()
     with tare_server(args.model, *args.serve) as (url, _):
-        report = compare(comparisons[args.comparison](url, args), args.repeats)
+        sides = comparisons[args.comparison](url, args)
+        tokens, args.tokens = args.tokens, 2  # For a warm-up.
+        for side in sides.values():
+            side(secrets.token_hex())
+        args.tokens = tokens
+        report = compare(sides, args.repeats)
     for key, figures in report.items():
         print(key, json.dumps(figures))
 

@@ -1,5 +1,6 @@
 """/v1/chains: several chats and completions, whose prompts hold each other's answers."""
 
+import asyncio
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
 
@@ -41,8 +42,10 @@ class ChainTask:
                 continue
             task, finished = self._tasks[name], piece.finish_reason is not None
             for reader in self._chain.hear(name, choice.text_in(part), finished=finished):
-                encode = partial(self._chain.prompt, reader)
-                self._extend(reader, await self._service.compute(encode, is_light=False), feed)
+                prompt = await asyncio.get_running_loop().run_in_executor(
+                    self._service.readers, self._chain.prompt, reader
+                )
+                self._extend(reader, prompt, feed)
             yield {"call": name, **task.chunk([part])}
             if finished and self._include_usage:
                 yield {"call": name, **task.chunk([]), "usage": task.usage()}

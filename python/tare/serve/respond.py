@@ -18,7 +18,7 @@ from tare.serve.task import Json, Task
 Result = TypeVar("Result")
 
 _LIGHT_BODY_BYTES = 2048
-_GRAMMAR_FIELDS = (b"response_format", b"tools")
+_GRAMMAR_FIELDS = (b'"response_format"', b'"tools"')
 _EVENT_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
@@ -46,11 +46,18 @@ async def read(request: web.Request, service: Service, parse: Callable[[Fields],
         raise _too_large() from None
     except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
         raise ApiError("the body is cut short, or its encoding is broken") from None
-    # An escape could spell the name of a field.
-    is_light = len(body) < _LIGHT_BODY_BYTES and not any(
+
+    def work() -> Result:
+        return parse(Fields(parse_json(body)))
+
+    # An escape, or UTF-16, could spell the name of a field.
+    if len(body) < _LIGHT_BODY_BYTES and not any(
         word in body for word in (*_GRAMMAR_FIELDS, b"\\u00", b"\0")
-    )
-    return await service.compute(lambda: parse(Fields(parse_json(body))), is_light=is_light)
+    ):
+        return work()
+    has_grammar = any(word in body for word in _GRAMMAR_FIELDS)
+    pool = service.compilers if has_grammar else service.readers
+    return await asyncio.get_running_loop().run_in_executor(pool, work)
 
 
 async def answer(

@@ -100,7 +100,8 @@ async def run(
         service.cancel_all()
         await runner.cleanup()
         loop.remove_reader(service.notifier.fileno())
-        service.readers.shutdown(cancel_futures=True)
+        for pool in (service.readers, service.compilers):
+            pool.shutdown(cancel_futures=True)
 
 
 async def _signalled(signals: asyncio.Semaphore, seconds: float) -> bool:

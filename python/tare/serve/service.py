@@ -1,18 +1,14 @@
 """What all requests share: the model, the engine's news, and the room that there is."""
 
-import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 from tare import _native
 from tare.llm import LLM
 from tare.serve.metrics import Metrics
 from tare.serve.model import Model
 from tare.serve.settings import Settings
-
-Result = TypeVar("Result")
 
 # llguidance follows a schema's $refs by recursion, with several kilobytes for each key on the way.
 _STACK_BYTES = 128 << 20
@@ -31,8 +27,9 @@ class Service:
         self.places = self.held_bytes = 0
         self.draining = False
         threading.stack_size(_STACK_BYTES)
-        # Masks are computed in asyncio's own pool, where no long text can hold them up.
-        self.readers = ThreadPoolExecutor(4, "tare-reader")
+        # A slow schema holds up only other schemas. Masks are computed in asyncio's own pool.
+        self.readers = ThreadPoolExecutor(2, "tare-reader")
+        self.compilers = ThreadPoolExecutor(2, "tare-compiler")
 
     @property
     def failure(self) -> str:
@@ -48,9 +45,3 @@ class Service:
     def cancel_all(self) -> None:
         for _, cancel in self.listeners.values():
             cancel()
-
-    async def compute(self, work: Callable[[], Result], *, is_light: bool) -> Result:
-        """Light work is quicker done here than handed to a thread."""
-        if is_light:
-            return work()
-        return await asyncio.get_running_loop().run_in_executor(self.readers, work)
