@@ -38,7 +38,8 @@ class TARE_API GuestMatrix {
   /// Gives memory on the device, aligned to 64 bytes and fit for use on the executor's stream.
   using Allocate = std::function<std::shared_ptr<void>(std::int64_t bytes)>;
 
-  /// Packs, and waits until that is done. For a GPU, `weights` may also be in host memory.
+  /// Packs, and waits until that is done. For a GPU, `weights` may also be in host memory. No later
+  /// call uses `allocate`.
   GuestMatrix(Device device, const Bf16Rows& weights, int columns, const Allocate& allocate,
               const Executor& executor);
   ~GuestMatrix();

@@ -1,6 +1,7 @@
 #include "tare/guest_matrix.h"
 
 #include <mutex>
+#include <stdexcept>
 
 #include "core/error.h"
 #include "formats/panel.h"
@@ -50,7 +51,8 @@ GuestMatrix::GuestMatrix(Device device, const Bf16Rows& weights, int columns,
     : state_(std::make_unique<State>()) {
   if (device == Device::kAuto) fail("a guest matrix needs the device of its memory, not auto");
   require_matrix({"the matrix", DType::kBF16, {weights.count, columns}, {}});
-  const Allocator allocator = [allocate](int64_t bytes) {
+  const Allocator allocator = [&allocate, state = state_.get()](int64_t bytes) {
+    if (state->guest) throw std::logic_error("a guest matrix may allocate only while it is packed");
     const std::shared_ptr<void> memory = allocate(bytes);
     if (!memory || reinterpret_cast<uintptr_t>(memory.get()) % 64 != 0) {
       fail("the allocator gave {} for {}; expected a multiple of 64", memory.get(),

@@ -284,13 +284,22 @@ def test_one_compilation_serves_every_layer_in_both_directions(device):
         model = mlp()
         model[0].weight.data[:, ::2] *= not pruned
         dense, packed = pair(model, device)
-        packed.compile(backend=counter, fullgraph=True)
+        packed = torch.compile(packed, backend=counter, fullgraph=True)
         x = random(3, 250, device=device).requires_grad_()
         assert close(packed(x), dense(x))
         assert close(*(torch.autograd.grad(each(x).sum(), x)[0] for each in (packed, dense)))
         packed.to(device)
     assert counter.frame_count == 1
     assert close(packed.float()(x.float()), dense.float()(x.float()))
+
+
+def test_an_uncompiled_caller_compiles_none_of_tare():
+    counter = CompileCounterWithBackend("eager")
+    dense, packed = pair(mlp(), "cpu")
+    skipped = torch.compiler.disable(lambda x: packed(x), recursive=False)
+    x = random(3, 250)
+    assert close(torch.compile(lambda: skipped(x), backend=counter)(), dense(x))
+    assert counter.frame_count == 0
 
 
 def test_a_whole_model_compiles(device):

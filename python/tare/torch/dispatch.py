@@ -8,7 +8,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tare.errors import TareError
 from tare.torch import kernels, ops
-from tare.torch.functions import fits_linear
 from tare.torch.tensor import PackedTensor, can_pack, pack, seen_as, view_like
 
 aten = torch.ops.aten
@@ -62,8 +61,8 @@ def _product(func: Any, *operands: Any, **scales: Any) -> Tensor | None:
     rows, columns = turned.matrix_shape
     bias = biases[0] if biases else None
     is_turned = (turned.shape, turned.stride()) == ((columns, rows), (1, columns))
-    if is_turned and turned.dtype == torch.bfloat16 and fits_linear(x, turned, bias):
-        return ops.linear(x, turned.handle, bias, rows)
+    if is_turned and turned.dtype == torch.bfloat16:
+        return ops.linear(x, turned.handle, bias, turned.matrix_shape)
     return None
 
 

@@ -30,20 +30,6 @@ def _replaces(*functions: Any) -> Callable[[F], F]:
     return register
 
 
-def fits_linear(x: Tensor, weight: PackedTensor, bias: Tensor | None) -> bool:
-    rows, columns = weight.matrix_shape
-    device = weight.handle.device
-    return (
-        x.dtype is torch.bfloat16
-        and x.layout is torch.strided
-        and not x.is_nested
-        and x.shape[-1:] == (columns,)
-        and x.device == device
-        and (bias is None or (bias.dtype, bias.shape, bias.device) == (x.dtype, (rows,), device))
-        and not ops.is_transformed()
-    )
-
-
 def _as_autocast_does(tensor: Any) -> Any:
     casts = tensor is not None and tensor.dtype in (torch.float32, torch.float16)
     return tensor.bfloat16() if casts else tensor
@@ -52,13 +38,12 @@ def _as_autocast_does(tensor: Any) -> Any:
 @_replaces(functional.linear)
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if isinstance(weight, PackedTensor) and weight.is_matrix:
-        kind = "cuda" if weight.handle.is_cuda else "cpu"
-        if torch.is_autocast_enabled(kind):
-            if torch.get_autocast_dtype(kind) != torch.bfloat16:
+        if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(weight.device.type):
+            if torch.get_autocast_dtype(weight.device.type) != torch.bfloat16:
                 return functional.linear(input, weight.detach(), bias)
             input, bias = _as_autocast_does(input), _as_autocast_does(bias)
-        if fits_linear(input, weight, bias):
-            return ops.linear(input, weight.handle, bias, weight.matrix_shape[0])
+        if (out := ops.linear(input, weight.handle, bias, weight.matrix_shape)) is not None:
+            return out
     return functional.linear(input, weight, bias)
 
 

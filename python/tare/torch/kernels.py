@@ -1,6 +1,7 @@
 """Tare's kernels on real tensors, with PyTorch's memory, OpenMP threads and current stream."""
 
 import ctypes
+import math
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -10,7 +11,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from tare._native import GuestMatrix
-from tare.errors import TareError
 from tare.torch.handles import matrix_of, new_handle
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ class _OpenMp:
     """The library that PyTorch has loaded. A pool of Tare's own would spin against its threads."""
 
     def __init__(self) -> None:
-        entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+        entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0)
         self.parallel = ctypes.cast(entry, ctypes.c_void_p).value or 0
         # A child would wait for ever for its parent's threads.
         os.register_at_fork(after_in_child=lambda: setattr(self, "parallel", 0))
@@ -49,18 +49,6 @@ def _run(gpu: int, method: Callable[..., T], *arguments: Any) -> T:
 def _rows(tensor: Tensor) -> tuple[int, int, int]:
     """Of a contiguous matrix."""
     return (tensor.data_ptr(), *tensor.shape)  # type: ignore[return-value]
-
-
-def _check(name: str, tensor: Tensor, handle: Tensor, width: int) -> None:
-    if (
-        tensor.dtype != torch.bfloat16
-        or tensor.device != handle.device
-        or tensor.shape[-1] != width
-    ):
-        raise TareError(
-            f"{name} is {tensor.dtype} {list(tensor.shape)} on {tensor.device}; "
-            f"expected torch.bfloat16 [..., {width}] on {handle.device}"
-        )
 
 
 def pack(weights: Tensor, device: torch.device) -> Tensor:
@@ -89,22 +77,34 @@ def unpack(handle: Tensor) -> Tensor:
     return _unpack_rows(handle, 0, matrix_of(handle).padded_rows).contiguous()
 
 
+def fits_linear(x: Tensor, handle: Tensor, bias: Tensor | None, rows: int, columns: int) -> bool:
+    device = handle.device
+    return (
+        x.dtype is torch.bfloat16
+        and x.layout is torch.strided
+        and not x.is_nested
+        and x.ndim > 0
+        and x.shape[-1] == columns
+        and x.device == device
+        and (bias is None or (bias.dtype, bias.shape, bias.device) == (x.dtype, (rows,), device))
+    )
+
+
 def linear(x: Tensor, handle: Tensor, bias: Tensor | None) -> Tensor:
+    """The arguments must have passed fits_linear()."""
     matrix = matrix_of(handle)
-    rows, columns, padded = matrix.rows, matrix.columns, matrix.padded_columns
-    _check("the input", x, handle, columns)
-    if bias is not None:
-        _check("the bias", bias, handle, rows)
-        bias = bias.contiguous()
-    count = x.numel() // columns
-    gpu = handle.get_device()
+    rows, padded, gpu = matrix.rows, matrix.padded_columns, handle.get_device()
+    *batch, columns = x.shape
+    count = math.prod(batch)
     if count > (FUSED_CPU_ROWS if gpu < 0 else FUSED_GPU_ROWS):
-        return _linear_unpacked(x.reshape(count, columns), handle, bias).view(*x.shape[:-1], rows)
+        return _linear_unpacked(x.reshape(count, columns), handle, bias).view(*batch, rows)
     if padded != columns:
         x = functional.pad(x, (0, padded - columns))
-    if not x.is_contiguous() or x.data_ptr() % 16 != 0:
+    if not x.is_contiguous() or (gpu >= 0 and x.data_ptr() % 16 != 0):
         x = x.clone(memory_format=torch.contiguous_format)
-    out = x.new_empty((*x.shape[:-1], rows))
+    if bias is not None:
+        bias = bias.contiguous()
+    out = x.new_empty((*batch, rows))
     operand, product = (x.data_ptr(), count, padded), (out.data_ptr(), count, rows)
     _run(gpu, matrix.multiply, operand, 0 if bias is None else bias.data_ptr(), product)
     return out

@@ -65,7 +65,7 @@ def compress(
     adapting = 2 * trainable < sum(map(_size, weights))
     # A large weight needs the most room beside it. That room grows in place, and shrinks on a move.
     weights.sort(key=_size, reverse=target is None)
-    reasons = {}
+    reasons: dict[str, str | None] = {}
     while weights:
         uses = weights.pop()
         reason = _why_dense(uses, skipped, adapting) or _pack(uses, target)

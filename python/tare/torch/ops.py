@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from tare.errors import TareError
 from tare.torch import kernels
+from tare.torch.handles import matrix_of
 
 
 @torch.library.custom_op("tare::unpack", mutates_args=())
@@ -36,10 +38,16 @@ def _(ids: Tensor, handle: Tensor, columns: int) -> Tensor:
 def product(x: Tensor, handle: Tensor, bias: Tensor | None, width: int, backward: bool) -> Tensor:
     """x @ W.T + bias, or going backward x @ W: as one operator, so that no compiler saves a dense W
     from one pass for the other."""
-    if not backward:
-        return kernels.linear(x, handle, bias)
-    with torch.autocast(x.device.type, enabled=False):
-        return (x @ kernels.unpack(handle)).contiguous()
+    if backward:
+        with torch.autocast(x.device.type, enabled=False):
+            return (x @ kernels.unpack(handle)).contiguous()
+    matrix = matrix_of(handle)
+    if not kernels.fits_linear(x, handle, bias, matrix.rows, matrix.columns):
+        raise TareError(
+            f"a packed {matrix.rows} x {matrix.columns} weight on {handle.device} cannot take "
+            f"{x.dtype} {list(x.shape)} on {x.device}, or not with this bias"
+        )
+    return kernels.linear(x, handle, bias)
 
 
 @product.register_fake
@@ -70,17 +78,21 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def linear(x: Tensor, handle: Tensor, bias: Tensor | None, rows: int) -> Tensor:
-    """Goes round the dispatcher when nothing watches it: that costs as much as a small product."""
+def linear(x: Tensor, handle: Tensor, bias: Tensor | None, shape: tuple[int, int]) -> Tensor | None:
+    """None if the kernels cannot take these arguments."""
+    rows, columns = shape
+    if is_transformed() or not kernels.fits_linear(x, handle, bias, rows, columns):
+        return None
+    # The dispatcher costs as much as a small product, so calls that nothing watches go round it.
     if (
         type(x) is type(handle) is Tensor
         and (bias is None or type(bias) is Tensor or type(bias) is torch.nn.Parameter)
         and not (
-            torch.is_grad_enabled()
-            and (x.requires_grad or (bias is not None and bias.requires_grad))
+            (x.requires_grad or (bias is not None and bias.requires_grad))
+            and torch.is_grad_enabled()
         )
         and not torch._C._len_torch_dispatch_stack()
-        and not torch._C._get_tracing_state()
+        and not torch._C._is_tracing()
     ):
         return kernels.linear(x, handle, bias)
     return product(x, handle, bias, rows, False)  # type: ignore[no-any-return]

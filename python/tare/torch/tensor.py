@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunctionSubclass
+from torch._C._dynamo import eval_frame
 
 from tare.torch import kernels, ops
 from tare.torch.handles import matrix_of, new_handle
@@ -88,11 +89,18 @@ class PackedTensor(Tensor):
             return FUNCTIONS.get(func, func)(*args, **(kwargs or {}))
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         from tare.torch.dispatch import dispatch  # Which is written in terms of this class.
 
         with DisableTorchFunctionSubclass():
             return dispatch(func, args, kwargs or {})
+
+
+# torch.compile sees packed weights as operators. Where it leaves a caller uncompiled, it must not
+# take this glue for a model of its own.
+for _entry in (PackedTensor.__torch_function__, PackedTensor.__torch_dispatch__):
+    _skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(_entry.__code__, eval_frame._FrameExecStrategy(_skip, _skip))
 
 
 def pack(weights: Tensor, device: torch.device) -> PackedTensor:
@@ -143,11 +151,11 @@ def own_attributes(tensor: Tensor) -> dict[str, Any]:
 
 def become(parameter: Tensor, value: Tensor) -> None:
     """Gives a parameter another value of any class. It stays the same object, so ties hold."""
-    successor = nn.Parameter(value, parameter.requires_grad)
+    successor: Tensor = nn.Parameter(value, parameter.requires_grad)
     vars(successor).update(own_attributes(parameter))
     if weakref.getweakrefs(parameter) and parameter._use_count() == 1:
         # swap_tensors() refuses these. They are torch.compile's, whose guards will see the change.
-        torch._C._swap_tensor_impl(parameter, successor)  # type: ignore[attr-defined]
+        torch._C._swap_tensor_impl(parameter, successor)
         parameter.__class__, successor.__class__ = type(successor), type(parameter)
         parameter.__dict__, successor.__dict__ = vars(successor), vars(parameter)
     else:
