@@ -53,16 +53,17 @@ TEST(QualityMeter, FollowsTheDefinitionsInDoublePrecision) {
 TEST(QualityMeter, RefusesBadRowsAndKeepsItsSums) {
   const std::vector<float> even(20);
   QualityMeter meter;
-  EXPECT_THAT([&] { static_cast<void>(meter.result()); }, fails_with("no token"));
+  EXPECT_TRUE(fails_with([&] { static_cast<void>(meter.result()); }, {"no token"}));
   meter.add(0, even, even);
-  EXPECT_THAT([&] { meter.add(20, even, even); }, fails_with("token id 20"));
-  EXPECT_THAT([&] { meter.add(0, even); }, fails_with("must have 20 logits"));
+  EXPECT_TRUE(fails_with([&] { meter.add(20, even, even); }, {"token id 20"}));
+  EXPECT_TRUE(fails_with([&] { meter.add(0, even); }, {"must have 20 logits"}));
   constexpr float kInfinity = std::numeric_limits<float>::infinity();
   for (const float value : {std::nanf(""), kInfinity, -kInfinity}) {
     std::vector<float> bad = even;
     bad.back() = value;
-    EXPECT_THAT([&] { meter.add(0, bad, even); }, fails_with("model's logits are not finite"));
-    EXPECT_THAT([&] { meter.add(0, even, bad); }, fails_with("reference's logits are not finite"));
+    EXPECT_TRUE(fails_with([&] { meter.add(0, bad, even); }, {"model's logits are not finite"}));
+    EXPECT_TRUE(
+        fails_with([&] { meter.add(0, even, bad); }, {"reference's logits are not finite"}));
   }
   EXPECT_EQ(meter.result().tokens, 1);
   EXPECT_NEAR(meter.result().perplexity, 20, 1e-9);
