@@ -49,7 +49,7 @@ class GroupReader {
       prefetch(scales_, kPrefetchBytes, kPanelRows * sizeof(BFloat16));
 #pragma GCC unroll 8
       for (int word = 0; word < Code::kBits; ++word) {
-        prefetch(words_ + word * plane_words_, kPrefetchBytes, kPanelRows * sizeof(uint32_t));
+        prefetch(words_ + word * plane_words_, 2 * kPrefetchBytes, kPanelRows * sizeof(uint32_t));
       }
 #pragma GCC unroll 4
       for (int part = 0; part < kParts; ++part, words_ += kLanes, scales_ += kLanes) {

@@ -18,7 +18,7 @@ class SparsePanels {
   using Element = T;
   static constexpr std::string_view kName = "sparse";
   static constexpr int kStreams = 2;
-  /// With fewer zeros than this, reading the lossless layout is faster than expanding this one.
+  /// About where expanding this layout takes as long as reading the lossless one.
   static constexpr double kLeastZeros = 0.47;
 
   SparsePanels(const TensorSource& source, ThreadPool& pool, HostArena& arena)

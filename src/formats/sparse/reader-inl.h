@@ -24,12 +24,12 @@ class SparseReader {
 
   template <class Use>
   HWY_INLINE void read(int columns, const Use& use) {
-    for (int first = 0; first < columns; first += kStep) {
+    for (int first = 0; first < columns; first += kColumnMultiple) {
       prefetch(masks_, kPrefetchBytes, kCacheLine);
-      prefetch(values_[0], kPrefetchBytes, kCacheLine);
-      prefetch(values_[1], kPrefetchBytes, kCacheLine);
-#pragma GCC unroll 4
-      for (int column = 0; column < kStep; ++column, masks_ += kPanelRows / 8) {
+      prefetch(values_[0], 3 * kPrefetchBytes, 2 * kCacheLine);
+      prefetch(values_[1], 3 * kPrefetchBytes, 2 * kCacheLine);
+#pragma GCC unroll 8
+      for (int column = 0; column < kColumnMultiple; ++column, masks_ += kPanelRows / 8) {
 #pragma GCC unroll 8
         for (int part = 0; part < kParts; ++part) {
           use(first + column, part, expand(kFloats, part * kLanes));
@@ -39,8 +39,6 @@ class SparseReader {
   }
 
  private:
-  static constexpr int kStep = 4;  // Columns in which a half-full stream passes one cache line.
-
   /// The weights of the current column, from `row` on. Every call takes its stream further.
   template <class Lanes>
   HWY_INLINE hn::Vec<Lanes> expand(Lanes lanes, int row) {
@@ -49,21 +47,29 @@ class SparseReader {
       const auto lower = expand(hn::Half<Lanes>(), row);
       return hn::Combine(lanes, expand(hn::Half<Lanes>(), row + 8), lower);
     } else {
-      const size_t mask = masks_[row / 8] >> row % 8 & ((1 << kCount) - 1);
+      const auto& shuffles = kSpreadingShuffles < std::is_same_v<T, BFloat16> ? 4 : 2 > ;
+      // The offset has as many bits set as the mask, and counting those spares x86 a register.
+      const size_t offset = (masks_[row / 8] >> row % 8 & ((1 << kCount) - 1)) * sizeof shuffles[0];
+      const uint8_t* shuffle = reinterpret_cast<const uint8_t*>(&shuffles) + offset;
       const T*& next = values_[row / (kPanelRows / 2)];
-      const auto* packed = reinterpret_cast<const uint8_t*>(next);
-      next += std::popcount(mask);
-      if constexpr (std::is_same_v<T, BFloat16>) {
-        const hn::Repartition<uint8_t, Lanes> bytes;
-        return hn::BitCast(
-            lanes, hn::TableLookupBytesOr0(hn::LoadDup128(bytes, packed),
-                                           hn::Load(bytes, kSpreadingShuffles<4>[mask].data())));
-      } else {
-        const hn::FixedTag<uint8_t, 2 * kCount> bytes;
-        const auto halves = hn::TableLookupBytesOr0(
-            hn::LoadU(bytes, packed), hn::Load(bytes, kSpreadingShuffles<2>[mask].data()));
-        return hn::PromoteTo(lanes, hn::BitCast(hn::Rebind<hwy::float16_t, Lanes>(), halves));
-      }
+      const hn::Vec<Lanes> weights = spread(lanes, next, shuffle);
+      next += std::popcount(offset);
+      return weights;
+    }
+  }
+
+  template <class Lanes>
+  HWY_INLINE static hn::Vec<Lanes> spread(Lanes lanes, const T* values, const uint8_t* shuffle) {
+    const auto* packed = reinterpret_cast<const uint8_t*>(values);
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      const hn::Repartition<uint8_t, Lanes> bytes;
+      return hn::BitCast(
+          lanes, hn::TableLookupBytesOr0(hn::LoadDup128(bytes, packed), hn::Load(bytes, shuffle)));
+    } else {
+      const hn::FixedTag<uint8_t, 2 * hn::MaxLanes(Lanes())> bytes;
+      const auto halves =
+          hn::TableLookupBytesOr0(hn::LoadU(bytes, packed), hn::Load(bytes, shuffle));
+      return hn::PromoteTo(lanes, hn::BitCast(hn::Rebind<hwy::float16_t, Lanes>(), halves));
     }
   }
 

@@ -49,7 +49,7 @@ class SparseTiles {
  public:
   using Element = T;
   static constexpr std::string_view kName = "sparse";
-  /// With fewer zeros than this, reading the lossless layout is faster than expanding this one.
+  /// About where expanding this layout takes as long as reading the lossless one.
   static constexpr double kLeastZeros = 0.47;
 
   struct View {

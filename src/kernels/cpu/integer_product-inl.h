@@ -18,10 +18,10 @@ namespace tare::HWY_NAMESPACE {
 struct RoundedGroup {
   int8_t bytes[kGroupColumns];
   float scale;
-  int32_t sum;
+  int32_t correction;  ///< Takes the offset of the levels out of their product with these bytes.
 };
 
-HWY_INLINE RoundedGroup round_group(const float* x) {
+HWY_INLINE RoundedGroup round_group(const float* x, int offset) {
   Floats largest = splat(0);
   Floats poison = splat(0);  // Zero times an element is NaN unless the element is finite.
   for (int i = 0; i < kGroupColumns; i += kLanes) {
@@ -38,7 +38,7 @@ HWY_INLINE RoundedGroup round_group(const float* x) {
     hn::StoreU(hn::DemoteTo(narrow_lanes, rounded), narrow_lanes, group.bytes + i);
     sums = hn::Add(sums, rounded);
   }
-  group.sum = hn::GetLane(hn::SumOfLanes(kInts, sums));
+  group.correction = -offset * hn::GetLane(hn::SumOfLanes(kInts, sums));
   return group;
 }
 
@@ -57,7 +57,7 @@ HWY_INLINE Ints dot_quads(const Bytes* quads, const RoundedGroup& x) {
   constexpr int kSteps =
       Offset == 0 ? 1 : std::min(kQuads, 32767 / (4 * std::max(Offset, 1) * 127));
   static_assert(kQuads % kSteps == 0);
-  Ints total = hn::Set(kInts, -Offset * x.sum);
+  Ints total = hn::Set(kInts, x.correction);
   Shorts partial = hn::Zero(kShorts);
 #pragma GCC unroll 8
   for (int quad = 0; quad < kQuads; ++quad) {

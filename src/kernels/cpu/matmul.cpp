@@ -65,7 +65,8 @@ auto prepare(const GroupPanels<Code>& /*format*/, cpu::Workers& workers, const R
       workers.shared_scratch(groups * x.count * int64_t{sizeof(RoundedGroup)} / 4));
   workers.pool.run(x.count, [&](int row, int) HWY_ATTR {
     for (int64_t group = 0; group < groups; ++group) {
-      rounded[group * x.count + row] = round_group(x.row(row) + group * kGroupColumns);
+      rounded[group * x.count + row] =
+          round_group(x.row(row) + group * kGroupColumns, GroupReader<Code>::kOffset);
     }
   });
   return [rounded, rows = x.count](int first, int count, float* sums) {
