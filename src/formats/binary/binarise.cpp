@@ -217,6 +217,7 @@ std::vector<int> allot_kept(std::span<const Siblings> all, double sparsity) {
   std::vector<int> kept(all.size(), usual);
   if (usual <= 1 || usual == kBinaryBlock) return kept;
   std::vector<std::pair<double, size_t>> order;
+  order.reserve(all.size());
   for (size_t i = 0; i < all.size(); ++i) order.emplace_back(mean_square(all[i]), i);
   std::ranges::sort(order);
   for (size_t i = 0; i < all.size() / 8; ++i) {
