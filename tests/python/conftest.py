@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 
 import pytest
 import tokenizers
@@ -12,6 +13,9 @@ from tare import _native, hub
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# A shell starts background jobs with SIGINT ignored, which the tests of Ctrl-C would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
