@@ -48,7 +48,7 @@ def measure(
             if not same_ids or _encode(reference, text, max_tokens) != (tokens, start):
                 raise TareError("the models cannot be compared: their tokenizers differ")
     elif isinstance(text, Sequence) and all(_is_id(token) for token in text):
-        tokens = list(text[:max_tokens])
+        tokens = [int(token) for token in text[:max_tokens]]
     else:
         raise TareError(f"a text is a string or token ids, not {reprlib.repr(text)}")
 
