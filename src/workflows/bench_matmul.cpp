@@ -117,6 +117,7 @@ MatmulTiming time_batch(Backend& backend, const Copies& packed, const Copies& de
   std::vector<Contender> contenders;
   for (const Copies* copies : {&packed, &dense}) {
     std::vector<Launch> launches;
+    launches.reserve(copies->each.size());
     for (const auto& copy : copies->each)
       launches.emplace_back([&] { copy->multiply({*x, *out}); });
     contenders.emplace_back(backend, launches);

@@ -10,7 +10,10 @@ using RowKernels = OnTarget;
 
 TEST_P(RowKernels, ActivationsHoldFromTinyToHuge) {
   std::vector<float> values;
-  for (float size = 1e-6F; size < 1e4F; size *= 1.7F) values.insert(values.end(), {size, -size});
+  for (int step = 0; step < 44; ++step) {
+    const float size = 1e-6F * std::pow(1.7F, static_cast<float>(step));
+    values.insert(values.end(), {size, -size});
+  }
   const int width = static_cast<int>(values.size());
   const DeviceRows a(backend(), DType::kF32, values, width);
   const DeviceRows out(backend(), DType::kF32, 1, width);
@@ -82,7 +85,8 @@ TEST_P(RowKernels, HeadsTurnByPositionTimesFrequency) {
     std::vector<double> expected(values.size());
     for (size_t i = 0; i < values.size(); ++i) {
       if (i / half % 2 == 1) continue;
-      const double angle = static_cast<float>(places[i / width].position) * frequencies[i % half];
+      const int position = places[i / width].position;
+      const double angle = static_cast<float>(position) * frequencies[i % half];
       expected[i] = 1.5 * (values[i] * std::cos(angle) - values[i + half] * std::sin(angle));
       expected[i + half] = 1.5 * (values[i + half] * std::cos(angle) + values[i] * std::sin(angle));
     }

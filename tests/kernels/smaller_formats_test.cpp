@@ -20,7 +20,7 @@ std::vector<float> rounded_to_bf16(std::vector<float> values) {
 
 /// The source with the bytes of some rows set to zero, or left as `dense` has them.
 TensorSource with_rows(TensorSource source, int first, int end,
-                       std::optional<TensorSource> dense = {}) {
+                       const std::optional<TensorSource>& dense = {}) {
   const int64_t row_bytes = source.bytes() / source.shape[0];
   source.read = [=, read = source.read](int64_t offset, std::span<std::byte> into) {
     read(offset, into);

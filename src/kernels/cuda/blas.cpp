@@ -40,6 +40,7 @@ cudaDataType_t type_of(const Rows& rows) {
 struct Blas::State {
   Gpu& gpu;
   void* library = load_library();
+// NOLINTBEGIN(bugprone-macro-parentheses): it declares a member
 #define TARE_FIND(function) \
   decltype(::function)* function = find<decltype(::function)>(library, #function)
   TARE_FIND(cublasLtCreate);
@@ -52,6 +53,7 @@ struct Blas::State {
   TARE_FIND(cublasLtMatmulPreferenceSetAttribute);
   TARE_FIND(cublasLtMatrixLayoutInit_internal);
 #undef TARE_FIND
+  // NOLINTEND(bugprone-macro-parentheses)
   Buffer workspace = gpu.allocate(kWorkspaceBytes);
   cublasLtHandle_t handle = nullptr;
 
