@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <vector>
 
 namespace tare {
 
@@ -19,6 +20,11 @@ double least_seconds(int runs, const Work& work) {
   double least = seconds_of(work);
   for (int run = 1; run < runs; ++run) least = std::min(least, seconds_of(work));
   return least;
+}
+
+inline double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return (values[values.size() / 2] + values[(values.size() - 1) / 2]) / 2;
 }
 
 }  // namespace tare

@@ -1,13 +1,13 @@
 #include "tare/bench_decode.h"
 
 #include <algorithm>
-#include <chrono>
 #include <limits>
 #include <random>
 #include <utility>
 #include <vector>
 
 #include "core/error.h"
+#include "core/timing.h"
 #include "engine/sizing.h"
 #include "kernels/backend.h"
 
@@ -18,11 +18,6 @@ struct Rates {
   std::vector<double> prompt;
   std::vector<double> decode;
 };
-
-double median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return (values[values.size() / 2] + values[(values.size() - 1) / 2]) / 2;
-}
 
 /// The engine's options for the benchmark. The first requests of a batch decode while the prompts
 /// of later ones are read, and their contexts have room for that.
@@ -61,9 +56,9 @@ std::vector<Request> fresh_requests(const DecodeBenchOptions& options, int vocab
 }
 
 double time_prompts(Engine& engine, std::vector<Request> requests) {
-  const auto start = std::chrono::steady_clock::now();
-  for (Generation& generation : engine.submit_all(std::move(requests))) generation.wait();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  return seconds_of([&] {
+    for (Generation& generation : engine.submit_all(std::move(requests))) generation.wait();
+  });
 }
 
 /// Times the last request, which starts after all others and ends no later than any. The prompts

@@ -70,10 +70,7 @@ class Contender {
     }));
   }
 
-  double median() {
-    std::ranges::sort(times_);
-    return times_[times_.size() / 2] / count_;
-  }
+  [[nodiscard]] double seconds() const { return median(times_) / count_; }
 
  private:
   Backend& backend_;
@@ -138,10 +135,10 @@ MatmulTiming time_batch(Backend& backend, const Copies& packed, const Copies& de
                       batch,
                       std::string(info.format),
                       8 * static_cast<double>(info.bytes) / static_cast<double>(source.elements()),
-                      contenders[0].median(),
-                      contenders[1].median()};
+                      contenders[0].seconds(),
+                      contenders[1].seconds()};
   for (size_t i = 2; i < contenders.size(); ++i) {
-    const double seconds = contenders[i].median();
+    const double seconds = contenders[i].seconds();
     if (i == 2 || seconds < timing.library_seconds) timing.library_seconds = seconds;
   }
   return timing;
