@@ -14,7 +14,7 @@ endif()
 # Everything but the GPU back end, of which tests link a host twin instead.
 add_library(tare_rooms OBJECT)
 target_link_libraries(tare_rooms PUBLIC tare_settings)
-foreach(room core formats kernels io graph models engine workflows)
+foreach(room core formats kernels io comm graph models engine workflows)
   add_subdirectory(${room})
 endforeach()
 
