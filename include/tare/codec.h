@@ -1,0 +1,73 @@
+// How tensors are written on the wire. A codec of one's own implements `Codec`, and is named in
+// `CommunicatorOptions::codecs`.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include "tare/device.h"
+#include "tare/dtype.h"
+#include "tare/error.h"
+
+struct CUstream_st;
+
+namespace tare::comm {
+
+/// `count` consecutive elements, in host or device memory.
+struct Values {
+  void* data = nullptr;
+  DType dtype = DType::kF32;
+  std::int64_t count = 0;
+
+  [[nodiscard]] std::int64_t bytes() const { return count * bits_of(dtype) / 8; }
+
+  /// `length` elements, from element `first` on.
+  [[nodiscard]] Values slice(std::int64_t first, std::int64_t length) const {
+    if (data == nullptr) return {nullptr, dtype, length};
+    return {static_cast<std::byte*>(data) + first * bits_of(dtype) / 8, dtype, length};
+  }
+};
+
+/// The most values that one call of a codec is given.
+constexpr std::int64_t kMaxFrameValues = 1 << 25;
+
+/// Turns values into a frame of bytes, and back. Both lie in the memory of one device, and a frame
+/// begins at a multiple of 16 bytes. On a GPU a method queues its work on `stream`. One thread at a
+/// time uses a codec.
+class TARE_API Codec {
+ public:
+  virtual ~Codec() = default;
+
+  /// Ranks compare names, so give another layout another name.
+  [[nodiscard]] virtual std::string_view name() const = 0;
+
+  /// Whether decoding gives back the very bits. Only such a codec's frames may vary in length.
+  [[nodiscard]] virtual bool is_exact() const { return false; }
+
+  /// Whether the codec reads and writes this type: F32, BF16 or F16. Other types reach a lossy
+  /// codec as F32, and pass by an exact one.
+  [[nodiscard]] virtual bool takes(DType dtype) const { return dtype == DType::kF32; }
+
+  /// The bytes to set aside for a frame. A lossy codec's do not depend on the type.
+  [[nodiscard]] virtual std::int64_t capacity(DType dtype, std::int64_t count) const = 0;
+
+  /// `frame` has capacity() bytes or more. Returns how many were used. An exact codec returns
+  /// nothing if the values do not fit, and they then travel as they are, in a second round.
+  virtual std::optional<std::int64_t> encode(const Values& values, std::span<std::byte> frame,
+                                             CUstream_st* stream) = 0;
+
+  /// Equal frames must give equal bits on every rank. A lossy codec may be asked for another type
+  /// than it encoded, and must bring NaN and infinity through as one or the other.
+  virtual void decode(std::span<const std::byte> frame, const Values& values,
+                      CUstream_st* stream) = 0;
+};
+
+/// "lossless", "fp8", "int8", "int4", "topk" (8 of every 256 values) or "topk-N" (N of them), for
+/// the CPU or the calling thread's current GPU.
+TARE_API std::shared_ptr<Codec> make_codec(std::string_view name, Device device = Device::kCpu);
+
+}  // namespace tare::comm
