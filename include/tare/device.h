@@ -16,6 +16,14 @@ enum class Weights : std::uint8_t {
   kDense,     ///< Every matrix stays at its full width.
 };
 
+/// How the keys and values of past tokens are held.
+enum class KvFormat : std::uint8_t {
+  kExact,  ///< In the model's own type.
+  kFp8,
+  kInt4,
+  kPq,  ///< Product quantisation, at 4 bits a value.
+};
+
 struct DeviceOptions {
   Device device = Device::kAuto;
   /// Host threads, at most 1024. Zero takes as many as affinity and cgroup limits allow.

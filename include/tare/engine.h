@@ -27,6 +27,14 @@ struct RandomModel {
 /// A Hugging Face folder, or a shape.
 using ModelSource = std::variant<std::filesystem::path, RandomModel>;
 
+/// Where guesses at the next tokens come from. One step checks them all, and no answer changes.
+enum class Draft : std::uint8_t {
+  kAuto,
+  kNone,
+  kNgram,  ///< What followed the last few tokens earlier in the text.
+  kSelf,   ///< A low-precision copy of the model's own weights.
+};
+
 struct EngineOptions {
   DeviceOptions device;
   /// For a folder that was packed as differences from another model: that model.
@@ -35,7 +43,8 @@ struct EngineOptions {
   /// as fits the memory. Any other value that does not fit is refused.
   int max_context = 0;
   int max_sequences = 64;  ///< How many requests run at once. Others wait their turn.
-  /// The most prompt tokens in one step. Zero takes 256 on the CPU and 2048 on a GPU.
+  /// The most prompt tokens in one step. Zero takes 2048 on a GPU, and on the CPU as many, from
+  /// 128 to 256, as keep a kernel's rows in the processor's cache.
   int step_tokens = 0;
   /// The size of the KV pool. Zero takes what `max_sequences` full contexts need, up to a share of
   /// the free memory that leaves room for other programs.
@@ -46,6 +55,8 @@ struct EngineOptions {
   /// Called on the constructing thread with the bytes of weights read so far, and their total. It
   /// may throw to stop the loading.
   std::function<void(std::int64_t done, std::int64_t total)> on_progress;
+  KvFormat kv = KvFormat::kExact;
+  Draft draft = Draft::kAuto;
 };
 
 /// What does not change once an engine is loaded.

@@ -33,6 +33,8 @@ void bind_options(nb::module_& module) {
   nb::enum_<Weights>(module, "Weights")
       .value("lossless", Weights::kLossless)
       .value("dense", Weights::kDense);
+  nb::enum_<KvFormat>(module, "KvFormat").value("exact", KvFormat::kExact);
+  nb::enum_<Draft>(module, "Draft").value("auto", Draft::kAuto).value("none", Draft::kNone);
   nb::class_<DeviceOptions>(module, "DeviceOptions")
       .def(nb::init<>())
       .def_rw("device", &DeviceOptions::device)
@@ -43,6 +45,8 @@ void bind_options(nb::module_& module) {
       .def(nb::init<>())
       .def_rw("device", &EngineOptions::device)
       .def_rw("base", &EngineOptions::base)
+      .def_rw("kv", &EngineOptions::kv)
+      .def_rw("draft", &EngineOptions::draft)
       .def_rw("max_context", &EngineOptions::max_context)
       .def_rw("max_sequences", &EngineOptions::max_sequences)
       .def_rw("step_tokens", &EngineOptions::step_tokens)

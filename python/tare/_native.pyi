@@ -26,6 +26,13 @@ class Weights(enum.Enum):
     lossless = 0
     dense = 1
 
+class KvFormat(enum.Enum):
+    exact = 0
+
+class Draft(enum.Enum):
+    auto = 0
+    none = 1
+
 class DeviceOptions:
     device: Device
     threads: int
@@ -35,6 +42,8 @@ class DeviceOptions:
 class EngineOptions:
     base: os.PathLike[str]
     device: DeviceOptions
+    kv: KvFormat
+    draft: Draft
     max_context: int
     max_sequences: int
     step_tokens: int

@@ -14,7 +14,14 @@ from tare.answer import Answer, Completion, Piece, cancel_all, follow
 from tare.chain import Call, Chain
 from tare.errors import TareError
 from tare.job import Job, stderr_is_terminal
-from tare.options import GenerationOptions, assign, engine_options, make_request, model_source
+from tare.options import (
+    EngineSettings,
+    GenerationOptions,
+    assign,
+    engine_options,
+    make_request,
+    model_source,
+)
 from tare.quality import Quality, measure
 from tare.text.stream import TextStream
 
@@ -37,37 +44,13 @@ class LLM:
         self,
         model: str | os.PathLike[str],
         *,
-        device: str = "auto",
-        threads: int | None = None,
-        weights: str = "lossless",
-        kv: str = "exact",
-        draft: str = "auto",
-        deterministic: bool = False,
-        max_context: int | None = None,
-        max_sequences: int | None = None,
-        step_tokens: int | None = None,
-        kv_bytes: int | None = None,
-        memory_fraction: float | None = None,
-        prefix_cache: bool = True,
         chat_template: str | None = None,
         base: str | os.PathLike[str] | None = None,
         progress: bool | None = None,
+        **settings: Unpack[EngineSettings],
     ) -> None:
         """Loads a Hugging Face folder or id. `progress` bars are drawn on a terminal by default."""
-        options = engine_options(
-            device=device,
-            threads=threads,
-            weights=weights,
-            kv=kv,
-            draft=draft,
-            deterministic=deterministic,
-            max_context=max_context,
-            max_sequences=max_sequences,
-            step_tokens=step_tokens,
-            kv_bytes=kv_bytes,
-            memory_fraction=memory_fraction,
-            prefix_cache=prefix_cache,
-        )
+        options = engine_options(**settings)
         self._progress = progress = stderr_is_terminal() if progress is None else progress
         source = model_source(model, progress=progress)
         if isinstance(source, _native.RandomModel):

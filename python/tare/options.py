@@ -1,20 +1,36 @@
 """Users' options to the engine's structs. The engine itself checks their ranges."""
 
+from __future__ import annotations
+
+import enum
 import os
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from tare import _native, hub
 from tare.errors import TareError
 
-CHOICES = {
-    "device": ("auto", "cpu", "cuda"),
-    "weights": ("lossless", "dense"),
-    "kv": ("exact",),
-    "draft": ("auto", "none"),
-}
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class EngineSettings(TypedDict, total=False):
+    """The fields of the native EngineOptions and DeviceOptions. None leaves one at its default."""
+
+    device: str
+    threads: int | None
+    weights: str
+    kv: str
+    draft: str
+    deterministic: bool
+    max_context: int | None
+    max_sequences: int | None
+    step_tokens: int | None
+    kv_bytes: int | None
+    memory_fraction: float | None
+    prefix_cache: bool
 
 
 class GenerationOptions(TypedDict, total=False):
@@ -44,31 +60,27 @@ def model_source(model: str | os.PathLike[str], *, progress: bool) -> Path | _na
     return hub.resolve(model, progress=progress)
 
 
-def engine_options(
-    *,
-    device: str = "auto",
-    threads: int | None = None,
-    weights: str = "lossless",
-    kv: str = "exact",
-    draft: str = "auto",
-    deterministic: bool = False,
-    max_context: int | None = None,
-    max_sequences: int | None = None,
-    step_tokens: int | None = None,
-    kv_bytes: int | None = None,
-    memory_fraction: float | None = None,
-    prefix_cache: bool = True,
-) -> _native.EngineOptions:
-    for name, value in {"device": device, "weights": weights, "kv": kv, "draft": draft}.items():
-        if value not in CHOICES[name]:
-            raise TareError(f"{name} must be {' or '.join(CHOICES[name])}, not {value!r}")
+def engine_options(**settings: Unpack[EngineSettings]) -> _native.EngineOptions:
+    _require_known(settings, EngineSettings.__annotations__)
     options = _native.EngineOptions()
-    options.device.device = _native.Device[device]
-    options.device.weights = _native.Weights[weights]
-    assign(options.device, threads=threads, deterministic=deterministic)
-    assign(options, max_context=max_context, max_sequences=max_sequences, step_tokens=step_tokens)
-    assign(options, kv_bytes=kv_bytes, memory_fraction=memory_fraction, prefix_cache=prefix_cache)
+    for name, value in settings.items():
+        struct = options.device if hasattr(options.device, name) else options
+        if isinstance(default := getattr(struct, name), enum.Enum):
+            value = _choose(type(default), name, value)
+        assign(struct, **{name: value})
     return options
+
+
+def _choose(kind: type[enum.Enum], name: str, value: object) -> enum.Enum:
+    if not isinstance(value, str) or value not in kind.__members__:
+        raise TareError(f"{name} must be {' or '.join(kind.__members__)}, not {value!r}")
+    return kind[value]
+
+
+def _require_known(names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise TareError(f"unknown option {name!r}; the options are {', '.join(known)}")
 
 
 def make_request(prompt: Sequence[int], options: GenerationOptions) -> _native.Request:
@@ -78,10 +90,8 @@ def make_request(prompt: Sequence[int], options: GenerationOptions) -> _native.R
         request.prompt = prompt
     except TypeError:
         raise TareError(f"a prompt is text or token ids, not {reprlib.repr(prompt)}") from None
+    _require_known(options, GenerationOptions.__annotations__)
     for name, value in options.items():
-        if name not in GenerationOptions.__annotations__:
-            known = ", ".join(GenerationOptions.__annotations__)
-            raise TareError(f"unknown option {name!r}; the options are {known}")
         if name != "stop":
             assign(request if hasattr(request, name) else request.sampling, **{name: value})
     return request

@@ -13,7 +13,7 @@ from tare.cli.output import describe_saving, say_notes, write_json, write_table
 from tare.errors import TareError
 from tare.files import read_json
 from tare.job import Job, stderr_is_terminal
-from tare.options import assign, engine_options, model_source
+from tare.options import EngineSettings, assign, engine_options, model_source
 
 app = typer.Typer(help="Time decoding, the matrix product, or packing.")
 app.command()(bench_pack.pack)
@@ -26,6 +26,7 @@ _LAYERS = {
 
 
 @app.command()
+@flags.with_engine_flags
 def decode(
     model: Annotated[
         str, typer.Argument(help="A Hugging Face id or folder, or a shape: llama-1b or llama-8b.")
@@ -35,23 +36,12 @@ def decode(
     tokens: Annotated[int, typer.Option(help="Tokens timed in each answer.", min=1)] = 64,
     repeats: Annotated[int, typer.Option(help="Runs, of which the median is taken.", min=1)] = 3,
     json: flags.Json = False,
-    device: flags.Device = "auto",
-    threads: flags.Threads = None,
-    weights: flags.Weights = "lossless",
-    kv: flags.Kv = "exact",
-    draft: flags.Draft = "auto",
-    deterministic: flags.Deterministic = False,
+    *,
+    engine: EngineSettings,
 ) -> None:
     """Time reading prompts and generating tokens."""
     options = _native.DecodeBenchOptions()
-    options.engine = engine_options(
-        device=device,
-        threads=threads,
-        weights=weights,
-        kv=kv,
-        draft=draft,
-        deterministic=deterministic,
-    )
+    options.engine = engine_options(**engine)
     assign(options, batch=batch, prompt_tokens=prompt_tokens, tokens=tokens, repeats=repeats)
     source = model_source(model, progress=stderr_is_terminal())
     report = _measure(lambda watcher: _native.bench_decode(source, options, watcher), bar="Loading")

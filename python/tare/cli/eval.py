@@ -1,7 +1,6 @@
 """tare eval: the perplexity of a text, and the divergence from another model or setting."""
 
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,6 +9,7 @@ import typer
 from tare.cli import flags
 from tare.cli.output import write_json, write_table
 from tare.llm import LLM
+from tare.options import EngineSettings
 from tare.quality import Quality
 
 
@@ -17,6 +17,7 @@ def _reference(text: str) -> Any:
     return typer.Option(help=text, rich_help_panel="Reference")
 
 
+@flags.with_engine_flags
 def evaluate(
     model: Annotated[str, typer.Argument(help="A Hugging Face id or folder.")],
     text: Annotated[Path, typer.Option(help="A file of UTF-8 text.")],
@@ -40,32 +41,27 @@ def evaluate(
     against_weights: Annotated[
         Literal["lossless", "dense"] | None, _reference("Its weights. By default, lossless.")
     ] = None,
-    device: flags.Device = "auto",
-    threads: flags.Threads = None,
-    weights: flags.Weights = "lossless",
-    kv: flags.Kv = "exact",
-    deterministic: flags.Deterministic = False,
     max_context: flags.MaxContext = None,
-    draft: flags.Draft = "auto",
+    *,
+    engine: EngineSettings,
 ) -> None:
     """Measure the perplexity of a text, and KL divergence from another model or setting."""
     from tare.text.corpus import read_corpus
 
     corpus = read_corpus(text)
-    load = partial(
-        LLM, threads=threads, deterministic=deterministic, max_context=max_context, max_sequences=1
-    )
-    llm = load(model, base=base, device=device, weights=weights, kv=kv, draft=draft)
+    engine |= EngineSettings(max_context=max_context, max_sequences=1)
+    llm = LLM(model, base=base, **engine)
     reference = None
     if against is None and (against_device or against_weights):
         against = model
     if against is not None:
-        reference = load(
-            against,
-            base=base if against == model else None,
-            device=against_device or device,
+        engine |= EngineSettings(
+            device=against_device or engine["device"],
             weights=against_weights or "lossless",
+            kv="exact",
+            draft="none",
         )
+        reference = LLM(against, base=base if against == model else None, **engine)
     quality = llm.evaluate(
         corpus, against=reference, context=context, unscored=unscored, max_tokens=max_tokens
     )

@@ -1,5 +1,8 @@
 """Flags that mean the same in every command."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import typer
@@ -12,14 +15,47 @@ def _engine(text: str, *names: str, **limits: Any) -> Any:
 Device = Annotated[Literal["auto", "cpu", "cuda"], _engine("auto takes a GPU if one can be used.")]
 Threads = Annotated[int | None, _engine("Host threads. By default, one for each core.", min=0)]
 Weights = Annotated[Literal["lossless", "dense"], _engine("dense turns packing off.")]
-Kv = Annotated[Literal["exact"], _engine("How the KV cache is held.")]
-Draft = Annotated[Literal["auto", "none"], _engine("Speculative decoding. Both decode plainly.")]
-Deterministic = Annotated[
-    bool, _engine("On a GPU, make results independent of batching.", "--deterministic")
-]
 MaxContext = Annotated[
     int | None, _engine("Most tokens in a prompt and its answer. By default, the model's.", min=0)
 ]
 Base = Annotated[str | None, typer.Option(help="The model whose differences an archive holds.")]
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+# Each is the entry of EngineSettings that has its name, with its default.
+_ENGINE_FLAGS: dict[str, tuple[Any, object]] = {
+    "device": (Device, "auto"),
+    "threads": (Threads, None),
+    "weights": (Weights, "lossless"),
+    "kv": (
+        Annotated[Literal["exact"], _engine("How the KV cache is held.")],
+        "exact",
+    ),
+    "draft": (
+        Annotated[Literal["auto", "none"], _engine("Speculative decoding. Both decode plainly.")],
+        "auto",
+    ),
+    "deterministic": (
+        Annotated[
+            bool, _engine("On a GPU, make results independent of batching.", "--deterministic")
+        ],
+        False,
+    ),
+}
+
+
+def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the engine's flags, which it receives together as its keyword `engine`."""
+
+    @functools.wraps(command)
+    def flagged(**values: Any) -> None:
+        engine = {name: values.pop(name) for name in _ENGINE_FLAGS}
+        command(**values, engine=engine)
+
+    own = [each for each in inspect.signature(command).parameters.values() if each.name != "engine"]
+    added = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=flag, default=default)
+        for name, (flag, default) in _ENGINE_FLAGS.items()
+    ]
+    flagged.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
+    return flagged

@@ -15,13 +15,14 @@ from tare.cli import flags
 from tare.cli.output import describe_saving, say, write, write_json
 from tare.errors import TareError
 from tare.llm import LLM
-from tare.options import GenerationOptions
+from tare.options import EngineSettings, GenerationOptions
 
 
 def _sampling(text: str, **limits: Any) -> Any:
     return typer.Option(help=text, rich_help_panel="Sampling (by default, the model's)", **limits)
 
 
+@flags.with_engine_flags
 def run(
     model: Annotated[str, typer.Argument(help="A Hugging Face id or folder.")],
     prompt: Annotated[
@@ -41,31 +42,18 @@ def run(
     repetition_penalty: Annotated[float | None, _sampling("1 is none.", min=0)] = None,
     seed: Annotated[int | None, _sampling("Makes the answer repeatable.", min=0)] = None,
     stop: Annotated[list[str] | None, _sampling("End before this text. May be repeated.")] = None,
-    device: flags.Device = "auto",
-    threads: flags.Threads = None,
-    weights: flags.Weights = "lossless",
-    kv: flags.Kv = "exact",
-    draft: flags.Draft = "auto",
-    deterministic: flags.Deterministic = False,
     max_context: flags.MaxContext = None,
     base: flags.Base = None,
+    *,
+    engine: EngineSettings,
 ) -> None:
     """Answer a prompt, or chat in the terminal."""
     if system is not None and (raw or ids):
         raise typer.BadParameter("a raw prompt has no system message", param_hint="--system")
     if prompt == "-":
         prompt = "".join(_piped_lines())
-    llm = LLM(
-        model,
-        device=device,
-        threads=threads,
-        weights=weights,
-        kv=kv,
-        draft=draft,
-        deterministic=deterministic,
-        max_context=max_context,
-        base=base,
-    )
+    engine["max_context"] = max_context
+    llm = LLM(model, base=base, **engine)
     if not (raw or ids or llm.chat_format.has_template or system is not None):
         say("tare: the model has no chat template, so it continues each prompt as it is")
         raw = True

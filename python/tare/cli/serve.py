@@ -12,6 +12,7 @@ from tare.cli import flags
 from tare.cli.output import describe_saving, say
 from tare.files import read_text
 from tare.llm import LLM
+from tare.options import EngineSettings
 from tare.serve.settings import Settings
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
@@ -34,6 +35,7 @@ def _size(text: str, *names: str) -> Any:
     return _option("Capacity", text, *names, parser=_count, metavar="N")
 
 
+@flags.with_engine_flags
 def serve(
     model: Annotated[
         str, typer.Argument(help="A Hugging Face id or folder, or a shape: llama-1b or llama-8b.")
@@ -82,12 +84,8 @@ def serve(
     enable_auto_tool_choice: Annotated[
         bool, typer.Option("--enable-auto-tool-choice", hidden=True)
     ] = False,
-    device: flags.Device = "auto",
-    threads: flags.Threads = None,
-    weights: flags.Weights = "lossless",
-    kv: flags.Kv = "exact",
-    draft: flags.Draft = "auto",
-    deterministic: flags.Deterministic = False,
+    *,
+    engine: EngineSettings,
 ) -> None:
     """Serve a model through OpenAI's API, with a chat page."""
     from tare.serve import server
@@ -106,24 +104,16 @@ def serve(
         stream_seconds=stream_interval_ms / 1000,
         drain_seconds=shutdown_timeout,
     )
+    engine |= EngineSettings(
+        max_context=max_model_len,
+        max_sequences=max_num_seqs,
+        step_tokens=max_num_batched_tokens,
+        kv_bytes=kv_cache_memory_bytes,
+        memory_fraction=gpu_memory_utilization,
+        prefix_cache=enable_prefix_caching,
+    )
     with server.bind(host, port) as listener:
-        llm = LLM(
-            model,
-            device=device,
-            threads=threads,
-            weights=weights,
-            kv=kv,
-            draft=draft,
-            deterministic=deterministic,
-            max_context=max_model_len,
-            max_sequences=max_num_seqs,
-            step_tokens=max_num_batched_tokens,
-            kv_bytes=kv_cache_memory_bytes,
-            memory_fraction=gpu_memory_utilization,
-            prefix_cache=enable_prefix_caching,
-            chat_template=_template(chat_template),
-            base=base,
-        )
+        llm = LLM(model, chat_template=_template(chat_template), base=base, **engine)
         if chat_template and "{" not in llm.chat_format.source(with_tools=False):
             why = f"{chat_template!r} is no file, Jinja source or name of a template"
             raise typer.BadParameter(why, param_hint="--chat-template")
