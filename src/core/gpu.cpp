@@ -6,6 +6,9 @@
 namespace tare {
 namespace {
 
+/// No kernel that asks for much shared memory declares more than this of its own.
+constexpr int kStaticSharedBytes = 3 << 10;
+
 void require_device() {
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
@@ -54,6 +57,8 @@ Gpu::Gpu(Allocator allocator) : allocator_(std::move(allocator)) {
   check(cudaGetDeviceProperties(&properties, index_), "reading the GPU's properties");
   name = properties.name;
   multiprocessors = properties.multiProcessorCount;
+  shared_bytes = static_cast<int>(properties.sharedMemPerBlockOptin) - kStaticSharedBytes;
+  cache_bytes = properties.l2CacheSize;
   if (properties.major < 8) {
     fail("{} has compute capability {}.{}; Tare needs 8.0 or later", name, properties.major,
          properties.minor);

@@ -43,6 +43,8 @@ class Gpu {
 
   std::string name;
   int multiprocessors = 0;
+  int shared_bytes = 0;  ///< The most that a launch may ask for.
+  int cache_bytes = 0;   ///< Of the second level.
   /// Whether a kernel may start while the one before it drains (sm_90 on).
   bool overlaps_launches = false;
   std::shared_ptr<CUstream_st> stream;

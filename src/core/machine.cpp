@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <fstream>
 #include <iterator>
 #include <optional>
@@ -152,5 +153,34 @@ int64_t available_host_bytes(const fs::path& root) {
 int available_cores() { return available_cores("/", allowed_cpus()); }
 
 int64_t available_host_bytes() { return available_host_bytes("/"); }
+
+std::string processor_name() {
+  std::ifstream lines("/proc/cpuinfo");
+  for (std::string line; std::getline(lines, line);) {
+    if (line.starts_with("model name") || line.starts_with("CPU part")) {
+      return line.substr(std::min(line.find(':') + 2, line.size()));
+    }
+  }
+  return {};
+}
+
+int64_t last_level_cache_bytes() {
+  int64_t kibibytes = 0;
+  for (int index = 0; index < 5; ++index) {
+    const auto size = fmt::format("/sys/devices/system/cpu/cpu0/cache/index{}/size", index);
+    kibibytes = std::max(kibibytes, number_in(size).value_or(0));
+  }
+  constexpr int64_t kUsualBytes = 32 << 20;
+  return kibibytes > 0 ? kibibytes * 1024 : kUsualBytes;
+}
+
+fs::path cache_folder() {
+  for (const auto& [variable, inside] :
+       {std::pair{"TARE_CACHE", "."}, {"XDG_CACHE_HOME", "tare"}, {"HOME", ".cache/tare"}}) {
+    const char* folder = secure_getenv(variable);
+    if (folder != nullptr && *folder != 0) return (fs::path(folder) / inside).lexically_normal();
+  }
+  return {};
+}
 
 }  // namespace tare

@@ -16,8 +16,9 @@ template <class... Parameters, class... Arguments>
 void launch(Gpu& gpu, void (*kernel)(Parameters...), dim3 blocks, int threads, int shared_bytes,
             const Arguments&... arguments) {
   if (shared_bytes > 32 << 10) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, 96 << 10),
-          "raising a kernel's shared memory");
+    check(
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, gpu.shared_bytes),
+        "raising a kernel's shared memory");
   }
   cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = gpu.overlaps_launches ? 1 : 0;
@@ -76,6 +77,23 @@ __device__ __forceinline__ void prefetch_by_warp(const void* from, int bytes) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(from) + offset));
   }
 #endif
+}
+
+/// Starts to copy 16 bytes into shared memory, past the registers.
+__device__ __forceinline__ void copy_async(void* to, const void* from) {
+  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(to));
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
+}
+
+/// Makes a group of the copies that this thread has started since the last one.
+__device__ __forceinline__ void commit_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/// Waits for all of this thread's groups but the latest `Pending`.
+template <int Pending>
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
 /// Byte i of the result is the byte of {low, high} that nibble i of `selector`, below 8, names.

@@ -3,8 +3,8 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <array>
 #include <cstring>
+#include <memory>
 #include <numeric>
 
 #include "core/error.h"
@@ -47,28 +47,29 @@ TensorSource stack_rows(std::vector<TensorSource> parts) {
   return stacked;
 }
 
-TensorSource interleave_rows(TensorSource even, TensorSource odd) {
-  TensorSource mixed{even.name + " | " + odd.name,
-                     even.dtype,
-                     {2 * even.shape.at(0), even.shape.at(1)},
-                     {},
-                     even.encoding};
-  const int64_t row_bytes = even.bytes() / even.shape[0];
-  mixed.read = [halves = std::array{std::move(even), std::move(odd)}, row_bytes](
-                   int64_t offset, std::span<std::byte> into) {
-    const int64_t first = offset / row_bytes;
-    const int64_t count = std::ssize(into) / row_bytes;
-    std::vector<std::byte> rows;
-    for (int64_t skip = 0; skip < std::min<int64_t>(count, 2); ++skip) {
-      const int64_t taken = ceil_div(count - skip, 2);
-      rows.resize(taken * row_bytes);
-      halves[(first + skip) % 2].read((first + skip) / 2 * row_bytes, rows);
-      for (int64_t i = 0; i < taken; ++i) {
-        std::memcpy(&into[(2 * i + skip) * row_bytes], &rows[i * row_bytes], row_bytes);
+TensorSource select_rows(TensorSource source, std::vector<int> rows, std::string name) {
+  TensorSource selected{
+      std::move(name), source.dtype, {std::ssize(rows), source.shape.at(1)}, {}, source.encoding};
+  const int64_t row_bytes = source.bytes() / source.shape[0];
+  selected.read = [source = std::make_shared<const TensorSource>(std::move(source)),
+                   rows = std::make_shared<const std::vector<int>>(std::move(rows)),
+                   row_bytes](int64_t offset, std::span<std::byte> into) {
+    const int* wanted = rows->data() + offset / row_bytes;
+    std::vector<int> places(into.size() / row_bytes);
+    std::iota(places.begin(), places.end(), 0);
+    std::ranges::sort(places, {}, [&](int place) { return wanted[place]; });
+    std::vector<std::byte> run;
+    for (auto first = places.begin(); first != places.end();) {
+      auto end = first + 1;
+      while (end != places.end() && wanted[*end] == wanted[*first] + (end - first)) ++end;
+      run.resize((end - first) * row_bytes);
+      source->read(wanted[*first] * row_bytes, run);
+      for (const std::byte* row = run.data(); first != end; ++first, row += row_bytes) {
+        std::memcpy(&into[*first * row_bytes], row, row_bytes);
       }
     }
   };
-  return mixed;
+  return selected;
 }
 
 std::vector<float> read_floats(const TensorSource& source) {

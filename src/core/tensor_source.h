@@ -51,8 +51,8 @@ TensorSource view_of(std::string name, DType dtype, std::vector<int64_t> shape,
 /// The rows of each matrix in turn. All have one type, encoding and width.
 TensorSource stack_rows(std::vector<TensorSource> parts);
 
-/// Row i of `even` becomes row 2i, and row i of `odd` row 2i + 1. Both are of one kind and shape.
-TensorSource interleave_rows(TensorSource even, TensorSource odd);
+/// The matrix whose row i is row `rows[i]` of `source`. It reads neighbouring rows together.
+TensorSource select_rows(TensorSource source, std::vector<int> rows, std::string name);
 
 /// Every element of an F32, F16 or BF16 tensor.
 std::vector<float> read_floats(const TensorSource& source);

@@ -10,6 +10,8 @@
 
 namespace tare {
 
+constexpr int kMaxThreads = 1024;
+
 /// One thread at a time may run jobs. It works on them too, as worker 0.
 class ThreadPool {
  public:

@@ -11,7 +11,7 @@ namespace tare {
 namespace {
 
 /// The bytes of the embedding if it is only looked up, and not multiplied by as well.
-int64_t lookup_only_bytes(const Graph& graph, const Backend& backend, Weights weights) {
+int64_t lookup_only_bytes(const TokenGraph& graph, const Backend& backend, Weights weights) {
   int64_t bytes = 0;
   for (const Node& node : graph.nodes()) {
     const auto* embed = std::get_if<op::Embed>(&node.op);
@@ -41,7 +41,7 @@ LoadedModel::LoadedModel(const Model& model, const EngineOptions& options) {
   memory.page_bytes = runner_->page_bytes();
 
   // The workspace grows with the pool, so it is sized for a pool that has all of the room.
-  const StepLimits step = step_limits(options, memory.device, model.context_length);
+  const StepLimits step = step_limits(options, runner_->piece_rows(), model.context_length);
   memory.room = backend_->available_bytes();
   Capacity capacity{.tokens = step.sequences + step.budget.tokens,
                     .outputs = step.sequences + step.budget.scores,

@@ -56,9 +56,9 @@ void check_options(const EngineOptions& options, int model_context) {
   }
 }
 
-StepLimits step_limits(const EngineOptions& options, Device device, int model_context) {
+StepLimits step_limits(const EngineOptions& options, int piece_rows, int model_context) {
   const int64_t most = int64_t{wanted_context(options, model_context)} * options.max_sequences;
-  const int asked = options.step_tokens > 0 ? options.step_tokens : default_step_tokens(device);
+  const int asked = options.step_tokens > 0 ? options.step_tokens : piece_rows;
   const auto tokens = static_cast<int>(std::min<int64_t>(asked, most));
   return {.sequences = options.max_sequences,
           .budget = {.tokens = tokens, .scores = std::min(tokens, kScoresPerStep)}};

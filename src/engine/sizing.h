@@ -14,10 +14,8 @@ namespace tare {
 /// Throws if an option is out of range. A model's own context is `model_context`.
 void check_options(const EngineOptions& options, int model_context);
 
-StepLimits step_limits(const EngineOptions& options, Device device, int model_context);
-
-/// The tokens of prompt that a step holds unless the options say otherwise.
-constexpr int default_step_tokens(Device device) { return device == Device::kCpu ? 256 : 2048; }
+/// A step holds `piece_rows` tokens of prompt, unless the options say otherwise.
+StepLimits step_limits(const EngineOptions& options, int piece_rows, int model_context);
 
 struct Memory {
   Device device = Device::kCpu;

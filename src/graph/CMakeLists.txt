@@ -1,1 +1,3 @@
-target_sources(tare_rooms PRIVATE graph.cpp plan.cpp rewrite.cpp runner.cpp step.cpp weights.cpp)
+target_sources(tare_rooms PRIVATE
+  absorb.cpp executable.cpp graph.cpp kv_store.cpp plan.cpp rewrite.cpp runner.cpp stack.cpp step.cpp
+  token_graph.cpp tuning.cpp weights.cpp)

@@ -1,9 +1,10 @@
 // The launches that compute a graph on one kind of device, and the buffers between them.
 #pragma once
 
+#include <optional>
 #include <vector>
 
-#include "graph/graph.h"
+#include "graph/node.h"
 #include "kernels/backend.h"
 
 namespace tare {
@@ -18,17 +19,38 @@ struct Plan {
 
     bool operator==(const Slot&) const = default;
     [[nodiscard]] int64_t stride() const;
+    [[nodiscard]] int64_t row_bytes() const { return stride() * bytes_of(dtype); }
   };
 
-  /// One node, or several independent Groups nodes.
-  using Launch = std::vector<int>;
+  struct Launch {
+    /// One node, or several independent Groups nodes.
+    std::vector<int> nodes;
+    /// A norm that only this matmul reads. Unless `fuses_prologue`, it is a launch of its own
+    /// first.
+    std::optional<int> prologue = {};
+    /// The Groups nodes that this matmul does, in the order of its columns.
+    std::vector<int> epilogue = {};
+
+    /// All of those, in an order in which they could run.
+    [[nodiscard]] std::vector<int> members() const;
+  };
 
   Plan(const Graph& graph, const Backend& backend, bool fused);
 
+  /// Whether computing a launch's prologue in every core, on so many rows, moves fewer bytes than
+  /// another launch and a stored result would cost. Prompts have kernels without one.
+  [[nodiscard]] bool fuses_prologue(const Launch& launch, int rows, bool has_prompts) const;
+  /// How many rows to run at once, so that no launch's rows outgrow the cache.
+  [[nodiscard]] int piece_rows() const;
+  /// The bytes of all slots.
+  [[nodiscard]] int64_t slot_bytes(int tokens, int outputs) const;
+
+  Costs costs;
   std::vector<Node> nodes;
   std::vector<Launch> launches;
   std::vector<Slot> slots;
-  std::vector<int> slot_of;  ///< For each node. A view, a constant or a cache has none: -1.
+  /// For each node. A view, a constant, a cache or a matmul with an epilogue has none: -1.
+  std::vector<int> slot_of;
 };
 
 }  // namespace tare

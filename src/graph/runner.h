@@ -2,28 +2,14 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <memory>
-#include <optional>
 #include <span>
 
-#include "graph/graph.h"
+#include "graph/load_options.h"
+#include "graph/token_graph.h"
 #include "kernels/backend.h"
 
 namespace tare {
-
-struct LoadOptions {
-  Weights weights = Weights::kLossless;
-  bool fuse = true;  ///< Without fusion, each node is a launch of its own. Results are the same.
-  /// Called on the loading thread with the source bytes read so far, and their total. It may throw
-  /// to stop the loading.
-  std::function<void(int64_t done, int64_t total)> on_progress = {};
-  /// If set, matrices past so many bytes are packed whenever a step uses them, and then dropped.
-  std::optional<int64_t> resident_bytes = {};
-  /// Called before each matmul with its matrix and its input, which is on the device. Fusion stacks
-  /// matrices under new names. It may throw, which spoils the step.
-  std::function<void(const TensorSource& matrix, const Rows& x)> observer = {};
-};
 
 /// The most that one step may hold, and the size of the KV pool.
 struct Capacity {
@@ -49,7 +35,7 @@ class Runner {
  public:
   /// Plans the graph and packs its weights. Throws first if they would not fit the device. The
   /// graph ends in logits, after keep_outputs. `backend` must outlive the runner.
-  Runner(Backend& backend, const Graph& graph, const LoadOptions& options);
+  Runner(Backend& backend, const TokenGraph& graph, const LoadOptions& options);
   ~Runner();
 
   /// The bytes of the weights as they are held, and in their plain type, which for encoded ones is
@@ -63,6 +49,8 @@ class Runner {
   /// The bytes that `reserve` takes besides those of the pages.
   [[nodiscard]] int64_t workspace_bytes(const Capacity& capacity) const;
   [[nodiscard]] int vocabulary() const;
+  /// How many tokens of prompt suit a step.
+  [[nodiscard]] int piece_rows() const;
 
   /// Takes the memory for steps. Call it once, before the first. On the CPU, memory is committed
   /// as it is first used, so low page numbers should be handed out first.

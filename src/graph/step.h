@@ -4,33 +4,18 @@
 #include <span>
 #include <vector>
 
+#include "graph/batch.h"
 #include "graph/runner.h"
 
 namespace tare {
 
-class Step {
+class Step : public Batch {
  public:
-  /// How many of each thing a step has. The addresses of its arrays follow from this alone, so
-  /// launches that were recorded for one step serve every other of the same size.
-  struct Size {
-    int tokens = 0;
-    int prompt_tokens = 0;
-    int runs = 0;
-    int outputs = 0;
-
-    auto operator<=>(const Size&) const = default;
-  };
-
   Step(Backend& backend, const Capacity& capacity, int vocabulary);
 
   /// Describes the segments to the device.
   void upload(std::span<const Segment> segments);
 
-  Size size;
-  const int32_t* ids = nullptr;
-  const Place* places = nullptr;
-  const Run* runs = nullptr;
-  const int32_t* output_rows = nullptr;
   const Draw* draws = nullptr;
 
  private:

@@ -6,7 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "graph/runner.h"
+#include "graph/load_options.h"
+#include "graph/node.h"
+#include "kernels/backend.h"
 
 namespace tare {
 

@@ -156,6 +156,18 @@ void StagedOutput::require_vacancy() const {
   if (is_present(destination_)) fail("{} already exists", destination_.string());
 }
 
+void write_cached(const fs::path& file, std::span<const std::byte> bytes) {
+  if (file.empty()) fail("there is no folder for a cache: set TARE_CACHE");
+  std::error_code error;
+  fs::create_directories(file.parent_path(), error);
+  if (error) fail("cannot create {}: {}", file.parent_path().string(), error.message());
+  StagedOutput staged(file, true);
+  OutputFile output(staged.path());
+  output.write(bytes);
+  output.finish();
+  staged.commit();
+}
+
 void create_folder(const fs::path& path, fs::perms permissions) {
   if (mkdir(path.c_str(), static_cast<mode_t>(permissions)) != 0) fail_with_errno("create", path);
 }

@@ -85,6 +85,9 @@ class StagedOutput {
   std::filesystem::path name_;
 };
 
+/// Writes a file of the user's cache atomically, in place of any older one, and makes its folders.
+void write_cached(const std::filesystem::path& file, std::span<const std::byte> bytes);
+
 /// Creates a folder that does not exist yet.
 void create_folder(const std::filesystem::path& path,
                    std::filesystem::perms permissions = std::filesystem::perms::all);

@@ -5,13 +5,12 @@
 
 #include "core/error.h"
 #include "core/machine.h"
+#include "core/thread_pool.h"
 #include "kernels/cpu/kernels.h"
 #include "kernels/cuda/backend.h"
 
 namespace tare {
 namespace {
-
-constexpr int kMaxThreads = 1024;
 
 /// Whether the machine has an NVIDIA GPU, which can be told without its driver.
 bool has_nvidia_gpu() {

@@ -30,6 +30,8 @@ class PackedMatrix {
 
   [[nodiscard]] virtual Info info() const = 0;
   virtual void multiply(const MatmulCall& call) const = 0;
+  /// The names of the ways in which `multiply` can work. All give the same bits for any call.
+  [[nodiscard]] virtual std::span<const std::string_view> variants() const = 0;
   /// Row i of `out`, which is F32 or on a GPU the matrix's type, becomes row `rows[i]` of it.
   virtual void gather(const int32_t* rows, const Rows& out) const = 0;
   /// The device's own library's ways to compute out = x * W^T, as peers for benchmarks.
@@ -44,6 +46,23 @@ class PackedMatrix {
   virtual void unpack_rows(int first, const Rows& out) const = 0;
 };
 
+/// No device asks for pieces of fewer rows.
+constexpr int kLeastRows = 128;
+
+/// What a planner needs to know of a device.
+struct Costs {
+  /// The bytes that the device could have read in the time that one more launch takes.
+  int64_t launch_bytes;
+  /// A matmul's prologue is computed this many times: once in each core or multiprocessor.
+  int prologue_copies;
+  int64_t prologue_bytes;  ///< The room for its result there.
+  int64_t cache_bytes;     ///< Of the last level.
+  /// The rows that a launch needs to repay decoding its weights, and those past which it gains
+  /// nothing.
+  int least_rows;
+  int most_rows;
+};
+
 /// Kernels run in the order of the calls, perhaps after a call returns. One thread at a time may
 /// use a backend and its matrices.
 class Backend {
@@ -55,6 +74,7 @@ class Backend {
   /// "AVX2, 8 threads" or "NVIDIA H100 80GB HBM3".
   [[nodiscard]] virtual std::string description() const = 0;
   [[nodiscard]] virtual int threads() const = 0;
+  [[nodiscard]] virtual Costs costs() const = 0;
   /// The type in which activations meet weights or a cache of type `stored`.
   [[nodiscard]] virtual DType operand_type(DType stored) const = 0;
 

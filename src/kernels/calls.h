@@ -8,31 +8,18 @@
 #include <cstdint>
 
 #include "core/buffer.h"
+#include "kernels/attention_call.h"
 #include "kernels/sampling.h"
+#include "tare/activation.h"
 
 namespace tare {
 
 /// The input of a matmul has rows whose stride is a multiple of this, and zeros past their width.
 constexpr int kRowAlignment = 64;
 
-enum class Activation : uint8_t { kNone, kSilu, kGeluTanh, kTanh };
-
 // kGeluTanh is x * sigmoid(kGeluLinear * x + kGeluCubic * x^3).
 constexpr float kGeluLinear = 1.5957691216057308F;  // 2 * sqrt(2 / pi)
 constexpr float kGeluCubic = 0.044715F * kGeluLinear;
-
-/// out = x * W^T + bias, then the gate, then + residual.
-struct MatmulCall {
-  Rows x;  ///< Of the type that Backend::operand_type gives for the matrix.
-  Rows out;
-  const float* bias = nullptr;
-  /// If set, `out` is half as wide: column i is gate(product 2i) * product 2i + 1.
-  Activation gate = Activation::kNone;
-  Rows residual = {};
-  /// The last rows are those of prompts, which a GPU may add up in another order.
-  int prompt_rows = 0;
-  const BFloat16* bf16_bias = nullptr;  ///< On a GPU, in place of `bias`.
-};
 
 /// out = activation(a * scale), combined with b if there is one. A `b` of stride 0 is one row.
 struct ElementwiseCall {
@@ -45,24 +32,6 @@ struct ElementwiseCall {
   Combine combine = Combine::kNone;
   Rows b = {};
   const int32_t* picked_rows = nullptr;  ///< If set, row i of `out` comes from this row of `a`.
-};
-
-constexpr int kPageTokens = 32;
-constexpr int kMaxHeadSize = 256;
-
-/// Where a token stands in its sequence, and that sequence's KV pages.
-struct Place {
-  const int32_t* pages;
-  int32_t position;
-};
-
-/// One layer's keys, or its values, laid out as the device likes.
-struct Cache {
-  void* data = nullptr;
-  DType dtype = DType::kF32;
-  int heads = 0;
-  int head_size = 0;
-  int64_t page_stride = 0;  ///< Bytes from one page to the next.
 };
 
 /// out = the cosines, then the sines, of position * frequencies, times `amplitude`.
@@ -93,35 +62,64 @@ struct GroupsCall {
   Rows out = {};
   Cache cache = {};
   const Place* places = nullptr;
+  Rows residual = {};  ///< If set, it is added to a norm that is neither rotated nor cached.
 };
+
+/// Only such a call may have groups larger than a head.
+TARE_HOST_DEVICE bool is_plain_norm(const GroupsCall& call) {
+  return call.target == GroupsCall::Target::kRows && call.rotations.data == nullptr;
+}
 
 /// How many independent GroupsCalls share one launch.
 constexpr int kMaxGroupsCalls = 3;
 
-/// At most kRunTokens consecutive tokens of one prompt.
-struct Run {
-  int32_t first;
-  int32_t count;
+/// Independent calls, on equally many rows.
+struct GroupsCalls {
+  GroupsCall calls[kMaxGroupsCalls];
+  int count = 0;
 };
-constexpr int kRunTokens = 16;
 
-/// Causal attention of each token over its own sequence's cache, which already holds that token.
-struct AttentionCall {
-  Rows queries;  ///< Of the type that Backend::operand_type gives for the cache.
+/// A norm of whole rows, as in GroupsCall.
+struct RowNorm {
+  const float* weights = nullptr;
+  float epsilon = 0;
+};
+
+/// out = x * W^T + bias; then the gate, the scale and the activation; then + residual.
+struct MatmulCall {
+  Rows x;  ///< Of the type that Backend::operand_type gives for the matrix.
   Rows out;
-  Cache keys;
-  Cache values;
-  float scale = 1;  ///< Positive.
-  int window = 0;   ///< A token sees this many tokens, itself included. Zero sees all.
-  const Place* places = nullptr;
-  int prompt_rows = 0;  ///< As in MatmulCall. `runs` cover exactly these.
-  const Run* runs = nullptr;
-  int run_count = 0;
+  const float* bias = nullptr;
+  /// If set, `out` is half as wide: column i is gate(product 2i) * product 2i + 1.
+  Activation gate = Activation::kNone;
+  Rows residual = {};
+  /// The last rows are those of prompts, which a GPU may add up in another order.
+  int prompt_rows = 0;
+  const BFloat16* bf16_bias = nullptr;  ///< On a GPU, in place of `bias`.
+  float scale = 1;
+  Activation activation = Activation::kNone;
+  /// If it has weights, `x` is F32, and is first normalised and rounded. Costs::prologue_bytes
+  /// limits its size, and none of its rows is a prompt's.
+  RowNorm norm = {};
+  /// If there are any, `out` has only a shape, and the biased product is cut into the `x` of each
+  /// call in turn, which has only a width. No call has a norm, and heads have sizes that
+  /// fits_epilogue takes. Where they are rotated, elements i and i + half of a head are rows 2i and
+  /// 2i + 1 of its part of the matrix, so that one thread has both.
+  GroupsCalls heads = {};
+  /// An index into PackedMatrix::variants. The kernel makes its own choice if it is negative.
+  int variant = -1;
 };
 
-/// The first position that the token at `position` sees.
-TARE_HOST_DEVICE int first_visible(int position, int window) {
-  return window > 0 && position >= window ? position - window + 1 : 0;
+/// Such heads are whole panels or strips of a matrix, and no cache pads them.
+constexpr bool fits_epilogue(int head_size) {
+  return head_size >= 64 && (head_size & (head_size - 1)) == 0;
+}
+
+/// The call that takes a column of the product. It makes `column` one of that call's own.
+TARE_HOST_DEVICE const GroupsCall& call_for_column(const GroupsCalls& heads, int& column) {
+  const GroupsCall* call = heads.calls;
+  for (; column >= call->x.width; ++call) column -= call->x.width;
+  return *call;
 }
 
 struct SampleCall {

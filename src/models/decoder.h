@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "graph/graph.h"
+#include "graph/token_graph.h"
 #include "io/config.h"
 #include "models/model.h"
 #include "models/rope.h"
@@ -46,7 +46,7 @@ class Decoder {
   Decoder(const Config& config, WeightStore& weights, float norm_offset = 0);
 
   [[nodiscard]] const Sizes& sizes() const { return sizes_; }
-  Graph& graph() { return model_.graph; }
+  TokenGraph& graph() { return model_.graph; }
 
   Value embed();
   Value rotations(const Rope& rope);

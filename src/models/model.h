@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "graph/graph.h"
+#include "graph/token_graph.h"
 
 namespace tare {
 
@@ -24,7 +24,7 @@ struct GenerationDefaults {
 };
 
 struct Model {
-  Graph graph;         ///< From token ids to logits.
+  TokenGraph graph;    ///< From token ids to logits.
   std::string family;  ///< The `model_type` of the text model: "llama".
   int vocabulary = 0;
   int context_length = 0;

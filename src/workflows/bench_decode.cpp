@@ -29,7 +29,7 @@ EngineOptions engine_options(const DecodeBenchOptions& options) {
     if (value < 1) fail("{} must be at least 1, but is {}", name, value);
   }
   EngineOptions engine = options.engine;
-  const int step = engine.step_tokens > 0 ? engine.step_tokens : default_step_tokens(Device::kCpu);
+  const int step = engine.step_tokens > 0 ? engine.step_tokens : kLeastRows;
   const int64_t head_start = int64_t{options.batch - 1} * options.prompt_tokens / step + 1;
   const int64_t context = head_start + options.prompt_tokens + options.tokens + 1;
   engine.max_context =

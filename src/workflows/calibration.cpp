@@ -155,7 +155,7 @@ Importance Calibration::importance_of(const TensorSource& matrix) const {
   return importance;
 }
 
-void Calibration::measure(const Graph& converted, ConvertReport& report) {
+void Calibration::measure(const TokenGraph& converted, ConvertReport& report) {
   report.calibration_tokens = tokens_in(seen_);
   if (held_out_.empty()) source_.reset();
   Probe probe(backend_, converted, load_options(), source_ ? &*source_ : nullptr);

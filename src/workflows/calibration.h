@@ -41,7 +41,7 @@ class Calibration {
   /// Empty if nothing was calibrated. A matrix that is only looked up has columns that are alike.
   [[nodiscard]] Importance importance_of(const TensorSource& matrix) const;
   /// Loads the converted model, and fills in what the report says of running it.
-  void measure(const Graph& converted, ConvertReport& report);
+  void measure(const TokenGraph& converted, ConvertReport& report);
 
  private:
   void cut_text(std::span<const Token> text);

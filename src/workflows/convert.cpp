@@ -67,7 +67,7 @@ ArchivePlan plan_files(const fs::path& source) {
 
 /// The names of a graph's matrices, by the part they play.
 struct Roles {
-  explicit Roles(const Graph& graph) {
+  explicit Roles(const TokenGraph& graph) {
     for (const Node& node : graph.nodes()) {
       const TensorSource* matrix = matrix_of(node);
       if (matrix == nullptr || !all.insert(matrix->name).second) continue;

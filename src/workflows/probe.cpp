@@ -29,7 +29,8 @@ int tokens_in(std::span<const Window> windows) {
   return std::transform_reduce(windows.begin(), windows.end(), 0, std::plus(), size_of);
 }
 
-Probe::Probe(Backend& backend, const Graph& graph, const LoadOptions& options, const Probe* partner)
+Probe::Probe(Backend& backend, const TokenGraph& graph, const LoadOptions& options,
+             const Probe* partner)
     : runner_(backend, graph, options), capacity_(runner_.is_resident() ? kResident : kStreamed) {
   if (partner != nullptr) capacity_ = partner->capacity_;
   runner_.reserve(capacity_);

@@ -24,7 +24,7 @@ class Probe {
   using Advance = std::function<void(int tokens)>;
 
   /// Takes the capacity of `partner`, if there is one, so that the two can be compared.
-  Probe(Backend& backend, const Graph& graph, const LoadOptions& options,
+  Probe(Backend& backend, const TokenGraph& graph, const LoadOptions& options,
         const Probe* partner = nullptr);
 
   [[nodiscard]] const Runner& runner() const { return runner_; }

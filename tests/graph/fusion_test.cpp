@@ -15,21 +15,19 @@ constexpr int kIds = 40;
 /// value may be read again, which must stop a fusion from swallowing it.
 class RandomGraph {
  public:
-  explicit RandomGraph(unsigned seed) : random_(seed) {
-    const TensorSource table = tensor({kIds, kWidth});
+  explicit RandomGraph(unsigned seed)
+      : random_(seed), head_(seed % 3 == 0 ? 64 : 8), width_(seed % 3 == 0 ? 64 << seed % 2 : 24) {
+    const TensorSource table = tensor({kIds, width_});
     values_.push_back(graph.embed(table));
-    turns_ = graph.rotations({1, 0.3F, 0.1F, 0.03F});
+    turns_ = graph.rotations(read_floats(tensor({head_ / 2})));
     for (int i = 0; i < 8; ++i) values_.push_back(grow());
     const Value last = graph.keep_outputs(graph.add(values_.back(), any()));
-    graph.linear(last, one_in(2) ? table : tensor({kIds, kWidth}));
+    graph.linear(last, one_in(2) ? table : tensor({kIds, width_}));
   }
 
-  Graph graph;
+  TokenGraph graph;
 
  private:
-  static constexpr int kWidth = 24;
-  static constexpr int kHead = 8;
-
   bool one_in(unsigned chances) { return random_() % chances == 0; }
   Value any() { return one_in(2) ? values_.back() : values_[random_() % values_.size()]; }
 
@@ -44,33 +42,46 @@ class RandomGraph {
   }
 
   Value linear(Value x, bool biased) {
-    const Value product = noted(graph.linear(x, tensor({kWidth, kWidth})));
-    return biased ? noted(graph.add_bias(product, tensor({kWidth}))) : product;
+    const Value product = noted(graph.linear(x, tensor({width_, width_})));
+    return biased ? noted(graph.add_bias(product, tensor({width_}))) : product;
   }
 
   Value head(Value x, bool biased) {
     Value value = linear(x, biased);
-    for (int i = 0; i < 3; ++i) {
-      if (one_in(3)) value = noted(graph.rms_norm(value, tensor({kHead}), {}));
-      if (one_in(3)) value = noted(graph.rotate(value, turns_));
+    for (int i = 0; i < (fits_epilogue(head_) ? 1 : 3); ++i) {
+      if (one_in(4)) value = noted(graph.rms_norm(value, tensor({head_}), {}));
+      if (one_in(2)) value = noted(graph.rotate(value, turns_));
     }
     return value;
   }
 
+  Value chain(Value x) {
+    for (int i = 0; i < 2; ++i) {
+      if (one_in(2)) x = noted(graph.scale(x, 0.3F));
+      if (one_in(2)) x = noted(graph.activate(x, static_cast<Activation>(random_() % 6)));
+      if (one_in(4)) x = noted(one_in(2) ? graph.add(any(), x) : graph.multiply(x, any()));
+      if (one_in(6)) x = noted(graph.add_bias(x, tensor({width_})));
+    }
+    return x;
+  }
+
   Value grow() {
-    const Value x = any();
+    const Value x = one_in(3) ? noted(graph.rms_norm(any(), tensor({width_}))) : any();
     const bool biased = one_in(2);
-    switch (random_() % 5) {
+    switch (random_() % 7) {
       case 0:
-        return graph.rms_norm(graph.scale(x, 0.7F), tensor({kWidth}), {1e-5F, 1});
+        return graph.rms_norm(graph.scale(x, 0.7F), tensor({width_}), {1e-5F, 1});
       case 1: {
         const Value gate = noted(graph.activate(linear(x, biased), Activation::kSilu));
         const Value up = linear(one_in(4) ? any() : x, biased != one_in(4));
         return one_in(2) ? graph.multiply(gate, up) : graph.multiply(up, gate);
       }
-      case 2: {
+      case 2:
+        return chain(one_in(3) ? x : linear(x, biased));
+      case 3:
+      case 4: {
         const std::array parts = {head(x, biased), head(x, biased), head(x, biased != one_in(4))};
-        return graph.attention(parts[0], parts[1], parts[2], {kHead, 0.3F, 0, DType::kBF16});
+        return graph.attention(parts[0], parts[1], parts[2], {head_, 0.3F, 0, DType::kBF16});
       }
       default: {
         const Value product = linear(x, biased);
@@ -80,6 +91,8 @@ class RandomGraph {
   }
 
   std::mt19937 random_;
+  int head_;
+  int width_;
   std::vector<Value> values_;
   Value turns_;
 };
@@ -87,7 +100,7 @@ class RandomGraph {
 class Fusion : public OnTarget {
  protected:
   /// Three steps, of which the second is recorded and the third replayed.
-  std::vector<float> logits_of(const Graph& graph, bool fuse) {
+  std::vector<float> logits_of(const TokenGraph& graph, bool fuse) {
     Runner runner(backend(), graph, {.fuse = fuse});
     runner.reserve({2, 2, 1});
     const std::array ids = {3, 1, 4, 1, 5, 9};
@@ -105,32 +118,43 @@ class Fusion : public OnTarget {
 
 TEST_P(Fusion, ChangesNoBitOfRandomGraphs) {
   size_t saved = 0;
-  for (unsigned seed = 0; seed < (on_gpu() ? 25 : 100); ++seed) {
-    const Graph graph = RandomGraph(seed).graph;
+  int prologues = 0;
+  int epilogues = 0;
+  for (unsigned seed = 0; seed < (on_gpu() ? 25 : 150); ++seed) {
+    const TokenGraph graph = RandomGraph(seed).graph;
     EXPECT_EQ(logits_of(graph, true), logits_of(graph, false)) << "seed " << seed;
-    saved += Plan(graph, backend(), false).launches.size() -
-             Plan(graph, backend(), true).launches.size();
+    const Plan plan(graph, backend(), true);
+    saved += Plan(graph, backend(), false).launches.size() - plan.launches.size();
+    for (const Plan::Launch& launch : plan.launches) {
+      prologues += static_cast<int>(plan.fuses_prologue(launch, 2, false));
+      epilogues += static_cast<int>(launch.epilogue.size());
+    }
   }
   EXPECT_GT(saved, 100);
+  EXPECT_GT(prologues, 3);
+  EXPECT_GT(epilogues, 3);
 }
 
-TEST_P(Fusion, ALlamaLayerIsEightLaunches) {
-  const Graph graph = random_model("llama-8b").graph;
-  const Plan plan(graph, backend(), true);
-  EXPECT_LE(plan.launches.size(), 32 * 8 + 5);
+TEST_P(Fusion, ALlamaLayerIsFiveLaunches) {
+  const Plan plan(random_model("llama-8b").graph, backend(), true);
+  EXPECT_EQ(plan.launches.size(), 32 * 5 + 4);
   EXPECT_LE(plan.slots.size(), 12);
+  for (const Plan::Launch& launch : plan.launches) {
+    EXPECT_EQ(plan.fuses_prologue(launch, 1, false), launch.prologue.has_value());
+    EXPECT_FALSE(plan.fuses_prologue(launch, 64, false));
+  }
 }
 
 TEST_P(Fusion, ATiedMatrixIsHeldOnce) {
   const TensorSource table = random_tensor({"table", DType::kBF16, {256, 256}});
-  Graph graph;
+  TokenGraph graph;
   graph.linear(graph.keep_outputs(graph.embed(table)), table);
   EXPECT_LT(Runner(backend(), graph, {}).weight_bytes(), table.bytes());
 }
 
 TEST_P(Fusion, WeightsThatCannotFitAreRefusedUnread) {
   const TensorSource huge{"huge", DType::kBF16, {kMaxMatrixSide, kMaxMatrixSide}};
-  Graph graph;
+  TokenGraph graph;
   graph.keep_outputs(graph.embed(huge));
   EXPECT_THROW(Runner(backend(), graph, {}), Error);
 }
@@ -138,11 +162,11 @@ TEST_P(Fusion, WeightsThatCannotFitAreRefusedUnread) {
 INSTANTIATE_TEST_SUITE_P(, Fusion, testing::ValuesIn(all_targets()), name_of_target);
 
 TEST(Graphs, RefuseShapesThatDoNotFit) {
-  Graph graph;
+  TokenGraph graph;
   const Value x = graph.embed(random_tensor({"table", DType::kBF16, {4, 12}}));
   const Value narrow = graph.linear(x, random_tensor({"down", DType::kF32, {8, 12}}));
   EXPECT_THROW(graph.linear(narrow, random_tensor({"wide", DType::kF32, {8, 12}})), Error);
-  EXPECT_THROW(graph.linear(x, {"integers", DType::kI8, {8, 12}}), Error);
+  EXPECT_THROW(graph.linear(x, TensorSource{"integers", DType::kI8, {8, 12}}), Error);
   EXPECT_THROW(graph.add(x, narrow), Error);
   EXPECT_THROW(graph.add(x, graph.keep_outputs(x)), Error);
   EXPECT_THROW(graph.rms_norm(x, random_tensor({"norm", DType::kF32, {5}}), {}), Error);

@@ -12,7 +12,6 @@ namespace {
 
 constexpr int kWarp = 32;
 constexpr int kMostThreads = 1024;
-constexpr int kMostSharedBytes = 96 << 10;  // With static shared memory, the 99 KB of sm_86.
 constexpr size_t kStackBytes = 64 << 10;
 
 enum class Waits : uint8_t { kNothing, kWarp, kBlock, kFinished };
@@ -94,8 +93,7 @@ Position& position() { return machine().position; }
 
 void run_grid(Dim3 blocks, int threads, int shared_bytes, const std::function<void()>& kernel) {
   if (threads < 1 || threads > kMostThreads || threads % kWarp != 0 ||
-      shared_bytes > kMostSharedBytes || std::min({blocks.x, blocks.y, blocks.z}) == 0 ||
-      std::max(blocks.y, blocks.z) > 65535) {
+      std::min({blocks.x, blocks.y, blocks.z}) == 0 || std::max(blocks.y, blocks.z) > 65535) {
     throw std::logic_error("a launch is beyond a GPU's limits");
   }
   std::vector<std::byte> shared(shared_bytes);

@@ -33,7 +33,11 @@ void twin::submit(std::function<void()> launch) {
 
 // NOLINTBEGIN(readability-convert-member-functions-to-static): the real ones use their stream
 Gpu::Gpu(Allocator allocator)
-    : name("host twin"), multiprocessors(2), allocator_(std::move(allocator)) {}
+    : name("host twin"),
+      multiprocessors(2),
+      shared_bytes(96 << 10),  // With static shared memory, the 99 KB of sm_86.
+      cache_bytes(6 << 20),
+      allocator_(std::move(allocator)) {}
 
 Gpu::Gpu() : Gpu(Allocator()) {}
 

@@ -20,9 +20,10 @@ HWY_INLINE Floats exponential(Floats x) {
   return hn::IfThenZeroElse(vanishes, hn::Exp(kFloats, hn::IfThenZeroElse(vanishes, x)));
 }
 
-/// x * sigmoid(gate).
+/// x * sigmoid(gate). A NaN in the gate stays one.
 HWY_INLINE Floats times_sigmoid(Floats x, Floats gate) {
-  return hn::Div(x, hn::Add(splat(1), exponential(hn::Min(hn::Neg(gate), splat(80)))));
+  const Floats bounded = hn::IfThenElse(hn::Lt(gate, splat(-80)), splat(80), hn::Neg(gate));
+  return hn::Div(x, hn::Add(splat(1), exponential(bounded)));
 }
 
 HWY_INLINE Floats activate(Activation activation, Floats x) {
@@ -35,6 +36,10 @@ HWY_INLINE Floats activate(Activation activation, Floats x) {
     case Activation::kTanh:
       // Highway's tanh clamps its argument, which would hide a NaN.
       return hn::IfThenElse(hn::IsNaN(x), x, hn::Tanh(kFloats, x));
+    case Activation::kRelu:
+      return hn::IfThenZeroElse(hn::Lt(x, splat(0)), x);
+    case Activation::kSigmoid:
+      return times_sigmoid(splat(1), x);
     case Activation::kNone:
       break;
   }

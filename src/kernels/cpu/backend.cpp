@@ -19,6 +19,15 @@ class CpuBackend final : public Backend {
     return fmt::format("{}, {} thread{}", simd_target(), threads(), threads() == 1 ? "" : "s");
   }
   [[nodiscard]] int threads() const override { return workers_.pool.threads(); }
+  [[nodiscard]] Costs costs() const override {
+    // Threads meet in about a microsecond, in which each could read 16 KB.
+    return {.launch_bytes = threads() * (int64_t{16} << 10),
+            .prologue_copies = threads(),
+            .prologue_bytes = 256 << 10,
+            .cache_bytes = last_level_cache_bytes(),
+            .least_rows = kLeastRows,
+            .most_rows = 256};
+  }
   [[nodiscard]] DType operand_type(DType /*stored*/) const override { return DType::kF32; }
   [[nodiscard]] int64_t available_bytes() const override { return available_host_bytes(); }
   [[nodiscard]] int64_t scratch_bytes() const override { return threads() * (int64_t{4} << 20); }

@@ -23,21 +23,19 @@ T* head_in_page(const Cache& cache, int page, int head) {
   return reinterpret_cast<T*>(start) + head * head_elements(cache);
 }
 
+/// Stores the elements from `first` on of a head of one row.
 template <class T>
-void store_head(const GroupsCall& call, const Place& place, int head, const float* elements) {
+void store_elements(const GroupsCall& call, int row, int head, int first,
+                    std::span<const float> elements) {
+  const Place& place = call.places[row];
   T* to = head_in_page<T>(call.cache, place.pages[place.position / kPageTokens], head);
   const int token = place.position % kPageTokens;
-  if (call.target == GroupsCall::Target::kKeys) {
-    for (int i = 0; i < call.group_size; ++i) {
-      to[i * kPanelRows + slot_of<T>(token)] = narrow<T>(elements[i]);
-    }
-    return;
-  }
-  for (int first = 0; first < call.group_size; first += kPanelRows) {
-    T* column = &to[(first + token) * kPanelRows];
-    for (int i = 0; i < kPanelRows; ++i) {
-      column[slot_of<T>(i)] = first + i < call.group_size ? narrow<T>(elements[first + i]) : T{};
-    }
+  for (int i = first; const float element : elements) {
+    const int index = call.target == GroupsCall::Target::kKeys
+                          ? i * kPanelRows + slot_of<T>(token)
+                          : (i - i % kPanelRows + token) * kPanelRows + slot_of<T>(i % kPanelRows);
+    to[index] = narrow<T>(element);
+    ++i;
   }
 }
 

@@ -12,9 +12,8 @@
 #include "formats/integer/quads-inl.h"
 #include "formats/lossless/reader-inl.h"
 #include "formats/sparse/reader-inl.h"
-#include "kernels/cpu/activation-inl.h"
-#include "kernels/cpu/integer_product-inl.h"
-#include "kernels/cpu/product-inl.h"
+#include "kernels/cpu/epilogue-inl.h"
+#include "kernels/cpu/prologue-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tare::HWY_NAMESPACE {
@@ -22,57 +21,6 @@ namespace {
 
 // A task is one panel and at most this many rows of x.
 constexpr int kTaskRows = 264;
-
-/// The epilogue: turns one row's sums over one panel into its part of the output.
-void finish(const MatmulCall& call, int row, int panel, float* sums) {
-  const bool gated = call.gate != Activation::kNone;
-  const int span = gated ? kPanelRows / 2 : kPanelRows;
-  const int first = panel * span;
-  const int width = std::min(span, call.out.width - first);
-  if (call.bias != nullptr) {
-    const float* bias = call.bias + int64_t{panel} * kPanelRows;
-    for (int i = 0; i < (gated ? 2 * width : width); ++i) sums[i] += bias[i];
-  }
-  for (int i = 0; i < width; i += kLanes) {
-    Floats value = load(sums + i);
-    if (gated) {
-      const float* pairs = sums + int64_t{2} * i;
-      const Floats lower = load(pairs);
-      const Floats upper = load(pairs + kLanes);
-      value = hn::Mul(activate(call.gate, hn::ConcatEven(kFloats, upper, lower)),
-                      hn::ConcatOdd(kFloats, upper, lower));
-    }
-    if (call.residual.data != nullptr) {
-      value = hn::Add(value, load(call.residual.row(row) + first + i, width - i));
-    }
-    store(value, call.out.row(row) + first + i, width - i);
-  }
-}
-
-/// The prologue: brings x into the type that a format multiplies by. It returns a function that
-/// describes the product of `count` rows from `first` on.
-template <class Format>
-auto prepare(const Format& /*format*/, cpu::Workers& /*workers*/, const Rows& x) {
-  return [x](int first, int count, float* sums) {
-    return Product{x.row(first), x.stride, sums, kPanelRows, count};
-  };
-}
-
-template <class Code>
-auto prepare(const GroupPanels<Code>& /*format*/, cpu::Workers& workers, const Rows& x) {
-  const int64_t groups = ceil_div(x.width, kGroupColumns);
-  auto* rounded = reinterpret_cast<RoundedGroup*>(
-      workers.shared_scratch(groups * x.count * int64_t{sizeof(RoundedGroup)} / 4));
-  workers.pool.run(x.count, [&](int row, int) HWY_ATTR {
-    for (int64_t group = 0; group < groups; ++group) {
-      rounded[group * x.count + row] =
-          round_group(x.row(row) + group * kGroupColumns, GroupReader<Code>::kOffset);
-    }
-  });
-  return [rounded, rows = x.count](int first, int count, float* sums) {
-    return IntegerProduct{rounded + first, rows, sums, count};
-  };
-}
 
 template <class Format>
 class Matrix final : public PackedMatrix {
@@ -85,17 +33,22 @@ class Matrix final : public PackedMatrix {
 
   void multiply(const MatmulCall& call) const override {
     const int panels = shape().panels();
-    const auto product_of = prepare(format_, workers_, call.x);
-    workers_.pool.run(panels * ceil_div(call.x.count, kTaskRows), [&](int task, int) HWY_ATTR {
-      const int panel = task % panels;
-      const int first = task / panels * kTaskRows;
-      const int count = std::min(kTaskRows, call.x.count - first);
-      HWY_ALIGN float sums[kTaskRows][kPanelRows];
-      std::memset(sums, 0, count * sizeof sums[0]);
-      add_product(reader_of(format_, panel), shape().padded_columns(),
-                  product_of(first, count, sums[0]));
-      for (int row = 0; row < count; ++row) finish(call, first + row, panel, sums[row]);
-    });
+    Operands<Format> operands(workers_, call);
+    workers_.pool.run(
+        panels * ceil_div(call.x.count, kTaskRows), [&](int task, int worker) HWY_ATTR {
+          const int panel = task % panels;
+          const int first = task / panels * kTaskRows;
+          const int count = std::min(kTaskRows, call.x.count - first);
+          HWY_ALIGN float sums[kTaskRows][kPanelRows];
+          std::memset(sums, 0, count * sizeof sums[0]);
+          operands.of(worker).multiply(reader_of(format_, panel), shape().padded_columns(), first,
+                                       count, sums[0], call.variant);
+          for (int row = 0; row < count; ++row) finish(call, first + row, panel, sums[row]);
+        });
+  }
+
+  [[nodiscard]] std::span<const std::string_view> variants() const override {
+    return Operand<Format>::kVariants;
   }
 
   void gather(const int32_t* rows, const Rows& out) const override {

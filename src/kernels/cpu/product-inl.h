@@ -6,6 +6,9 @@
 #define TARE_KERNELS_CPU_PRODUCT_INL_H
 #endif
 
+#include <array>
+#include <string_view>
+
 #include "formats/dense/reader-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -30,9 +33,23 @@ constexpr int kDecodingRows = std::clamp(kRegisters / 2 / kParts, 1, 4);
 constexpr int kWidenedRows = std::clamp(kRegisters * 3 / 4 / kParts, 1, 8);
 // So many columns of floats take half of a 32 KiB first-level cache.
 constexpr int kBlockColumns = 128;
-// With few rows, short blocks let the next weights arrive during the arithmetic on the last.
-constexpr int kShortBlockColumns = 32;
 constexpr int kFewRows = 12;
+
+/// How more rows than kDecodingRows share a panel, a block of columns at a time.
+struct Blocking {
+  std::string_view name;
+  int columns;
+  /// Whether a block is decoded again for every few rows, rather than once into floats.
+  bool decodes_again;
+};
+
+constexpr std::array kBlockings = {Blocking{"widen-32", 32, false}, Blocking{"widen-64", 64, false},
+                                   Blocking{"widen-128", kBlockColumns, false},
+                                   Blocking{"decode-32", 32, true},
+                                   Blocking{"decode-128", 128, true}};
+
+/// With few rows, short blocks let the next weights arrive during the arithmetic on the last.
+constexpr const Blocking& usual_blocking(int rows) { return kBlockings[rows <= kFewRows ? 0 : 2]; }
 
 /// Adds the next columns into the first min(count, Rows) rows, whose sums stay in registers. If
 /// `Keeps`, there are that many rows, and the decoded columns are kept as a panel of floats.
@@ -73,15 +90,22 @@ HWY_NOINLINE void add_in_registers(Reader& cursor, int columns, const Product& p
 
 /// Every path adds in the same order, so a row's sums do not depend on how many rows there are.
 template <class Reader>
-void add_product(Reader reader, int columns, const Product& product) {
+void add_product(Reader reader, int columns, const Product& product, const Blocking& blocking) {
   if (product.count <= kDecodingRows) {
     add_in_registers<kDecodingRows>(reader, columns, product);
     return;
   }
   const bool few = product.count <= kFewRows;
-  const int block = few ? kShortBlockColumns : kBlockColumns;
-  for (int left = 0; left < columns; left += block) {
-    const int width = std::min(block, columns - left);
+  for (int left = 0; left < columns; left += blocking.columns) {
+    const int width = std::min(blocking.columns, columns - left);
+    if (blocking.decodes_again) {
+      const Reader start = reader;
+      for (int row = 0; row < product.count; row += kDecodingRows) {
+        reader = start;
+        add_in_registers<kDecodingRows>(reader, width, product.from(row, left));
+      }
+      continue;
+    }
     HWY_ALIGN float widened[kBlockColumns * kPanelRows];
     add_in_registers<kDecodingRows, true>(reader, width, product.from(0, left), widened);
     for (int row = kDecodingRows; row < product.count; row += kWidenedRows) {
@@ -93,6 +117,11 @@ void add_product(Reader reader, int columns, const Product& product) {
       add_in_registers<kWidenedRows>(floats, width, rows);
     }
   }
+}
+
+template <class Reader>
+void add_product(Reader reader, int columns, const Product& product) {
+  add_product(reader, columns, product, usual_blocking(product.count));
 }
 
 }  // namespace tare::HWY_NAMESPACE

@@ -9,56 +9,46 @@
 #include <hwy/foreach_target.h>
 
 #include "kernels/cpu/activation-inl.h"
+#include "kernels/cpu/groups-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tare::HWY_NAMESPACE {
 namespace {
 
-void normalise(const GroupsCall& call, const float* from, float* to) {
-  const int size = call.group_size;
-  Floats squares = splat(0);
-  for (int i = 0; i < size; i += kLanes) {
-    const Floats x = load(from + i, size - i);
-    squares = hn::MulAdd(x, x, squares);
-  }
-  const float mean = sum_of(squares) / static_cast<float>(size);
-  const Floats scale = splat(1 / std::sqrt(mean + call.epsilon));
-  for (int i = 0; i < size; i += kLanes) {
-    const Floats x = hn::Mul(load(from + i, size - i), scale);
-    store(hn::Mul(x, load(call.norm_weights + i, size - i)), to + i, size - i);
-  }
-}
-
-void rotate(const float* rotations, int half, const float* from, float* to) {
-  for (int i = 0; i < half; i += kLanes) {
-    const int left = half - i;
-    const Floats cosine = load(rotations + i, left);
-    const Floats sine = load(rotations + half + i, left);
-    const Floats a = load(from + i, left);
-    const Floats b = load(from + half + i, left);
-    store(hn::NegMulAdd(b, sine, hn::Mul(a, cosine)), to + i, left);
-    store(hn::MulAdd(a, sine, hn::Mul(b, cosine)), to + half + i, left);
-  }
-}
-
-void process_groups(const GroupsCall& call, int row) {
-  const bool cached = call.target != GroupsCall::Target::kRows;
+void normalise_groups(const GroupsCall& call, int row) {
+  float* out = call.out.row(row);
   for (int first = 0; first < call.x.width; first += call.group_size) {
-    float head[kMaxHeadSize];
-    const float* from = call.x.row(row) + first;
-    float* to = cached ? head : call.out.row(row) + first;
+    normalise({call.norm_weights, call.epsilon}, call.group_size, call.x.row(row) + first,
+              out + first);
+  }
+  for (int i = 0; call.residual.data != nullptr && i < call.x.width; i += kLanes) {
+    const int left = call.x.width - i;
+    store(hn::Add(load(out + i, left), load(call.residual.row(row) + i, left)), out + i, left);
+  }
+}
+
+void process_heads(const GroupsCall& call, int row) {
+  const int size = call.group_size;
+  const int half = call.rotations.width / 2;
+  // The padding of a head in the cache is zeros.
+  const int stored =
+      call.target == GroupsCall::Target::kRows ? size : cpu::padded_head_size(call.cache);
+  float head[kMaxHeadSize];
+  std::fill(head + size, head + stored, 0);
+  for (int first = 0; first < call.x.width; first += size) {
     if (call.norm_weights != nullptr) {
-      normalise(call, from, to);
-      from = to;
+      normalise({call.norm_weights, call.epsilon}, size, call.x.row(row) + first, head);
+    } else {
+      std::copy_n(call.x.row(row) + first, size, head);
     }
-    if (call.rotations.data != nullptr) {
-      rotate(call.rotations.row(row), call.group_size / 2, from, to);
-      from = to;
+    for (int i = 0; i < half; i += kLanes) {
+      Floats a = load(head + i, half - i);
+      Floats b = load(head + half + i, half - i);
+      turn(call, row, i, a, b);
+      store(a, head + i, half - i);
+      store(b, head + half + i, half - i);
     }
-    if (!cached) continue;
-    with_type(call.cache.dtype, [&]<class T>(T) {
-      cpu::store_head<T>(call, call.places[row], first / call.group_size, from);
-    });
+    deliver(call, row, first / size, 0, std::span(head).first(stored));
   }
 }
 
@@ -66,7 +56,9 @@ void process_groups(const GroupsCall& call, int row) {
 
 void groups(cpu::Workers& workers, std::span<const GroupsCall> calls) {
   workers.pool.run(calls[0].x.count, [&](int row, int) {
-    for (const GroupsCall& call : calls) process_groups(call, row);
+    for (const GroupsCall& call : calls) {
+      (is_plain_norm(call) ? normalise_groups : process_heads)(call, row);
+    }
   });
 }
 

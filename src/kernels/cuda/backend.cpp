@@ -17,6 +17,16 @@ class CudaBackend final : public Backend {
   [[nodiscard]] Device device() const override { return Device::kCuda; }
   [[nodiscard]] std::string description() const override { return context_.gpu.name; }
   [[nodiscard]] int threads() const override { return threads_; }
+  [[nodiscard]] Costs costs() const override {
+    // A small kernel takes about 2.5 microseconds, in which a multiprocessor could read 64 KB.
+    const Gpu& gpu = context_.gpu;
+    return {.launch_bytes = gpu.multiprocessors * (int64_t{64} << 10),
+            .prologue_copies = gpu.multiprocessors,
+            .prologue_bytes = kPrologueBytes,
+            .cache_bytes = gpu.cache_bytes,
+            .least_rows = 2048,
+            .most_rows = 2048};
+  }
   [[nodiscard]] DType operand_type(DType stored) const override { return stored; }
   [[nodiscard]] int64_t available_bytes() const override { return context_.gpu.free_bytes(); }
   /// A slab of weights and its products, as they grow, with graphs and cuBLASLt's code.

@@ -9,6 +9,8 @@ namespace tare::cuda {
 __device__ __forceinline__ float activate(Activation activation, float x) {
   if (activation == Activation::kNone) return x;
   if (activation == Activation::kTanh) return tanhf(x);
+  if (activation == Activation::kRelu) return x < 0 ? 0 : x;
+  if (activation == Activation::kSigmoid) return 1 / (1 + expf(-x));
   const float gate = activation == Activation::kSilu ? x : x * fmaf(x * x, kGeluCubic, kGeluLinear);
   return x / (1 + expf(-gate));
 }

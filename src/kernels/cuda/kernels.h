@@ -11,6 +11,9 @@
 
 namespace tare::cuda {
 
+/// The shared memory in which a matmul's block may keep its normalised input.
+constexpr int kPrologueBytes = 32 << 10;
+
 struct Context {
   explicit Context(int threads) : uploader(threads) {}
   explicit Context(Gpu guest) : gpu(std::move(guest)), uploader(1) {}

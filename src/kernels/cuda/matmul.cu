@@ -4,7 +4,9 @@
 #include "formats/integer/octets.cuh"
 #include "formats/lossless/tiles.cuh"
 #include "formats/sparse/tiles.cuh"
+#include "kernels/cuda/kernels.h"
 #include "kernels/cuda/matmul.cuh"
+#include "kernels/cuda/unpack.cuh"
 
 namespace tare::cuda {
 namespace {
@@ -29,12 +31,12 @@ int slab_rows(TileShape shape) {
 }
 
 /// The epilogue of products that cuBLASLt made, of the matrix's rows from `first` on.
-__global__ void finish_products(MatmulCall call, Rows products, int first) {
+__global__ void finish_products(const __grid_constant__ MatmulCall call, Rows products, int first) {
   wait_for_inputs();
   const int per_output = call.gate == Activation::kNone ? 1 : 2;
   const int row = static_cast<int>(blockIdx.x);
   const float* from = products.row(row);
-#pragma unroll 4
+#pragma unroll 2
   for (int i = thread_id(); i < products.width / per_output; i += block_threads()) {
     finish(call, row, first / per_output + i, [&](int product) { return from[product - first]; });
   }
@@ -44,6 +46,11 @@ MatmulCall rows_of(MatmulCall call, int first, int count) {
   call.x = call.x.slice(first, count);
   call.out = call.out.slice(first, count);
   call.residual = call.residual.slice(first, count);
+  for (GroupsCall& heads : std::span(call.heads.calls, call.heads.count)) {
+    heads.rotations = heads.rotations.slice(first, count);
+    heads.out = heads.out.slice(first, count);
+    if (heads.places != nullptr) heads.places += first;
+  }
   return call;
 }
 
@@ -54,7 +61,15 @@ class Matrix final : public PackedMatrix {
       : context_(context),
         format_(std::move(format)),
         shape_(format_.view().shape),
-        warps_(warps_for(shape_, context.gpu)) {}
+        warps_(warps_for(shape_, context.gpu)) {
+    offer<1, 1>("32x8");
+    offer<1, 2>("32x16");
+    if constexpr (sizeof(Element) == 2) offer<1, 4>("32x32");
+    if constexpr (kIsExactBf16) {
+      offer<2, 4>("64x32");
+      offer<2, 8>("64x64");
+    }
+  }
 
   [[nodiscard]] Info info() const override {
     return {Format::kName, kDTypeOf<Element>, shape_.rows, shape_.columns, format_.bytes()};
@@ -63,15 +78,11 @@ class Matrix final : public PackedMatrix {
   void multiply(const MatmulCall& call) const override {
     const int prompts = context_.blas ? call.prompt_rows : 0;
     const int others = call.x.count - prompts;
-    if (others > 2 * kBatchRows && sizeof(Element) == 2) {
-      multiply_fused<8 / sizeof(Element)>(rows_of(call, 0, others));
-    } else if (others > kBatchRows) {
-      multiply_fused<2>(rows_of(call, 0, others));
-    } else if (others > 0) {
-      multiply_fused<1>(rows_of(call, 0, others));
-    }
+    if (others > 0) (this->*variant_for(call, others).multiply)(rows_of(call, 0, others));
     if (prompts > 0) multiply_unpacked(rows_of(call, others, prompts));
   }
+
+  [[nodiscard]] std::span<const std::string_view> variants() const override { return names_; }
 
   [[nodiscard]] std::vector<std::function<void()>> library_products(
       const Rows& x, const Rows& out) const override {
@@ -104,12 +115,46 @@ class Matrix final : public PackedMatrix {
  private:
   using Element = typename Format::Element;
   static constexpr bool kIsDense = std::is_same_v<Format, DenseTiles<Element>>;
+  static constexpr bool kIsExactBf16 =
+      std::is_same_v<Element, BFloat16> && (kIsDense || Format::kName.starts_with("lossless"));
 
-  template <int Batches>
-  void multiply_fused(const MatmulCall& call) const {
-    launch(context_.gpu, cuda::multiply<Format, Batches>,
-           shape_.strips() * ceil_div(call.x.count, Batches * kBatchRows), warps_ * kWarp,
-           warps_ * kWarpBytes<Format, Batches>, format_.view(), call);
+  struct Variant {
+    int strips;
+    int rows;
+    void (Matrix::*multiply)(const MatmulCall&) const;
+  };
+
+  /// Adds a variant, if this matrix's warps fit its block.
+  template <int Strips, int Batches>
+  void offer(std::string_view name) {
+    using Offered = Block<Format, Strips, Batches>;
+    if (warps_ > Offered::kMostWarps || warps_ * Offered::kWarpBytes > context_.gpu.shared_bytes) {
+      return;
+    }
+    variants_.push_back({Strips, Offered::kRows, &Matrix::multiply_in<Offered>});
+    names_.push_back(name);
+  }
+
+  /// Unless it is told, the largest block that the rows half fill, and that leaves two blocks for
+  /// each multiprocessor if it has two strips.
+  [[nodiscard]] const Variant& variant_for(const MatmulCall& call, int rows) const {
+    if (call.norm.weights != nullptr) return variants_[0];
+    if (call.variant >= 0) return variants_[call.variant];
+    const bool is_tall = shape_.strips() >= 4 * context_.gpu.multiprocessors;
+    return *std::find_if(variants_.rbegin(), variants_.rend() - 1, [&](const Variant& variant) {
+      return 2 * rows > variant.rows && (variant.strips == 1 || is_tall);
+    });
+  }
+
+  template <class Block>
+  void multiply_in(const MatmulCall& call) const {
+    const int64_t normalised =
+        call.norm.weights != nullptr ? std::min(call.x.count, Block::kRows) * shape_.stride() : 0;
+    launch(context_.gpu, cuda::multiply<Block>,
+           ceil_div(shape_.strips(), Block::kStrips) * ceil_div(call.x.count, Block::kRows),
+           warps_ * kWarp,
+           static_cast<int>(warps_ * Block::kWarpBytes + normalised * sizeof(Element)),
+           format_.view(), call);
   }
 
   /// Calls use(first row, dense rows). Every format is cut alike, so that all give the same bits.
@@ -132,6 +177,7 @@ class Matrix final : public PackedMatrix {
   void multiply_unpacked(const MatmulCall& call) const {
     const bool library_finishes =
         call.bias == nullptr && call.bf16_bias == nullptr && call.gate == Activation::kNone &&
+        call.scale == 1 && call.activation == Activation::kNone && call.heads.count == 0 &&
         call.out.dtype == DType::kF32 &&
         (call.residual.data == nullptr || call.residual.stride == call.out.stride);
     for_each_slab([&](int first, const Rows& slab) {
@@ -155,6 +201,8 @@ class Matrix final : public PackedMatrix {
   Format format_;
   TileShape shape_;
   int warps_;
+  std::vector<Variant> variants_;  ///< The smallest first.
+  std::vector<std::string_view> names_;
 };
 
 template <class Format>

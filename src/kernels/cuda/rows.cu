@@ -1,6 +1,5 @@
 // The GPU's kernels that work on each row alone.
-#include "kernels/cuda/cache.cuh"
-#include "kernels/cuda/element.cuh"
+#include "kernels/cuda/groups.cuh"
 #include "kernels/cuda/kernels.h"
 
 namespace tare::cuda {
@@ -31,57 +30,29 @@ __global__ void write_rotations(RotationsCall call) {
   }
 }
 
-__device__ __forceinline__ float inverse_root_mean(float squares, const GroupsCall& call) {
-  return 1 / sqrtf(squares / static_cast<float>(call.group_size) + call.epsilon);
-}
-
-/// A block normalises one group that is larger than a head. This kernel is all latency, so each
-/// thread holds its first elements in registers, and has their weights before they arrive.
+/// A block normalises one group that is a whole row, or larger than a head.
 __global__ void normalise_group(GroupsCall call) {
-  constexpr int kHeld = 16;
   admit_next_kernel();
   const int size = call.group_size;
   const int row = static_cast<int>(blockIdx.x);
   const int first = static_cast<int>(blockIdx.y) * size;
   const float* x = call.x.row(row) + first;
-  const auto hold = [&](float(&held)[kHeld], const float* from) {
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
-      held[i] = i * kThreads + thread_id() < size ? from[i * kThreads + thread_id()] : 0;
-    }
-  };
-  float weights[kHeld];
-  float values[kHeld];
-  hold(weights, call.norm_weights);
+  prefetch_weights(call.norm_weights, size);
   wait_for_inputs();
-  hold(values, x);
-
-  float squares = 0;
-#pragma unroll
-  for (const float value : values) squares = fmaf(value, value, squares);
-  const int rest = kHeld * kThreads + thread_id();
+  const float factor = norm_factor(x, size, call.epsilon);
 #pragma unroll 8
-  for (int i = rest; i < size; i += kThreads) squares = fmaf(x[i], x[i], squares);
-  const float scale = inverse_root_mean(reduce_block(squares, Sum()), call);
-#pragma unroll
-  for (int i = 0; i < kHeld; ++i) {
-    const int column = i * kThreads + thread_id();
-    if (column < size) store(call.out, row, first + column, values[i] * scale * weights[i]);
-  }
-  for (int i = rest; i < size; i += kThreads) {
-    store(call.out, row, first + i, x[i] * scale * call.norm_weights[i]);
+  for (int i = thread_id(); i < size; i += block_threads()) {
+    float value = x[i] * factor * call.norm_weights[i];
+    if (call.residual.data != nullptr) value += call.residual.row(row)[first + i];
+    store(call.out, row, first + i, value);
   }
 }
-
-struct HeadCalls {
-  GroupsCall calls[kMaxGroupsCalls];
-};
 
 constexpr int kHeadWarps = 4;
 constexpr int kPairsALane = kMaxHeadSize / 2 / kWarp;
 
 /// A warp takes one head of call z. Each lane has the elements i and i + half for a few i.
-__global__ void process_heads(const __grid_constant__ HeadCalls all) {
+__global__ void process_heads(const __grid_constant__ GroupsCalls all) {
   admit_next_kernel();
   const GroupsCall& call = all.calls[blockIdx.z];
   const int size = call.group_size;
@@ -97,10 +68,7 @@ __global__ void process_heads(const __grid_constant__ HeadCalls all) {
     }
   };
 
-  // The step's description and the weights come from no kernel.
-  const bool cached = call.target != GroupsCall::Target::kRows;
-  const Place place = cached ? call.places[row] : Place{};
-  const int page = cached ? place.pages[place.position / kPageTokens] : 0;
+  const HeadWriter writer(call, row);
   float weights[2 * kPairsALane] = {};
   if (call.norm_weights != nullptr) {
     for_each_element([&](int i, int element) { weights[i] = call.norm_weights[element]; });
@@ -117,33 +85,23 @@ __global__ void process_heads(const __grid_constant__ HeadCalls all) {
     float squares = 0;
 #pragma unroll
     for (const float value : values) squares = fmaf(value, value, squares);
-    const float scale = inverse_root_mean(reduce_lanes(squares, Sum()), call);
+    const float scale = inverse_root_mean(reduce_lanes(squares, Sum()), size, call.epsilon);
     for_each_element([&](int i, int) { values[i] = values[i] * scale * weights[i]; });
   }
   if (call.rotations.data != nullptr) {
 #pragma unroll
     for (int i = 0; i < 2 * kPairsALane; i += 2) {
-      const float a = values[i];
-      const float b = values[i + 1];
-      values[i] = fmaf(-b, turns[i + 1], a * turns[i]);
-      values[i + 1] = fmaf(a, turns[i + 1], b * turns[i]);
+      turn(values[i], values[i + 1], turns[i], turns[i + 1]);
     }
   }
-
-  if (!cached) {
-    for_each_element(
-        [&](int i, int element) { store(call.out, row, head * size + element, values[i]); });
-    return;
+  for_each_element([&](int i, int element) {
+    if (call.residual.data != nullptr) values[i] += call.residual.row(row)[head * size + element];
+    writer.write(head, element, values[i]);
+  });
+  if (call.target == GroupsCall::Target::kRows) return;
+  for (int i = size + lane_id(); i < padded_head_size(call.cache); i += kWarp) {
+    writer.write(head, i, 0);
   }
-  const auto cache = [&](int element, float value) {
-    const int token = place.position % kPageTokens;
-    store_as(call.cache.dtype, head_in_page(call.cache, page, head),
-             call.target == GroupsCall::Target::kKeys ? key_index(token, element)
-                                                      : value_index(token, element),
-             value);
-  };
-  for_each_element([&](int i, int element) { cache(element, values[i]); });
-  for (int i = size + lane_id(); i < padded_head_size(call.cache); i += kWarp) cache(i, 0);
 }
 
 __global__ void read_zeros(uint4* memory, int64_t count) {
@@ -170,20 +128,19 @@ void rotations(Gpu& gpu, const RotationsCall& call) {
 }
 
 void groups(Gpu& gpu, std::span<const GroupsCall> calls) {
-  HeadCalls small;
-  int count = 0;
+  GroupsCalls small;
   int most_heads = 0;
   for (const GroupsCall& call : calls) {
     const int per_row = call.x.width / call.group_size;
-    if (call.group_size > kMaxHeadSize) {
-      launch(gpu, normalise_group, dim3(call.x.count, per_row), kThreads, 0, call);
+    if (call.group_size > kMaxHeadSize || (per_row == 1 && is_plain_norm(call))) {
+      launch(gpu, normalise_group, dim3(call.x.count, per_row), kNormWarps * kWarp, 0, call);
     } else {
-      small.calls[count++] = call;
+      small.calls[small.count++] = call;
       most_heads = std::max(most_heads, per_row);
     }
   }
-  if (count == 0) return;
-  launch(gpu, process_heads, dim3(calls[0].x.count, ceil_div(most_heads, kHeadWarps), count),
+  if (small.count == 0) return;
+  launch(gpu, process_heads, dim3(calls[0].x.count, ceil_div(most_heads, kHeadWarps), small.count),
          kHeadWarps * kWarp, 0, small);
 }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <stdexcept>
 #include <utility>
 
 #include "core/gpu.h"
@@ -80,8 +81,9 @@ inline uint32_t atomicInc(uint32_t* to, uint32_t last) {
 // NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
 
 template <class... Parameters, class... Arguments>
-void launch(Gpu& /*gpu*/, void (*kernel)(Parameters...), dim3 blocks, int threads, int shared_bytes,
+void launch(Gpu& gpu, void (*kernel)(Parameters...), dim3 blocks, int threads, int shared_bytes,
             const Arguments&... arguments) {
+  if (shared_bytes > gpu.shared_bytes) throw std::logic_error("too much shared memory");
   twin::submit(
       [=] { twin::run_grid(blocks, threads, shared_bytes, [&] { kernel(arguments...); }); });
 }
@@ -90,6 +92,11 @@ inline void admit_next_kernel() {}
 inline void wait_for_inputs() { twin::position().has_waited = true; }
 inline std::byte* dynamic_shared() { return twin::position().shared; }
 inline void prefetch_by_warp(const void* /*from*/, int /*bytes*/) {}
+
+inline void copy_async(void* to, const void* from) { memcpy(to, from, 16); }
+inline void commit_copies() {}
+template <int Pending>
+void wait_for_copies() {}
 
 template <class T>
 T load_once(const T* from) {

@@ -1,0 +1,160 @@
+#include "graph/executable.h"
+
+#include <utility>
+
+namespace tare {
+
+/// Calls the kernels of one launch. There is a `run` for each kind of node.
+class Executable::Launcher {
+ public:
+  Launcher(Executable& owner, const Batch& batch, const Plan::Launch& launch)
+      : owner_(owner),
+        backend_(owner.backend_),
+        batch_(batch),
+        launch_(launch),
+        index_(launch.nodes[0]),
+        node_(owner.plan_.nodes[index_]) {}
+
+  void run() {
+    if (node_.outputs_only && batch_.size.outputs == 0) return;
+    std::visit([this](const auto& op) { run(op); }, node_.op);
+  }
+
+ private:
+  // No launch has one of these.
+  void run(const op::Input& /*op*/) {}
+  void run(const op::Constant& /*op*/) {}
+  void run(const op::Columns& /*op*/) {}
+
+  void run(const op::Embed& /*op*/) { owner_.weights_.matrix(index_)->gather(batch_.ids, out()); }
+
+  void run(const op::Matmul& op) {
+    MatmulCall call{.x = input(index_, 0),
+                    .out = out(),
+                    .bias = vector(index_),
+                    .gate = op.gate,
+                    .residual = input(index_, 1),
+                    .prompt_rows = prompt_rows(),
+                    .scale = op.then.scale,
+                    .activation = op.then.activation,
+                    .heads = groups_calls(launch_.epilogue)};
+    if (launch_.prologue) {
+      const GroupsCall norm = groups_call(*launch_.prologue);
+      if (owner_.plan_.fuses_prologue(launch_, call.x.count, call.prompt_rows > 0)) {
+        call.x = norm.x;
+        call.norm = {norm.norm_weights, norm.epsilon};
+      } else {
+        backend_.groups({&norm, 1});
+      }
+    }
+    if (owner_.observer_) owner_.observer_(op.weights, call.x);
+    const auto matrix = owner_.weights_.matrix(index_);
+    call.variant = owner_.tuning_.variant_for(*matrix, call.x.count);
+    matrix->multiply(call);
+  }
+
+  void run(const op::Elementwise& op) {
+    backend_.elementwise(
+        {input(index_, 0), out(), op.scale, op.activation, op.combine, input(index_, 1)});
+  }
+
+  void run(const op::Rotations& op) {
+    backend_.rotations({batch_.places, vector(index_), op.amplitude, out()});
+  }
+
+  void run(const op::Groups& /*op*/) {
+    const GroupsCalls all = groups_calls(launch_.nodes);
+    backend_.groups(std::span(all.calls).first(all.count));
+  }
+
+  void run(const op::Attention& op) {
+    backend_.attention({input(index_, 0), out(), cache(node_.inputs[1]), cache(node_.inputs[2]),
+                        op.scale, op.window, batch_.places, prompt_rows(), batch_.runs,
+                        batch_.size.runs});
+  }
+
+  void run(const op::KeepOutputs& /*op*/) {
+    backend_.elementwise({.a = input(index_, 0), .out = out(), .picked_rows = batch_.output_rows});
+  }
+
+  [[nodiscard]] GroupsCall groups_call(int index) const {
+    const Node& node = owner_.plan_.nodes[index];
+    const auto& op = std::get<op::Groups>(node.op);
+    return {.x = input(index, 0),
+            .group_size = op.size,
+            .norm_weights = vector(index),
+            .epsilon = op.epsilon,
+            .rotations = op.adds_residual ? Rows{} : input(index, 1),
+            .target = op.target,
+            .out = is_cache(node) ? Rows{} : owner_.rows({index}, batch_.size),
+            .cache = is_cache(node) ? cache({index}) : Cache{},
+            .places = batch_.places,
+            .residual = op.adds_residual ? input(index, 1) : Rows{}};
+  }
+
+  [[nodiscard]] GroupsCalls groups_calls(const std::vector<int>& nodes) const {
+    GroupsCalls all;
+    for (const int index : nodes) all.calls[all.count++] = groups_call(index);
+    return all;
+  }
+
+  /// The rows of an input that a node may lack.
+  [[nodiscard]] Rows input(int index, size_t which) const {
+    const std::vector<Value>& inputs = owner_.plan_.nodes[index].inputs;
+    return which < inputs.size() ? owner_.rows(inputs[which], batch_.size) : Rows{};
+  }
+
+  [[nodiscard]] Rows out() const { return owner_.rows({index_}, batch_.size); }
+  [[nodiscard]] const float* vector(int index) const { return owner_.weights_.vector(index); }
+  [[nodiscard]] Cache cache(Value value) const {
+    return owner_.kv_->cache(owner_.cache_of_[value.node]);
+  }
+  [[nodiscard]] int prompt_rows() const {
+    return node_.outputs_only ? 0 : batch_.size.prompt_tokens;
+  }
+
+  Executable& owner_;
+  Backend& backend_;
+  const Batch& batch_;
+  const Plan::Launch& launch_;
+  int index_;
+  const Node& node_;
+};
+
+Executable::Executable(Backend& backend, const Graph& graph, const LoadOptions& options,
+                       std::shared_ptr<KvStore> kv)
+    : backend_(backend),
+      plan_(graph, backend, options.fuse),
+      weights_(backend, plan_.nodes, options),
+      kv_(kv ? std::move(kv) : std::make_shared<KvStore>(backend, plan_.nodes)),
+      tuning_(Tuning::load(backend)),
+      observer_(options.observer) {
+  int caches = 0;
+  for (const Node& node : plan_.nodes) cache_of_.push_back(is_cache(node) ? caches++ : -1);
+}
+
+void Executable::reserve(int tokens, int outputs) {
+  for (const Plan::Slot& slot : plan_.slots) {
+    slots_.push_back(backend_.allocate((slot.outputs_only ? outputs : tokens) * slot.row_bytes()));
+  }
+}
+
+void Executable::launch(const Batch& batch) {
+  for (const Plan::Launch& launch : plan_.launches) Launcher(*this, batch, launch).run();
+}
+
+Rows Executable::rows(Value value, const Batch::Size& size) const {
+  const Node& node = plan_.nodes[value.node];
+  const int count = node.outputs_only ? size.outputs : size.tokens;
+  if (const auto* view = std::get_if<op::Columns>(&node.op)) {
+    return rows(node.inputs[0], size).slice_columns(view->first, node.width);
+  }
+  if (std::holds_alternative<op::Constant>(node.op)) {
+    return {weights_.vector(value.node), node.dtype, count, node.width, 0};
+  }
+  const int slot = plan_.slot_of[value.node];
+  if (slot < 0) return {nullptr, node.dtype, count, node.width};
+  return {slots_[slot].as(), node.dtype, count, node.width, plan_.slots[slot].stride()};
+}
+
+}  // namespace tare

@@ -1,0 +1,31 @@
+// A graph whose rows are the tokens of sequences.
+#pragma once
+
+#include <vector>
+
+#include "graph/node.h"
+
+namespace tare {
+
+struct AttentionOptions {
+  int head_size = 0;
+  float scale = 1;
+  int window = 0;  ///< A token sees this many tokens, itself included. Zero sees all.
+  DType cache_type = DType::kF32;
+};
+
+class TokenGraph : public Graph {
+ public:
+  /// The row of `table` [ids, width] for each token's id.
+  Value embed(TensorSource table);
+  /// The turn of each token, by its position times each frequency. Layers share one such value.
+  Value rotations(std::vector<float> frequencies, float amplitude = 1);
+  /// Rotary position embedding of heads that have two elements for each frequency.
+  Value rotate(Value x, Value rotations);
+  /// Stores the keys and values in a cache of their own, and attends to all of it so far.
+  Value attention(Value queries, Value keys, Value values, const AttentionOptions& options);
+  /// Drops the rows of the tokens whose result nobody asked for.
+  Value keep_outputs(Value x);
+};
+
+}  // namespace tare

@@ -1,0 +1,107 @@
+// How the CPU's matmul brings x into the type that a format multiplies by.
+#if defined(TARE_KERNELS_CPU_PROLOGUE_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TARE_KERNELS_CPU_PROLOGUE_INL_H
+#undef TARE_KERNELS_CPU_PROLOGUE_INL_H
+#else
+#define TARE_KERNELS_CPU_PROLOGUE_INL_H
+#endif
+
+#include <array>
+#include <utility>
+
+#include "kernels/cpu/groups-inl.h"
+#include "kernels/cpu/integer_product-inl.h"
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/product-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace tare::HWY_NAMESPACE {
+
+/// x for a format. `memory` has scratch_floats(x), and `convert` fills it a row at a time.
+template <class Format>
+struct Operand {
+  static constexpr std::array<std::string_view, kBlockings.size()> kVariants = [] {
+    std::array<std::string_view, kBlockings.size()> names;
+    std::ranges::transform(kBlockings, names.begin(), &Blocking::name);
+    return names;
+  }();
+
+  static int64_t scratch_floats(const Rows& /*x*/) { return 0; }
+  void convert(int /*row*/) const {}
+
+  /// Adds the product of a panel and `count` rows from `first` on.
+  template <class Reader>
+  void multiply(const Reader& panel, int columns, int first, int count, float* sums,
+                int variant) const {
+    add_product(panel, columns, {x.row(first), x.stride, sums, kPanelRows, count},
+                variant < 0 ? usual_blocking(count) : kBlockings[variant]);
+  }
+
+  Rows x;
+  float* memory;
+};
+
+template <class Code>
+struct Operand<GroupPanels<Code>> {
+  static constexpr std::array<std::string_view, 0> kVariants = {};
+
+  static int64_t scratch_floats(const Rows& x) {
+    return int64_t{sizeof(RoundedGroup)} / 4 * ceil_div(x.width, kGroupColumns) * x.count;
+  }
+
+  void convert(int row) const {
+    for (int64_t group = 0; group < ceil_div(x.width, kGroupColumns); ++group) {
+      rounded()[group * x.count + row] =
+          round_group(x.row(row) + group * kGroupColumns, GroupReader<Code>::kOffset);
+    }
+  }
+
+  void multiply(const GroupReader<Code>& panel, int columns, int first, int count, float* sums,
+                int /*variant*/) const {
+    add_product(panel, columns, {rounded() + first, x.count, sums, count});
+  }
+
+  [[nodiscard]] RoundedGroup* rounded() const { return reinterpret_cast<RoundedGroup*>(memory); }
+
+  Rows x;
+  float* memory;
+};
+
+/// A call's operand, for each worker. Without a norm they share one. With one, each makes its own
+/// when it first asks, which is quicker than meeting over a few rows.
+template <class Format>
+class Operands {
+ public:
+  Operands(cpu::Workers& workers, const MatmulCall& call) : workers_(workers), call_(call) {
+    const int64_t floats = Operand<Format>::scratch_floats(call.x);
+    if (call.norm.weights != nullptr || floats == 0) return;
+    shared_.memory = workers.shared_scratch(floats);
+    workers.pool.run(call.x.count, [&](int row, int) HWY_ATTR { shared_.convert(row); });
+  }
+
+  Operand<Format> of(int worker) {
+    if (call_.norm.weights == nullptr) return shared_;
+    Rows x = call_.x;
+    x.stride = round_up(x.width, kRowAlignment);
+    x.data = workers_.scratch(worker, x.count * x.stride + Operand<Format>::scratch_floats(x));
+    const Operand<Format> own{x, x.row(x.count)};
+    if (std::exchange(is_made_[worker], true)) return own;
+    for (int row = 0; row < x.count; ++row) {
+      normalise(call_.norm, x.width, call_.x.row(row), x.row(row));
+      std::fill(x.row(row) + x.width, x.row(row + 1), 0);
+      own.convert(row);
+    }
+    return own;
+  }
+
+ private:
+  cpu::Workers& workers_;
+  const MatmulCall& call_;
+  Operand<Format> shared_{call_.x, nullptr};
+  std::array<bool, kMaxThreads> is_made_ = {};
+};
+
+}  // namespace tare::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
