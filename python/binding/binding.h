@@ -37,5 +37,6 @@ void bind_guest_matrix(nb::module_& module);
 void bind_archives(nb::module_& module);
 void bind_conversion(nb::module_& module);
 void bind_reports(nb::module_& module);
+void bind_diagnosis(nb::module_& module);
 
 }  // namespace tare::python

@@ -42,4 +42,5 @@ NB_MODULE(_native, module) {
   tare::python::bind_archives(module);
   tare::python::bind_conversion(module);
   tare::python::bind_reports(module);
+  tare::python::bind_diagnosis(module);
 }

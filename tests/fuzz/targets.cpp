@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
+#include <cstring>
 
+#include "comm/record/finding.h"
 #include "core/error.h"
 #include "formats/archive/checksum.h"
 #include "formats/encodings.h"
@@ -145,6 +147,28 @@ bool config(std::string_view input) {
         require(is_finite(rope->amplitude) && std::ranges::all_of(rope->frequencies, is_finite));
       }
     }
+  });
+}
+
+bool records(std::string_view input) {
+  constexpr int kRanks = 3;
+  return accepts([&] {
+    record::Job job{.groups = {{}}};
+    for (int rank = 0; rank < kRanks; ++rank) {
+      std::string file(input.substr(rank * (input.size() / kRanks), input.size() / kRanks));
+      if (record::Header header; file.size() >= sizeof header) {
+        std::memcpy(&header, file.data(), sizeof header);
+        header.checksum = record::checksum_of(header);
+        std::memcpy(file.data(), &header, sizeof header);
+      }
+      const record::Record& read = job.groups[0].records.emplace_back(
+          record::read_record(memory_bytes("fuzz", {std::as_bytes(std::span(file))}), 100));
+      if (read.header.rank != rank || read.header.ranks != kRanks) fail("of another group");
+    }
+    for (const std::string& line : record::diagnose(job, 5).evidence) {
+      require(std::ranges::all_of(line, [](char byte) { return byte >= ' ' && byte <= '~'; }));
+    }
+    record::format_timeline(job);
   });
 }
 

@@ -15,5 +15,7 @@ bool packed(std::string_view input);
 bool converted(std::string_view input);
 /// From the text of a config.json to a graph.
 bool config(std::string_view input);
+/// Three records of equal size, their checksums put right, through to a diagnosis and a timeline.
+bool records(std::string_view input);
 
 }  // namespace tare::fuzz

@@ -1,1 +1,3 @@
-target_sources(tare_rooms PRIVATE folder.cpp process.cpp recorder.cpp)
+target_sources(tare_rooms PRIVATE
+  diagnosis.cpp folder.cpp hang.cpp job.cpp process.cpp record.cpp recorder.cpp slowness.cpp
+  stall.cpp timeline.cpp)

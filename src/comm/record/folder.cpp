@@ -1,9 +1,11 @@
 #include "comm/record/folder.h"
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -38,6 +40,13 @@ struct Descriptor {
 
 void make_folder(const fs::path& path, mode_t mode) {
   if (mkdir(path.c_str(), mode) != 0 && errno != EEXIST) fail_to_record(path, errno);
+}
+
+bool is_on_local_disk(int descriptor) {
+  constexpr auto kLocal = std::to_array<int64_t>(
+      {EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC, TMPFS_MAGIC, OVERLAYFS_SUPER_MAGIC});
+  struct statfs system {};
+  return fstatfs(descriptor, &system) == 0 && std::ranges::count(kLocal, system.f_type) > 0;
 }
 
 /// A folder that is young and empty is about to be used.
@@ -92,7 +101,7 @@ void prune(const fs::path& root) {
 // The file's blocks are reserved, since a full disk would otherwise be a SIGBUS. It gets its name
 // once it has its header. The mapping holds the lock after the descriptor is closed.
 Mapping::Mapping(const fs::path& root, const Header& header) {
-  const int64_t size = file_bytes(header);
+  const int64_t size = size_of_file(header);
   void* address = MAP_FAILED;
   if (root.empty()) {
     address = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -122,6 +131,7 @@ Mapping::Mapping(const fs::path& root, const Header& header) {
     }
     address = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file.value, 0);
     if (address == MAP_FAILED) fail_to_record(path, errno);
+    is_remote_ = !is_on_local_disk(file.value);
   }
   bytes_ = {static_cast<std::byte*>(address), static_cast<size_t>(size)};
 }
@@ -129,6 +139,8 @@ Mapping::Mapping(const fs::path& root, const Header& header) {
 Mapping::~Mapping() { munmap(bytes_.data(), bytes_.size()); }
 
 // A failure leaves other machines an older record, which is all that could be done about it.
-void Mapping::flush() const { std::ignore = msync(bytes_.data(), bytes_.size(), MS_SYNC); }
+void Mapping::share() const {
+  if (is_remote_) std::ignore = msync(bytes_.data(), bytes_.size(), MS_SYNC);
+}
 
 }  // namespace tare::record

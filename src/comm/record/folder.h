@@ -29,12 +29,13 @@ class Mapping {
   [[nodiscard]] std::span<std::byte> bytes() const { return bytes_; }
   /// The group's folder.
   [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
-  /// Shows the record to other machines, if the folder is shared.
-  void flush() const;
+  /// Shows the record to other machines, if it is on a network file system.
+  void share() const;
 
  private:
   std::filesystem::path folder_;
   std::span<std::byte> bytes_;
+  bool is_remote_ = false;
 };
 
 }  // namespace tare::record

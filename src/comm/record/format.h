@@ -111,7 +111,7 @@ static_assert(sizeof(Header) == 168 && sizeof(Peer) == 40 && sizeof(Entry) == 16
 
 uint64_t checksum_of(const Header& header);
 
-inline int64_t file_bytes(const Header& header) {
+inline int64_t size_of_file(const Header& header) {
   return sizeof(Header) + header.peer_slots * sizeof(Peer) + header.entry_slots * sizeof(Entry);
 }
 

@@ -1,5 +1,6 @@
 #include "tare/recorder.h"
 
+#include <fmt/ranges.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -12,18 +13,13 @@
 #include <thread>
 #include <vector>
 
+#include "comm/record/finding.h"
 #include "comm/record/folder.h"
 #include "comm/record/format.h"
 #include "comm/record/process.h"
 #include "core/error.h"
-#include "formats/archive/checksum.h"
 
 namespace tare {
-
-uint64_t record::checksum_of(const Header& header) {
-  return archive::checksum({reinterpret_cast<const uint8_t*>(&header), offsetof(Header, checksum)});
-}
-
 namespace {
 
 using namespace record;
@@ -31,6 +27,8 @@ using Clock = std::chrono::steady_clock;
 
 constexpr uint32_t kEntrySlots = 2048;
 constexpr int kPeerSlots = 4096;
+/// In a larger group only the first two ranks read the records, which spares a shared disk.
+constexpr int kMostReaders = 256;
 
 int job_rank_of(const RecorderOptions& options) {
   if (options.job_rank >= 0) return options.job_rank;
@@ -111,9 +109,14 @@ struct Recorder::State {
   /// Shows for how long the process went on after its last event.
   void beat() {
     std::unique_lock lock(mutex);
-    while (!wake.wait_for(lock, std::chrono::nanoseconds(kHeartbeat),
-                          [this] { return header->closed != 0; })) {
+    const auto is_closed = [this] { return header->closed != 0; };
+    for (int64_t beats = 1; !wake.wait_for(lock, std::chrono::nanoseconds(kHeartbeat), is_closed);
+         ++beats) {
       publish(header->heartbeat, now());
+      if (beats % 10 != 0) continue;
+      lock.unlock();
+      mapping->share();
+      lock.lock();
     }
   }
 
@@ -254,9 +257,23 @@ void Recorder::fail(Ticket ticket) {
 }
 
 std::string Recorder::explain() const {
-  if (folder().empty()) return state_->why_in_memory;
-  state_->mapping->flush();
-  return fmt::format("the records are in {}", folder().string());
+  if (folder().empty()) return "no diagnosis: " + state_->why_in_memory;
+  const Header& header = *state_->header;
+  const std::string root = folder().parent_path();
+  state_->mapping->share();
+  if (header.ranks > kMostReaders && header.rank > 1) {
+    return fmt::format("see the error of the group's first ranks, or `tare diagnose {}`", root);
+  }
+  // Lets ranks that are about to fail too say so, and a killed one finish dying.
+  std::this_thread::sleep_for(std::chrono::nanoseconds(2 * kHeartbeat));
+  try {
+    const Diagnosis found =
+        diagnose(read_job(root, header.group), DiagnosisOptions().patience_seconds);
+    return fmt::format("diagnosis: {} ({}); see `tare diagnose {}`", found.summary,
+                       fmt::join(found.evidence, "; "), root);
+  } catch (const std::exception& error) {
+    return fmt::format("no diagnosis: {}", error.what());
+  }
 }
 
 std::filesystem::path Recorder::folder() const { return state_->mapping->folder(); }
