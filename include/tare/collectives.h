@@ -62,7 +62,7 @@ struct Outcome {
   std::string_view codec;  ///< Valid for as long as the communicator.
   Recipe recipe = Recipe::kAuto;
   std::int64_t bytes_sent = 0;  ///< Headers included. For kNative, what a ring would send.
-  int overflows = 0;            ///< Frames that needed a second round.
+  int overflows = 0;            ///< Frames, sent or received, that needed a second round.
 };
 
 /// Sums are made in F32, and where ranks get the same values they get the same bits, with a lossy

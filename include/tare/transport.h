@@ -24,6 +24,7 @@ enum class Operation : std::uint8_t {
   kBroadcast,
   kSend,
   kReceive,
+  kBarrier,
 };
 
 /// "all_reduce", as the method is spelled.

@@ -1,0 +1,323 @@
+// The codecs' kernels for the CPU. A group is worked on in arrays of fixed size: Highway does the
+// rotation, and the compiler turns the loops over codes.h into each target's vector code.
+#include <algorithm>
+#include <cstring>
+
+#include "comm/codecs/kernels.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "comm/codecs/cpu.cpp"
+#include <hwy/foreach_target.h>
+
+#include "core/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace tare::HWY_NAMESPACE {
+namespace {
+
+using namespace comm;
+
+/// Highway's own halves for SSSE3 know no infinity.
+constexpr bool kConvertsHalves = HWY_TARGET != HWY_SSSE3;
+constexpr hn::Rebind<hwy::float16_t, hn::ScalableTag<float>> kHalves;
+
+/// The N values from `first` on: in place, or padded with zeros in `spare`.
+template <class T, int N>
+HWY_INLINE const T* group_at(const Values& values, int64_t first, T (&spare)[N]) {
+  const T* from = static_cast<const T*>(values.data) + first;
+  if (HWY_LIKELY(values.count - first >= N)) return from;
+  std::memset(spare, 0, sizeof spare);
+  std::memcpy(spare, from, (values.count - first) * sizeof(T));
+  return spare;
+}
+
+template <class T, int N>
+HWY_INLINE void put_group(const T (&group)[N], const Values& values, int64_t first) {
+  T* to = static_cast<T*>(values.data) + first;
+  if (HWY_LIKELY(values.count - first >= N)) {
+    std::memcpy(to, group, sizeof group);
+  } else {
+    std::memcpy(to, group, (values.count - first) * sizeof(T));
+  }
+}
+
+template <int N>
+void read_floats(const Values& values, int64_t first, float (&HWY_RESTRICT x)[N]) {
+  with_type(values.dtype, [&]<class T>(T) TARE_SIMD_LAMBDA {
+    T spare[N];
+    const T* from = group_at(values, first, spare);
+    if constexpr (kConvertsHalves && std::is_same_v<T, Float16>) {
+      const auto* halves = reinterpret_cast<const hwy::float16_t*>(from);
+      for (int i = 0; i < N; i += kLanes) {
+        store(hn::PromoteTo(kFloats, hn::LoadU(kHalves, halves + i)), x + i);
+      }
+    } else {
+      for (int i = 0; i < N; ++i) x[i] = widen(from[i]);
+    }
+  });
+}
+
+template <int N>
+void write_floats(const float (&x)[N], float scale, const Values& values, int64_t first) {
+  with_type(values.dtype, [&]<class T>(T) TARE_SIMD_LAMBDA {
+    T group[N];
+    if constexpr (kConvertsHalves && std::is_same_v<T, Float16>) {
+      auto* halves = reinterpret_cast<hwy::float16_t*>(group);
+      for (int i = 0; i < N; i += kLanes) {
+        hn::StoreU(hn::DemoteTo(kHalves, hn::Mul(load(x + i), splat(scale))), kHalves, halves + i);
+      }
+    } else {
+      for (int i = 0; i < N; ++i) group[i] = narrow<T>(x[i] * scale);
+    }
+    put_group(group, values, first);
+  });
+}
+
+HWY_INLINE void rotate(float (&x)[kScaledGroup], float factor) {
+  constexpr int kVectors = kScaledGroup / kLanes;
+  constexpr hn::ScalableTag<int32_t> kInts;
+  Floats v[kVectors];
+  for (int i = 0; i < kVectors; ++i) v[i] = hn::Mul(load(x + i * kLanes), splat(factor));
+  HWY_UNROLL(4)
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    const auto lanes = hn::Iota(kInts, 0);
+    const auto bit = hn::Set(kInts, distance);
+    const auto partners = hn::IndicesFromVec(kFloats, hn::Xor(lanes, bit));
+    const Floats signs =
+        hn::IfThenElse(hn::RebindMask(kFloats, hn::TestBit(lanes, bit)), splat(-1), splat(1));
+    for (Floats& own : v) own = hn::MulAdd(own, signs, hn::TableLookupLanes(own, partners));
+  }
+  HWY_UNROLL(5)
+  for (int distance = 1; distance < kVectors; distance *= 2) {
+    HWY_UNROLL(16)
+    for (int pair = 0; pair < kVectors / 2; ++pair) {
+      const int i = pair / distance * 2 * distance + pair % distance;
+      const Floats lower = v[i];
+      v[i] = hn::Add(lower, v[i + distance]);
+      v[i + distance] = hn::Sub(lower, v[i + distance]);
+    }
+  }
+  for (int i = 0; i < kVectors; ++i) store(v[i], x + i * kLanes);
+}
+
+template <int Bits, int N>
+HWY_INLINE void write_codes(const uint8_t (&codes)[N], std::byte* HWY_RESTRICT to) {
+  if constexpr (Bits == 8) {
+    std::memcpy(to, codes, N);
+  } else {
+    uint16_t pairs[N / 2];
+    std::memcpy(pairs, codes, N);
+    for (int i = 0; i < N / 2; ++i) to[i] = static_cast<std::byte>(pairs[i] | pairs[i] >> 4);
+  }
+}
+
+template <int Bits, int N>
+HWY_INLINE void read_codes(const std::byte* from, uint8_t (&codes)[N]) {
+  if constexpr (Bits == 8) {
+    std::memcpy(codes, from, N);
+  } else {
+    for (int i = 0; i < N / 2; ++i) {
+      codes[2 * i] = static_cast<uint8_t>(from[i]) & 15;
+      codes[2 * i + 1] = static_cast<uint8_t>(from[i]) >> 4;
+    }
+  }
+}
+
+template <class Levels>
+void quantise_as(const Values& values, std::byte* frame) {
+  std::byte* scales = frame + Scaling<Levels>::scales_offset(values.count);
+  for (int64_t group = 0; group * kScaledGroup < values.count; ++group) {
+    HWY_ALIGN float x[kScaledGroup];
+    read_floats(values, group * kScaledGroup, x);
+    if constexpr (Levels::kRotated) rotate(x, 1.0F / kScaledGroup);
+    uint32_t peak = 0;
+    for (const float value : x) peak = std::max(peak, magnitude_bits(value));
+    const Scaling<Levels> scaling(peak);
+    uint8_t codes[kScaledGroup];
+    for (int i = 0; i < kScaledGroup; ++i) codes[i] = scaling.code(x[i]);
+    write_codes<Levels::kBits>(codes, frame + group * scaling.kCodeBytes);
+    std::memcpy(scales + 4 * group, &scaling.scale, 4);
+  }
+}
+
+template <class Levels>
+void dequantise_as(const std::byte* frame, const Values& values) {
+  const std::byte* scales = frame + Scaling<Levels>::scales_offset(values.count);
+  for (int64_t group = 0; group * kScaledGroup < values.count; ++group) {
+    uint8_t codes[kScaledGroup];
+    read_codes<Levels::kBits>(frame + group * Scaling<Levels>::kCodeBytes, codes);
+    HWY_ALIGN float x[kScaledGroup];
+    for (int i = 0; i < kScaledGroup; ++i) x[i] = Levels::level(codes[i]);
+    if constexpr (Levels::kRotated) rotate(x, 1);
+    float scale = 0;
+    std::memcpy(&scale, scales + 4 * group, 4);
+    write_floats(x, scale, values, group * kScaledGroup);
+  }
+}
+
+/// T is an unsigned integer as wide as a value.
+template <class T>
+int64_t pack_as(const Values& values, std::byte* frame, int64_t room) {
+  constexpr int kShift = 8 * sizeof(T) - 16;
+  const ExactPlanes planes(values.dtype, values.count);
+  int64_t patches = 0;
+  for (int64_t first = 0; first < values.count; first += kExactGroup) {
+    T spare[kExactGroup];
+    const T* group = group_at(values, first, spare);
+    uint8_t low[kExactGroup];
+    uint8_t high[kExactGroup];
+    for (int i = 0; i < kExactGroup; ++i) {
+      low[i] = group[i] >> kShift;
+      high[i] = group[i] >> (kShift + 8);
+    }
+    std::memcpy(frame + first, low, sizeof low);
+    if constexpr (kShift > 0) {
+      uint16_t halves[kExactGroup];
+      for (int i = 0; i < kExactGroup; ++i) halves[i] = group[i];
+      std::memcpy(frame + planes.lower_halves + 2 * first, halves, sizeof halves);
+    }
+    uint8_t top = 0;
+    uint8_t least = 127;
+    for (const uint8_t byte : high) {
+      top = std::max<uint8_t>(top, byte & 127);
+      least = std::min<uint8_t>(least, byte & 127);
+    }
+    const Window window{top, least};
+    std::memcpy(frame + planes.windows + first / kExactGroup * 2, &window, 2);
+    uint8_t codes[kExactGroup];
+    uint8_t missed[kExactGroup];
+    for (int i = 0; i < kExactGroup; ++i) {
+      codes[i] = window.code(high[i]);
+      missed[i] = window.high_byte(codes[i]) != high[i];
+    }
+    write_codes<4>(codes, frame + planes.codes + first / 2);
+    for (int i = 0; const void* next = std::memchr(missed + i, 1, kExactGroup - i); ++i) {
+      if (patches == room) return room + 1;
+      i = static_cast<const uint8_t*>(next) - missed;
+      const uint32_t patch = patch_for(first + i, {static_cast<uint16_t>(high[i] << 8)});
+      std::memcpy(frame + planes.patches + 4 * patches++, &patch, 4);
+    }
+  }
+  return patches;
+}
+
+template <class T>
+void unpack_as(const std::byte* frame, int64_t patches, const Values& values) {
+  const ExactPlanes planes(values.dtype, values.count);
+  for (int64_t first = 0; first < values.count; first += kExactGroup) {
+    Window window{};
+    std::memcpy(&window, frame + planes.windows + first / kExactGroup * 2, 2);
+    uint8_t codes[kExactGroup];
+    read_codes<4>(frame + planes.codes + first / 2, codes);
+    T group[kExactGroup];
+    for (int i = 0; i < kExactGroup; ++i) {
+      group[i] = window.high_byte(codes[i]) << 8 | static_cast<uint8_t>(frame[first + i]);
+    }
+    if constexpr (sizeof(T) == 4) {
+      uint16_t halves[kExactGroup];
+      std::memcpy(halves, frame + planes.lower_halves + 2 * first, sizeof halves);
+      for (int i = 0; i < kExactGroup; ++i) group[i] = group[i] << 16 | halves[i];
+    }
+    put_group(group, values, first);
+  }
+  for (int64_t i = 0; i < patches; ++i) {
+    uint32_t patch = 0;
+    std::memcpy(&patch, frame + planes.patches + 4 * i, 4);
+    apply_patch(patch, static_cast<uint8_t*>(values.data), sizeof(T), values.count);
+  }
+}
+
+class CpuKernels final : public Kernels {
+ public:
+  void enter(CUstream_st* /*stream*/) override {}
+  void synchronize() override {}
+  Buffer allocate(int64_t bytes, bool /*on_host*/) override { return allocate_host(bytes); }
+
+  void copy(void* to, const void* from, int64_t bytes) override {
+    if (bytes > 0) std::memcpy(to, from, bytes);
+  }
+
+  void sum(std::span<const Values> terms, float scale, const Values& out) override {
+    for (int64_t first = 0; first < out.count; first += kSparseGroup) {
+      HWY_ALIGN float sums[kSparseGroup];
+      read_floats(terms[0], first, sums);
+      for (const Values& term : terms.subspan(1)) {
+        HWY_ALIGN float x[kSparseGroup];
+        read_floats(term, first, x);
+        for (int i = 0; i < kSparseGroup; ++i) sums[i] += x[i];
+      }
+      write_floats(sums, scale, out, first);
+    }
+  }
+
+  void keep_error(float* wanted, const float* got, int64_t count) override {
+    for (int64_t i = 0; i < count; ++i) wanted[i] = finite_error(wanted[i], got[i]);
+  }
+
+  void quantise(Quantiser quantiser, const Values& values, std::byte* frame) override {
+    with_levels(quantiser, [&]<class Levels>(Levels) { quantise_as<Levels>(values, frame); });
+  }
+
+  void dequantise(Quantiser quantiser, const std::byte* frame, const Values& values) override {
+    with_levels(quantiser, [&]<class Levels>(Levels) { dequantise_as<Levels>(frame, values); });
+  }
+
+  void sparsify(int kept, const Values& values, std::byte* frame) override {
+    for (int64_t first = 0; first < values.count; first += kSparseGroup) {
+      HWY_ALIGN float x[kSparseGroup];
+      read_floats(values, first, x);
+      uint32_t ranks[kSparseGroup];
+      for (int i = 0; i < kSparseGroup; ++i) ranks[i] = rank_of_entry(sparse_entry(x[i], i));
+      // Subtracting the last one taken wraps those below it round to the top.
+      uint32_t taken = 0;
+      for (int turn = 0; turn < kept; ++turn, frame += 4) {
+        uint32_t best = 0;
+        for (const uint32_t rank : ranks) best = std::max(best, rank - taken);
+        taken += best;
+        const uint32_t entry = entry_of_rank(taken);
+        std::memcpy(frame, &entry, 4);
+      }
+    }
+  }
+
+  void densify(int kept, const std::byte* frame, const Values& values) override {
+    for (int64_t first = 0; first < values.count; first += kSparseGroup) {
+      HWY_ALIGN float x[kSparseGroup] = {};
+      for (int turn = 0; turn < kept; ++turn, frame += 4) {
+        uint32_t entry = 0;
+        std::memcpy(&entry, frame, 4);
+        x[place_of(entry)] = value_of(entry);
+      }
+      write_floats(x, 1, values, first);
+    }
+  }
+
+  int64_t pack(const Values& values, std::byte* frame, int64_t room) override {
+    return (values.dtype == DType::kF32 ? pack_as<uint32_t> : pack_as<uint16_t>)(values, frame,
+                                                                                 room);
+  }
+
+  void unpack(const std::byte* frame, int64_t patches, const Values& values) override {
+    (values.dtype == DType::kF32 ? unpack_as<uint32_t> : unpack_as<uint16_t>)(frame, patches,
+                                                                              values);
+  }
+};
+
+}  // namespace
+
+comm::Kernels* new_comm_kernels() { return new CpuKernels; }
+
+}  // namespace tare::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace tare {
+
+HWY_EXPORT(new_comm_kernels);
+
+std::shared_ptr<comm::Kernels> comm::open_cpu_kernels() {
+  return std::shared_ptr<Kernels>(HWY_DYNAMIC_DISPATCH(new_comm_kernels)());
+}
+
+}  // namespace tare
+#endif

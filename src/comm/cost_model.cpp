@@ -1,0 +1,98 @@
+#include "comm/cost_model.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <limits>
+
+#include "core/timing.h"
+
+namespace tare::comm {
+
+void fill_with_sample(Kernels& kernels, const Values& values, uint64_t seed) {
+  const bool is_float = is_computable(values.dtype);
+  const DType dtype = is_float ? values.dtype : DType::kF32;
+  std::vector<std::byte> pattern(std::min<int64_t>(round_up(values.bytes(), 4), 1 << 18));
+  with_type(dtype, [&]<class T>(T) {
+    for (size_t i = 0; i < pattern.size() / sizeof(T); ++i) {
+      const uint64_t bits = mix_bits(seed << 32 | i);
+      const auto part = [&](int index) { return static_cast<int16_t>(bits >> 16 * index); };
+      // A sum of four uniform numbers is nearly normal. The scale changes from row to row.
+      const auto normal = static_cast<float>(part(0) + part(1) + part(2) + part(3));
+      const T value = narrow<T>(std::ldexp(normal / 37837, static_cast<int>(i / 1024 % 5) - 8));
+      memcpy(&pattern[i * sizeof value], &value, sizeof value);
+    }
+  });
+  for (int64_t first = 0; first < values.bytes(); first += std::ssize(pattern)) {
+    kernels.copy(static_cast<std::byte*>(values.data) + first, pattern.data(),
+                 std::min(std::ssize(pattern), values.bytes() - first));
+  }
+  kernels.synchronize();
+}
+
+CostModel::CostModel(Wire& wire, Kernels& kernels, Recipes& recipes, Device device)
+    : wire_(wire),
+      kernels_(kernels),
+      recipes_(recipes),
+      largest_trial_(device == Device::kCuda ? 64 << 20 : 4 << 20) {}
+
+CostModel::Kind CostModel::kind_of(const Call& call, int64_t count,
+                                   std::span<const Plan> plans) const {
+  const int64_t bytes = std::min(count * bits_of(call.in.dtype) / 8, largest_trial_);
+  Kind kind{call.operation, call.in.dtype,
+            static_cast<int>(std::bit_width(static_cast<uint64_t>(bytes))),
+            call.is_pairwise() ? call.root : 0, plans.back().codec, 0};
+  for (const Plan& plan : plans) {
+    kind.choices |= 1 << (2 * static_cast<int>(plan.recipe) + (plan.codec != nullptr ? 1 : 0));
+  }
+  return kind;
+}
+
+const Plan* CostModel::find(const Kind& kind) const {
+  const auto found = fastest_.find(kind);
+  return found == fastest_.end() ? nullptr : &found->second;
+}
+
+const Plan& CostModel::measure(const Kind& kind, const Call& call, int64_t count,
+                               std::span<const Plan> plans, std::span<const int> ranks) {
+  const int64_t size = std::ssize(ranks);
+  const int64_t whole = round_up(std::min(count, largest_trial_ * 8 / bits_of(kind.dtype)), size);
+  const Values first = inputs_.reserve(kernels_, kind.dtype, whole);
+  const Values second = outputs_.reserve(kernels_, kind.dtype, whole);
+  Call trial{kind.operation, first, first, {}, {}, call.root, call.scale == 1 ? 1 : 0.5F};
+  if (kind.operation == Operation::kAllToAll) trial.out = second;
+  if (kind.operation == Operation::kReduceScatter) trial.out = second.slice(0, whole / size);
+  if (kind.operation == Operation::kAllGather) {
+    trial.in = first.slice(0, whole / size);
+    trial.out = second;
+  }
+  fill_with_sample(kernels_, trial.in, wire_.rank());
+
+  // Short operations are timed in batches, which also outlast the burst that a shaped link allows.
+  const int64_t batch = std::clamp<int64_t>((512 << 10) / first.bytes(), 1, 32);
+  constexpr int kRounds = 5;
+  constexpr double kHopeless = 1.25;
+  constexpr double kAboutEqual = 1.02;
+  constexpr double kEnoughSeconds = 0.02;  // Longer times hardly vary.
+  std::vector<double> seconds(plans.size(), std::numeric_limits<double>::infinity());
+  for (int round = 0; round < kRounds; ++round) {
+    const double best = std::ranges::min(seconds);
+    if (round >= 2 && best > kEnoughSeconds) break;
+    for (size_t i = 0; i < plans.size(); ++i) {
+      if (round >= 2 && seconds[i] > kHopeless * best) continue;
+      const double own = seconds_of([&] {
+        for (int64_t run = 0; run < batch; ++run) {
+          wire_.begin({}, ranks);
+          recipes_.run(trial, plans[i]);
+        }
+      });
+      seconds[i] = std::min(seconds[i], std::ranges::max(wire_.share(own, ranks)));
+    }
+  }
+  const double good_enough = kAboutEqual * std::ranges::min(seconds);
+  const auto chosen = std::ranges::find_if(seconds, [&](double s) { return s <= good_enough; });
+  return fastest_[kind] = plans[chosen - seconds.begin()];
+}
+
+}  // namespace tare::comm

@@ -1,0 +1,54 @@
+// What each way of doing an operation costs on these links and processors. No formula knows an
+// engine's algorithms or a codec of the user's, so the costs are a table of measured times, with a
+// row for each kind of operation and power of two in size, filled in as they first come.
+#pragma once
+
+#include <map>
+#include <span>
+#include <vector>
+
+#include "comm/recipes.h"
+
+namespace tare::comm {
+
+/// Made-up values that look like gradients, in the memory of the kernels' device.
+void fill_with_sample(Kernels& kernels, const Values& values, uint64_t seed);
+
+class CostModel {
+ public:
+  /// What tells rows apart. All ranks of an operation give the same, but for their roles in a send.
+  struct Kind {
+    Operation operation;
+    DType dtype;
+    int size_class;
+    int peer;         ///< Of a send or a receive.
+    const Codec* codec;
+    uint32_t choices;  ///< A bit for each recipe among the plans, with and without the codec.
+
+    auto operator<=>(const Kind&) const = default;
+  };
+
+  CostModel(Wire& wire, Kernels& kernels, Recipes& recipes, Device device);
+
+  /// `count` is that of the larger tensor.
+  [[nodiscard]] Kind kind_of(const Call& call, int64_t count, std::span<const Plan> plans) const;
+
+  /// The fastest plan, or null if it has yet to be measured.
+  [[nodiscard]] const Plan* find(const Kind& kind) const;
+
+  /// Times the plans on made-up values. All of `ranks` must be known to be here; they keep the
+  /// slowest one's times, and so choose alike. Of plans that take about as long, the first wins.
+  const Plan& measure(const Kind& kind, const Call& call, int64_t count,
+                      std::span<const Plan> plans, std::span<const int> ranks);
+
+ private:
+  Wire& wire_;
+  Kernels& kernels_;
+  Recipes& recipes_;
+  int64_t largest_trial_;  // In bytes. Beyond it, time grows in proportion.
+  Workspace inputs_;
+  Workspace outputs_;
+  std::map<Kind, Plan> fastest_;
+};
+
+}  // namespace tare::comm

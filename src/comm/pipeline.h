@@ -1,0 +1,85 @@
+// One movement of data between ranks, cut into slices: while some travel, others are coded.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <vector>
+
+#include "comm/wire.h"
+
+namespace tare::comm {
+
+/// Values that are encoded once, and sent to each of some ranks other than this one.
+struct Outflow {
+  Values values;
+  float* residual = nullptr;
+  std::vector<int> peers;
+};
+
+/// Values from a rank, and where they go. Terms of a sum need only a type and a count.
+struct Inflow {
+  int peer = 0;
+  Values values;
+};
+
+struct Stage {
+  Codec* codec = nullptr;
+  std::vector<Outflow> outflows;
+  std::vector<Inflow> inflows;
+  /// What this rank's inflow from itself is. Without it, that is the first outflow as the other
+  /// ranks decode it, so that all have the same bits.
+  std::optional<Values> own;
+  /// If given, it becomes `scale` times the inflows' sum, taken in their order.
+  std::optional<Values> sum;
+  float scale = 1;
+};
+
+/// Values without a codec travel bare, from and to their own memory. So do a lossy codec's frames.
+/// An exact codec's follow 16 bytes that begin with their length, which is -1 if the slice did not
+/// fit: it then comes bare in a second round, which follows the slices that are already under way.
+class Pipeline {
+ public:
+  Pipeline(Wire& wire, Kernels& kernels, int64_t slice_values)
+      : wire_(wire), kernels_(kernels), slice_values_(slice_values) {}
+
+  void run(const Stage& stage);
+
+  /// Of frames sent or received, since it was last set to zero.
+  int overflows = 0;
+
+ private:
+  struct Frame {
+    std::byte* data = nullptr;
+    int64_t room = 0;
+    int64_t length = 0;  ///< Of the codec's part. Negative: the values lie bare in their target.
+  };
+
+  /// A slice under way.
+  struct Slot {
+    Workspace memory;
+    std::vector<Frame> outgoing;
+    std::vector<Frame> incoming;
+    Round round;
+  };
+
+  [[nodiscard]] Values slice_of(const Values& values, int64_t slice) const;
+  [[nodiscard]] int64_t room_for(const Values& values) const;
+  void start(Slot& slot, int64_t slice);
+  void encode(Values values, float* residual, Frame& frame);
+  void finish(Slot& slot, int64_t slice);
+  void decode(const Frame& frame, const Values& to);
+
+  Wire& wire_;
+  Kernels& kernels_;
+  int64_t slice_values_;
+  const Stage* stage_ = nullptr;
+  Codec* codec_ = nullptr;
+  int64_t prefix_ = 0;
+  std::array<Slot, 3> slots_;
+  Round second_round_;
+  Workspace floats_;
+  Workspace decoded_;
+  std::vector<Values> targets_;
+};
+
+}  // namespace tare::comm
