@@ -59,7 +59,7 @@ struct CallOptions {
 
 /// What an operation did on this rank.
 struct Outcome {
-  std::string_view codec;  ///< Valid for as long as the communicator.
+  std::string codec;
   Recipe recipe = Recipe::kAuto;
   std::int64_t bytes_sent = 0;  ///< Headers included. For kNative, what a ring would send.
   int overflows = 0;            ///< Frames, sent or received, that needed a second round.

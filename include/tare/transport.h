@@ -103,7 +103,8 @@ class TARE_API Transport {
 /// All the ranks that mpirun started. Loads MPI, and initialises it unless the program has.
 TARE_API std::shared_ptr<Transport> open_mpi();
 
-/// The ranks of `host`, each on its current GPU. They use `host` to meet, and are then done with it.
+/// The ranks of `host`, each on its current GPU. They use `host` to meet, and are then done with
+/// it.
 TARE_API std::shared_ptr<Transport> open_nccl(Transport& host);
 
 /// Ranks within one process, in host memory: one for each of `size` threads.

@@ -36,6 +36,7 @@ void bind_engine(nb::module_& module);
 void bind_guest_matrix(nb::module_& module);
 void bind_archives(nb::module_& module);
 void bind_conversion(nb::module_& module);
+void bind_collectives(nb::module_& module);
 void bind_reports(nb::module_& module);
 void bind_diagnosis(nb::module_& module);
 

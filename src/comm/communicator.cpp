@@ -196,7 +196,7 @@ class Communicator::State {
     const Recorder::Ticket ticket = recorder_->enter(signature);
     wire_.enter(ticket, stream);
     try {
-      const Outcome outcome = work();
+      Outcome outcome = work();
       recorder_->complete(ticket);
       return outcome;
     } catch (const Disagreement&) {
@@ -204,8 +204,8 @@ class Communicator::State {
       throw;
     } catch (const Error& error) {
       recorder_->fail(ticket);
-      failure_ = fmt::format("in {}, {}; {}", signature.operation, error.what(),
-                             recorder_->explain());
+      failure_ =
+          fmt::format("in {}, {}; {}", signature.operation, error.what(), recorder_->explain());
       fail("group '{}' failed {}", options_.name, failure_);
     } catch (...) {
       recorder_->fail(ticket);

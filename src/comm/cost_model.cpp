@@ -40,9 +40,12 @@ CostModel::CostModel(Wire& wire, Kernels& kernels, Recipes& recipes, Device devi
 CostModel::Kind CostModel::kind_of(const Call& call, int64_t count,
                                    std::span<const Plan> plans) const {
   const int64_t bytes = std::min(count * bits_of(call.in.dtype) / 8, largest_trial_);
-  Kind kind{call.operation, call.in.dtype,
+  Kind kind{call.operation,
+            call.in.dtype,
             static_cast<int>(std::bit_width(static_cast<uint64_t>(bytes))),
-            call.is_pairwise() ? call.root : 0, plans.back().codec, 0};
+            call.is_pairwise() ? call.root : 0,
+            plans.back().codec,
+            0};
   for (const Plan& plan : plans) {
     kind.choices |= 1 << (2 * static_cast<int>(plan.recipe) + (plan.codec != nullptr ? 1 : 0));
   }

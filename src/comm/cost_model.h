@@ -21,7 +21,7 @@ class CostModel {
     Operation operation;
     DType dtype;
     int size_class;
-    int peer;         ///< Of a send or a receive.
+    int peer;  ///< Of a send or a receive.
     const Codec* codec;
     uint32_t choices;  ///< A bit for each recipe among the plans, with and without the codec.
 

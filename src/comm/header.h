@@ -21,8 +21,8 @@ struct Header {
     DType dtype = DType::kU8;
     Recipe recipe = Recipe::kAuto;
     bool is_uneven = false;
-    int32_t root = 0;         ///< Or the sender.
-    int64_t count = 0;        ///< Of the larger tensor. Zero in an uneven all-to-all.
+    int32_t root = 0;   ///< Or the sender.
+    int64_t count = 0;  ///< Of the larger tensor. Zero in an uneven all-to-all.
     uint32_t shares_hash = 0;
     float scale = 1;
     std::array<char, 24> codec{};

@@ -15,8 +15,8 @@ constexpr int kAlignment = 64;
 }  // namespace
 
 void Pipeline::run(const Stage& stage) {
-  const DType dtype = (stage.outflows.empty() ? stage.inflows.at(0).values
-                                              : stage.outflows[0].values).dtype;
+  const DType dtype =
+      (stage.outflows.empty() ? stage.inflows.at(0).values : stage.outflows[0].values).dtype;
   const bool is_exact = stage.codec != nullptr && stage.codec->is_exact();
   stage_ = &stage;
   codec_ = is_exact && !stage.codec->takes(dtype) ? nullptr : stage.codec;
@@ -99,8 +99,8 @@ void Pipeline::start(Slot& slot, int64_t slice) {
     Frame& frame = slot.incoming[i];
     if (frame.room == 0 || inflow.peer == wire_.rank()) continue;
     const bool lands_in_place = codec_ == nullptr && !stage.sum;
-    frame.data = lands_in_place ? static_cast<std::byte*>(slice_of(inflow.values, slice).data)
-                                : take(frame);
+    frame.data =
+        lands_in_place ? static_cast<std::byte*>(slice_of(inflow.values, slice).data) : take(frame);
     frame.length = frame.room;
     slot.round.receives.push_back({inflow.peer, frame.data, frame.room});
   }

@@ -54,8 +54,8 @@ Outcome Recipes::run(const Call& call, const Plan& plan) {
     wire_.open();
   }
   kernels_.synchronize();  // The next call may use the same workspaces from another stream.
-  return {plan.codec == nullptr ? "none" : plan.codec->name(), plan.recipe, wire_.bytes_sent,
-          pipeline_.overflows};
+  return {std::string(plan.codec == nullptr ? "none" : plan.codec->name()), plan.recipe,
+          wire_.bytes_sent, pipeline_.overflows};
 }
 
 Recipes::Shares Recipes::divide(const Values& values, std::span<const int64_t> counts,
@@ -65,7 +65,8 @@ Recipes::Shares Recipes::divide(const Values& values, std::span<const int64_t> c
   int64_t first = 0;
   for (const int rank : world_) {
     const int64_t count = counts.empty() ? values.count / std::ssize(world_) : counts[rank];
-    shares.push_back({values.slice(first, count), residual == nullptr ? nullptr : residual + first});
+    shares.push_back(
+        {values.slice(first, count), residual == nullptr ? nullptr : residual + first});
     first += count;
   }
   return shares;
@@ -198,8 +199,8 @@ void Recipes::broadcast(const Call& call, const Plan& plan) {
 void Recipes::native(const Call& call) {
   Collective collective{call.operation, call.in, call.out, call.root};
   const auto lies_in = [](const Values& share, const Values& whole) {
-    const auto offset = reinterpret_cast<uintptr_t>(share.data) -
-                        reinterpret_cast<uintptr_t>(whole.data);
+    const auto offset =
+        reinterpret_cast<uintptr_t>(share.data) - reinterpret_cast<uintptr_t>(whole.data);
     return offset < static_cast<uintptr_t>(whole.bytes());
   };
   if (call.operation == Operation::kAllGather && lies_in(call.in, call.out)) {

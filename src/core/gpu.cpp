@@ -118,6 +118,11 @@ void Gpu::download(std::span<std::byte> to, const void* from) {
   synchronize();
 }
 
+void Gpu::copy(void* to, const void* from, int64_t bytes) {
+  if (bytes == 0) return;
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream.get()), "copying memory");
+}
+
 void Gpu::copy_rows(const Rows& to, const Rows& from) {
   const size_t size = bytes_of(from.dtype);
   check(cudaMemcpy2DAsync(to.data, to.stride * size, from.data, from.stride * size,

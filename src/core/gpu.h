@@ -34,6 +34,8 @@ class Gpu {
   void upload(void* to, std::span<const std::byte> from);
   /// Waits for all earlier work.
   void download(std::span<std::byte> to, const void* from);
+  /// Queues a copy, of which either side may be on the host.
+  void copy(void* to, const void* from, int64_t bytes);
   /// Copies between host and device, in either direction. Only the strides may differ.
   void copy_rows(const Rows& to, const Rows& from);
   void synchronize();

@@ -4,6 +4,7 @@ target_sources(tare_rooms PRIVATE
 # Compiled once for each SIMD target: AVX-512, AVX2 and SSSE3 on x86, NEON on Arm. The layouts need
 # vectors of a size known when compiling, and a byte shuffle.
 set(simd_sources ../formats/archive/kernels.cpp ../formats/integer/quantise.cpp
+    ../comm/codecs/cpu.cpp
     cpu/attention.cpp cpu/matmul.cpp cpu/rows.cpp cpu/sample.cpp cpu/softmax.cpp)
 target_sources(tare_rooms PRIVATE ${simd_sources})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -15,7 +16,7 @@ set_source_files_properties(${simd_sources} TARGET_DIRECTORY tare_rooms
                             PROPERTIES COMPILE_OPTIONS "${simd_options}")
 
 # The GPU back end: the kernels, which the tests compile for the host too, and what talks to CUDA.
-set(kernel_sources ../core/uploader.cpp ../formats/lossless/tiles.cu
+set(kernel_sources ../core/uploader.cpp ../formats/lossless/tiles.cu ../comm/codecs/cuda.cu
     cuda/attention.cu cuda/backend.cpp cuda/guest.cpp cuda/matmul.cu cuda/rows.cu cuda/sample.cu)
 if(TARE_HAS_CUDA)
   # tools/gpu-check runs the second on any later GPU, to test the code for Ampere.
@@ -24,15 +25,15 @@ if(TARE_HAS_CUDA)
   set_target_properties(tare_gpu_sm80 PROPERTIES CUDA_ARCHITECTURES 80-virtual)
   foreach(target tare_gpu tare_gpu_sm80)
     target_sources(${target} PRIVATE
-      ${kernel_sources} ../core/gpu.cpp ../core/probe.cu cuda/blas.cpp)
+      ${kernel_sources} ../core/gpu.cpp ../core/probe.cu cuda/blas.cpp ../comm/transports/nccl.cpp)
     target_compile_options(${target} PRIVATE
       $<$<COMPILE_LANGUAGE:CUDA>:--fmad=false -Xfatbin=-compress-all>)
     target_link_libraries(${target} PRIVATE tare_settings CUDA::cudart_static ${CMAKE_DL_LIBS})
   endforeach()
-  set_source_files_properties(cuda/blas.cpp PROPERTIES
+  set_source_files_properties(cuda/blas.cpp ../comm/transports/nccl.cpp PROPERTIES
     COMPILE_DEFINITIONS TARE_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
 else()
-  add_library(tare_gpu STATIC cuda/absent.cpp)
+  add_library(tare_gpu STATIC cuda/absent.cpp ../comm/absent.cpp)
   target_link_libraries(tare_gpu PRIVATE tare_settings)
 endif()
 list(TRANSFORM kernel_sources PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)

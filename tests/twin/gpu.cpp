@@ -64,6 +64,10 @@ void Gpu::download(std::span<std::byte> to, const void* from) {
   upload(to.data(), {static_cast<const std::byte*>(from), to.size()});
 }
 
+void Gpu::copy(void* to, const void* from, int64_t bytes) {
+  upload(to, {static_cast<const std::byte*>(from), static_cast<size_t>(bytes)});
+}
+
 void Gpu::copy_rows(const Rows& to, const Rows& from) {
   for (int row = 0; row < from.count; ++row) {
     upload(to.slice(row, 1).data, {static_cast<const std::byte*>(from.slice(row, 1).data),

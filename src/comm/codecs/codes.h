@@ -1,5 +1,6 @@
 // The built-in codecs' frames and arithmetic, for host and device. Frames are little-endian, and
-// cut values into groups, of which the last is padded with zeros. To change one, raise kWireVersion.
+// cut values into groups, of which the last is padded with zeros. To change one, raise
+// kWireVersion.
 //
 // The functions have no branches, so that the CPU's loops over them become vector code.
 #pragma once

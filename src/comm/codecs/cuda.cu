@@ -247,7 +247,8 @@ __global__ void pack_kernel(Values values, std::byte* frame, int64_t room, uint3
   reinterpret_cast<uint2*>(frame)[first / 8] = {permute(upper.words[0], upper.words[1], 0x6420),
                                                 permute(upper.words[2], upper.words[3], 0x6420)};
   reinterpret_cast<Codes<4>*>(frame + planes.codes)[first / 8] = codes;
-  if (lane_id() == 0) reinterpret_cast<Window*>(frame + planes.windows)[first / kExactGroup] = window;
+  if (lane_id() == 0)
+    reinterpret_cast<Window*>(frame + planes.windows)[first / kExactGroup] = window;
 }
 
 __global__ void unpack_kernel(const std::byte* frame, Values values) {
@@ -262,7 +263,8 @@ __global__ void unpack_kernel(const std::byte* frame, Values values) {
     return BFloat16{static_cast<uint16_t>(window.high_byte(codes[i]) << 8 | low[i])};
   });
   if (values.dtype != DType::kF32) return write_octet(upper, values, first);
-  const auto lower = reinterpret_cast<const Octet<BFloat16>*>(frame + planes.lower_halves)[first / 8];
+  const auto lower =
+      reinterpret_cast<const Octet<BFloat16>*>(frame + planes.lower_halves)[first / 8];
   write_octet(Octet<float>::of([&](int i) {
                 return bit_cast<float>(uint32_t{upper[i].bits} << 16 | lower[i].bits);
               }),

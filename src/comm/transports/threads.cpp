@@ -32,7 +32,8 @@ struct Hub {
     if (link.sends.empty() || link.receives.empty()) return;
     const Message& sent = link.sends.front().message;
     const Message& room = link.receives.front().message;
-    if (sent.bytes > room.bytes) fail("a message of {} bytes met room for {}", sent.bytes, room.bytes);
+    if (sent.bytes > room.bytes)
+      fail("a message of {} bytes met room for {}", sent.bytes, room.bytes);
     std::memcpy(room.data, sent.data, sent.bytes);
     for (std::deque<Waiting>* queue : {&link.sends, &link.receives}) {
       const auto& [message, open] = queue->front();

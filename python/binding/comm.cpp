@@ -1,0 +1,309 @@
+// Communicator, and transports written in Python. The GIL is held only while one of those runs.
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <array>
+#include <mutex>
+
+#include "binding.h"
+#include "tare/bench_collectives.h"
+#include "tare/collectives.h"
+
+namespace tare::python {
+namespace {
+
+using namespace comm;
+using namespace nb::literals;
+
+/// Address, the type as safetensors names it, and count.
+using ValuesTuple = std::tuple<std::uintptr_t, std::string_view, std::int64_t>;
+using Array = nb::ndarray<>;
+using Tensor = std::variant<ValuesTuple, Array>;
+using Counts = std::vector<std::int64_t>;
+
+template <class T = void>
+T* pointer(std::uintptr_t address) {
+  return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+std::uintptr_t address_of(const void* data) { return reinterpret_cast<std::uintptr_t>(data); }
+
+DType dtype_called(std::string_view name) {
+  if (const std::optional<DType> dtype = dtype_named(name)) return *dtype;
+  throw Error("no element type is called '" + std::string(name) + "'");
+}
+
+Values values_of(const Tensor& tensor, Device device) {
+  if (const auto* tuple = std::get_if<ValuesTuple>(&tensor)) {
+    const auto& [address, dtype, count] = *tuple;
+    return {pointer(address), dtype_called(dtype), count};
+  }
+  const auto& array = std::get<Array>(tensor);
+  if ((array.device_type() == nb::device::cuda::value) != (device == Device::kCuda)) {
+    throw Error("the array is not in the memory of the communicator's device");
+  }
+  // A copy, which nanobind would make of another, could not be written back.
+  std::int64_t count = 1;
+  for (size_t axis = array.ndim(); axis-- > 0 && array.size() > 0; count *= array.shape(axis)) {
+    if (array.shape(axis) > 1 && array.stride(axis) != count) {
+      throw Error("the array is not contiguous");
+    }
+  }
+  constexpr std::array kPrefixes = {"I", "U", "F", "?", "BF", "C"};  // By DLPack's codes.
+  const nb::dlpack::dtype type = array.dtype();
+  return {array.data(),
+          type.code < kPrefixes.size()
+              ? dtype_called(kPrefixes[type.code] + std::to_string(type.bits))
+              : DType::kU8,
+          static_cast<std::int64_t>(array.size())};
+}
+
+Recipe recipe_called(std::string_view name) {
+  for (const Recipe recipe :
+       {Recipe::kAuto, Recipe::kOneShot, Recipe::kTwoShot, Recipe::kTwoLevel, Recipe::kNative}) {
+    if (name == name_of(recipe)) return recipe;
+  }
+  throw Error("no recipe is called '" + std::string(name) +
+              "'; there are auto, one-shot, two-shot, two-level and native");
+}
+
+/// A Python object that any thread may drop.
+class Held {
+ public:
+  explicit Held(nb::object object) : object_(object.release()) {}
+  Held(const Held&) = delete;
+  Held& operator=(const Held&) = delete;
+
+  ~Held() {
+    if (!nb::is_alive()) return;
+    const nb::gil_scoped_acquire gil;
+    object_.dec_ref();
+  }
+
+  const nb::handle* operator->() const { return &object_; }
+
+ private:
+  nb::handle object_;
+};
+
+class PythonTransfer final : public Transfer {
+ public:
+  explicit PythonTransfer(nb::object transfer) : transfer_(std::move(transfer)) {}
+
+  std::vector<int> wait(Seconds timeout) override {
+    const nb::gil_scoped_acquire gil;
+    return nb::cast<std::vector<int>>(transfer_->attr("wait")(timeout.count()));
+  }
+
+ private:
+  Held transfer_;
+};
+
+/// _native.pyi says what the object must have.
+class PythonTransport final : public Transport {
+ public:
+  explicit PythonTransport(const nb::object& transport)
+      : transport_(transport),
+        traits_{nb::cast<std::string>(transport.attr("name")),
+                nb::cast<int>(transport.attr("rank")), nb::cast<int>(transport.attr("size")),
+                nb::cast<Device>(transport.attr("device")),
+                nb::cast<bool>(transport.attr("short_messages"))} {
+    for (const nb::handle pair : transport.attr("natives")) {
+      natives_.emplace_back(nb::cast<std::string>(pair[0]),
+                            dtype_called(nb::cast<std::string>(pair[1])));
+    }
+  }
+
+  [[nodiscard]] Traits traits() const override { return traits_; }
+
+  std::unique_ptr<Transfer> start(std::span<const Message> sends, std::span<const Message> receives,
+                                  CUstream_st* stream) override {
+    const nb::gil_scoped_acquire gil;
+    const auto list_of = [](std::span<const Message> messages) {
+      nb::list list;
+      for (const auto& [peer, data, bytes] : messages) {
+        list.append(nb::make_tuple(peer, address_of(data), bytes));
+      }
+      return list;
+    };
+    return std::make_unique<PythonTransfer>(
+        transport_->attr("start")(list_of(sends), list_of(receives), address_of(stream)));
+  }
+
+  [[nodiscard]] bool has_native(Operation operation, DType dtype) const override {
+    return std::ranges::any_of(natives_, [&](const auto& native) {
+      return native.second == dtype && native.first == name_of(operation);
+    });
+  }
+
+  std::unique_ptr<Transfer> start_native(const Collective& collective,
+                                         CUstream_st* stream) override {
+    const nb::gil_scoped_acquire gil;
+    const auto tuple_of = [](const Values& values) {
+      return ValuesTuple{address_of(values.data), name_of(values.dtype), values.count};
+    };
+    return std::make_unique<PythonTransfer>(transport_->attr("start_native")(
+        name_of(collective.operation), tuple_of(collective.in), tuple_of(collective.out),
+        collective.root, address_of(stream)));
+  }
+
+ private:
+  Held transport_;
+  Traits traits_;
+  std::vector<std::pair<std::string, DType>> natives_;
+};
+
+std::shared_ptr<Transport> transport_of(const nb::object& transport) {
+  if (nb::isinstance<Transport>(transport)) return nb::cast<std::shared_ptr<Transport>>(transport);
+  return std::make_shared<PythonTransport>(transport);
+}
+
+struct SharedCommunicator : Communicator {
+  using Communicator::Communicator;
+  std::mutex in_use;
+};
+
+/// Binds call(communicator, tensors..., options, extras...), with the options as keywords.
+template <class... Arguments, class Call, class... Names>
+void bind_operation(nb::class_<SharedCommunicator>& type, const char* name, Call call,
+                    const Names&... names) {
+  type.def(
+      name,
+      [call](SharedCommunicator& self, const Tensor& input, const Arguments&... arguments,
+             std::string_view codec, std::string_view recipe, float scale,
+             const std::optional<Tensor>& residual, std::uintptr_t stream) {
+        const Values values = values_of(input, self.device());
+        CallOptions options{codec, recipe_called(recipe), scale, nullptr,
+                            pointer<CUstream_st>(stream)};
+        if (residual) {
+          const Values kept = values_of(*residual, self.device());
+          if (kept.dtype != DType::kF32 || kept.count != values.count) {
+            throw Error("the residual must be one F32 for each value of the input");
+          }
+          options.residual = static_cast<float*>(kept.data);
+        }
+        const nb::gil_scoped_release released;
+        const std::scoped_lock lock(self.in_use);
+        return call(self, values, options, arguments...);
+      },
+      "values"_a.noconvert(), names..., nb::kw_only(), "codec"_a = "auto", "recipe"_a = "auto",
+      "scale"_a = 1.0F, "residual"_a.noconvert() = nb::none(), "stream"_a = 0);
+}
+
+void bind_communicator(nb::module_& module) {
+  nb::class_<SharedCommunicator> type(module, "Communicator", nb::is_weak_referenceable());
+  type.def(
+          "__init__",
+          [](SharedCommunicator* self, const nb::object& transport, Device device, double timeout,
+             const std::string& name, const std::string& node, bool ordered_sums,
+             std::int64_t slice_values) {
+            const std::shared_ptr<Transport> native = transport_of(transport);
+            const nb::gil_scoped_release released;
+            new (self) SharedCommunicator(
+                native, {device, Seconds(timeout), name, node, ordered_sums, slice_values, {}});
+          },
+          "transport"_a, nb::kw_only(), "device"_a = Device::kAuto, "timeout"_a = 600.0,
+          "name"_a = "world", "node"_a = "", "ordered_sums"_a = false, "slice_values"_a = 0)
+      .def_prop_ro("rank", [](const SharedCommunicator& self) { return self.rank(); })
+      .def_prop_ro("size", [](const SharedCommunicator& self) { return self.size(); })
+      .def_prop_ro("device", [](const SharedCommunicator& self) { return self.device(); })
+      .def(
+          "barrier",
+          [](SharedCommunicator& self) {
+            const std::scoped_lock lock(self.in_use);
+            self.barrier();
+          },
+          WithoutGil());
+
+  using Self = Communicator&;
+  using In = const Values&;
+  using Options = const CallOptions&;
+  bind_operation(type, "all_reduce",
+                 [](Self self, In in, Options options) { return self.all_reduce(in, options); });
+  for (const auto& [name, method] : {std::pair{"reduce_scatter", &Communicator::reduce_scatter},
+                                     {"all_gather", &Communicator::all_gather}}) {
+    bind_operation<Tensor, Counts>(
+        type, name,
+        [method = method](Self self, In in, Options options, const Tensor& out,
+                          const Counts& counts) {
+          return (self.*method)(in, values_of(out, self.device()), options, counts);
+        },
+        "out"_a.noconvert(), "counts"_a = Counts());
+  }
+  bind_operation<Tensor, Counts, Counts>(
+      type, "all_to_all",
+      [](Self self, In in, Options options, const Tensor& out, const Counts& sent,
+         const Counts& received) {
+        return self.all_to_all(in, values_of(out, self.device()), options, sent, received);
+      },
+      "out"_a.noconvert(), "send_counts"_a = Counts(), "receive_counts"_a = Counts());
+  for (const auto& [name, method] : {std::pair{"broadcast", &Communicator::broadcast},
+                                     {"send", &Communicator::send},
+                                     {"receive", &Communicator::receive}}) {
+    bind_operation<int>(
+        type, name,
+        [method = method](Self self, In in, Options options, int rank) {
+          return (self.*method)(in, rank, options);
+        },
+        "rank"_a);
+  }
+}
+
+nb::list report_collectives(const nb::object& transport, Device device,
+                            const std::vector<std::string>& operations,
+                            const std::vector<std::string>& codecs, const Counts& sizes,
+                            std::string_view dtype, std::string_view recipe, int repeats) {
+  const std::shared_ptr<Transport> native = transport_of(transport);
+  const CollectivesBenchOptions options{
+      device, operations, codecs, sizes, dtype_called(dtype), recipe_called(recipe), repeats};
+  std::vector<CollectiveTiming> timings;
+  {
+    const nb::gil_scoped_release released;
+    timings = bench_collectives(native, options);
+  }
+  nb::list rows;
+  for (const CollectiveTiming& timing : timings) {
+    nb::dict row;
+    row["operation"] = name_of(timing.operation);
+    row["bytes"] = timing.bytes;
+    row["codec"] = timing.codec;
+    row["used_codec"] = timing.used_codec;
+    row["recipe"] = name_of(timing.recipe);
+    row["seconds"] = timing.seconds;
+    row["plain_seconds"] = timing.plain_seconds;
+    row["bytes_sent"] = timing.bytes_sent;
+    row["max_error"] = timing.max_error;
+    row["mean_square_error"] = timing.mean_square_error;
+    row["psnr"] = timing.psnr;
+    rows.append(row);
+  }
+  return rows;
+}
+
+}  // namespace
+
+void bind_collectives(nb::module_& module) {
+  nb::class_<Transport>(module, "Transport")
+      .def_prop_ro("name", [](const Transport& self) { return self.traits().name; })
+      .def_prop_ro("rank", [](const Transport& self) { return self.traits().rank; })
+      .def_prop_ro("size", [](const Transport& self) { return self.traits().size; });
+  module.def("open_mpi", &open_mpi, WithoutGil());
+  module.def("open_nccl", &open_nccl, WithoutGil());
+  module.def("open_threads", &open_threads);
+  nb::class_<Outcome>(module, "CollectiveOutcome")
+      .def_prop_ro("codec", [](const Outcome& self) { return self.codec; })
+      .def_prop_ro("recipe", [](const Outcome& self) { return name_of(self.recipe); })
+      .def_ro("bytes_sent", &Outcome::bytes_sent)
+      .def_ro("overflows", &Outcome::overflows);
+  bind_communicator(module);
+  module.def("bench_collectives", &report_collectives);
+}
+
+}  // namespace tare::python

@@ -1,0 +1,213 @@
+#include <bit>
+#include <numeric>
+#include <random>
+
+#include "comm/tensors.h"
+
+namespace tare::comm {
+namespace {
+
+constexpr std::array kTypes = {DType::kF32, DType::kBF16, DType::kF16};
+
+class Codecs : public OnTarget {
+ protected:
+  void SetUp() override {
+    OnTarget::SetUp();
+    if (IsSkipped()) return;
+    kernels = open_kernels(on_gpu() ? Device::kCuda : Device::kCpu);
+    kernels->enter(nullptr);
+  }
+
+  /// Empty if the values do not fit.
+  std::vector<uint8_t> encode(const char* name, const TestTensor& tensor, int64_t more_room = 0) {
+    const auto codec = make_codec(name, kernels);
+    const TestTensor frame(*kernels, DType::kU8,
+                           codec->capacity(tensor->dtype, tensor->count) + more_room);
+    const int64_t length = codec->encode(*tensor, frame.bytes(), nullptr).value_or(0);
+    std::vector<uint8_t> bytes = frame.read();
+    bytes.resize(length);
+    return bytes;
+  }
+
+  TestTensor decode(const char* name, const std::vector<uint8_t>& bytes, DType dtype, int count) {
+    const TestTensor frame(*kernels, DType::kU8, std::ssize(bytes));
+    frame.write(bytes);
+    TestTensor tensor(*kernels, dtype, count, count % 3);
+    make_codec(name, kernels)->decode(frame.bytes(), *tensor, nullptr);
+    kernels->synchronize();
+    return tensor;
+  }
+
+  std::vector<float> through(const char* name, DType dtype, const std::vector<float>& values) {
+    const TestTensor tensor(*kernels, dtype, values, values.size() % 2);
+    return decode(name, encode(name, tensor), DType::kF32, values.size()).floats();
+  }
+
+  std::shared_ptr<Kernels> kernels;
+};
+
+double e4m3(int code) {
+  const int exponent = code >> 3 & 15;
+  return (code < 128 ? 1 : -1) *
+         std::ldexp(code % 8 + (exponent > 0 ? 8 : 0), std::max(exponent, 1) - 10);
+}
+
+/// A second decoder of fp8, int8 and int4, written from docs/collectives.md.
+std::vector<float> decode_plainly(std::string_view name, const std::vector<uint8_t>& frame,
+                                  int count) {
+  const auto level = [&](int i) -> double {
+    if (name == "int4") return (frame[i / 2] >> i % 2 * 4 & 15) - 8;
+    return name == "int8" ? frame[i] - 128 : e4m3(frame[i]);
+  };
+  std::vector<float> values;
+  for (int i = 0; i < count; ++i) {
+    double sum = name == "int8" ? level(i) : 0;
+    for (unsigned j = 0; j < 128 && name != "int8"; ++j) {
+      sum += level(i / 128 * 128 + j) * (std::popcount(i & j) % 2 == 0 ? 1 : -1);
+    }
+    float scale = 0;
+    memcpy(&scale, &frame[frame.size() - 4 * (ceil_div(count, 128) - i / 128)], 4);
+    values.push_back(static_cast<float>(sum * scale));
+  }
+  return values;
+}
+
+TEST(Fp8, PicksTheNearestLevelAndOfTwoTheEvenOne) {
+  for (int code = 0; code < 126; ++code) {
+    EXPECT_EQ(Fp8Levels::level(code), e4m3(code));
+    const auto middle = static_cast<float>((e4m3(code) + e4m3(code + 1)) / 2);
+    EXPECT_EQ(Fp8Levels::code(std::nextafter(middle, 0.0F)), code);
+    EXPECT_EQ(Fp8Levels::code(middle), code + code % 2);
+    EXPECT_EQ(Fp8Levels::code(-std::nextafter(middle, 500.0F)), 128 + code + 1);
+  }
+}
+
+TEST_P(Codecs, ScaledOnesStayCloseAndFollowTheirFormat) {
+  for (const auto& [name, bound] : {std::pair{"fp8", 0.035}, {"int8", 0.012}, {"int4", 0.14}}) {
+    for (const DType dtype : kTypes) {
+      for (const int count : {1, 128, 677}) {
+        SCOPED_TRACE(testing::Message() << name << " " << name_of(dtype) << " " << count);
+        const std::vector<float> values = normal_values(count, count, dtype);
+        const auto frame = encode(name, TestTensor(*kernels, dtype, values, count % 2));
+        const std::vector<float> plain = decode_plainly(name, frame, count);
+        EXPECT_LT(relative_error(plain, values), bound);
+        EXPECT_LT(relative_error(decode(name, frame, dtype, count).floats(), plain),
+                  dtype == DType::kF32 ? 1e-6 : 4e-3);
+      }
+    }
+  }
+}
+
+TEST_P(Codecs, FramesAreTheSameFromEveryDeviceAndRelease) {
+  std::vector<float> values(700);
+  for (size_t i = 0; i < values.size(); ++i)
+    values[i] = static_cast<float>(mix_bits(i) % 255) - 127;
+  values[300] = INFINITY;
+  values[600] = 1e-20;
+  values[601] = 1e-10;  // The one patch.
+  const TestTensor tensor(*kernels, DType::kBF16, values);
+  for (const auto& [name, expected] : {std::pair{"fp8", 0x1U},
+                                       {"int8", 0x2U},
+                                       {"int4", 0x3U},
+                                       {"topk", 0x4U},
+                                       {"lossless", 0x5U}}) {
+    tensor.write(TestTensor(*kernels, DType::kBF16, values).read());
+    uint64_t hash = 0;
+    for (const uint8_t byte : encode(name, tensor)) hash = mix_bits(hash + byte);
+    EXPECT_EQ(static_cast<uint32_t>(hash), expected) << name;
+    if (std::string_view(name) == "topk") values[300] = 0;
+  }
+}
+
+TEST_P(Codecs, NonFiniteValuesArriveAsSuchAndSpareOtherGroups) {
+  for (const char* name : {"fp8", "int8", "int4", "topk"}) {
+    for (const float bad : {INFINITY, -INFINITY, NAN}) {
+      std::vector<float> values = normal_values(1, 300, DType::kF16);
+      values[5] = bad;
+      const std::vector<float> found = through(name, DType::kF16, values);
+      EXPECT_FALSE(std::isfinite(found[5])) << name;
+      EXPECT_TRUE(std::all_of(found.begin() + 128, found.end(), [](float x) {
+        return std::isfinite(x);
+      })) << name;
+    }
+  }
+}
+
+TEST_P(Codecs, HugeTinyAndZeroGroupsSurvive) {
+  for (const char* name : {"fp8", "int8", "int4"}) {
+    for (const float size : {1e37F, 1e-30F, 0.0F}) {
+      std::vector<float> values = normal_values(2, 128, DType::kF32);
+      for (float& value : values) value *= size;
+      EXPECT_LT(relative_error(through(name, DType::kF32, values), values), 0.15) << name << size;
+    }
+  }
+}
+
+TEST_P(Codecs, TopKKeepsTheLargestOfEachGroup) {
+  const std::vector<float> values = normal_values(3, 256 + 3, DType::kBF16);
+  std::vector<int> order(256);
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, [&](int i) { return -std::abs(values[i]); });
+  std::vector<float> expected = values;
+  for (const int dropped : std::span(order).subspan(20)) expected[dropped] = 0;
+  EXPECT_EQ(through("topk-20", DType::kBF16, values), expected);
+}
+
+TEST_P(Codecs, LosslessKeepsEveryBitPatternOrSaysThatItDoesNotFit) {
+  std::mt19937 random(4);
+  for (const DType dtype : {DType::kF32, DType::kBF16}) {
+    for (const int count : {1, 256, 901}) {
+      const TestTensor tensor(*kernels, dtype, count, count % 2);
+      std::vector<uint8_t> noise(tensor->bytes());
+      std::ranges::generate(noise, std::ref(random));
+      tensor.write(noise);
+      EXPECT_EQ(decode("lossless", encode("lossless", tensor, 4 * count), dtype, count).read(),
+                noise);
+      EXPECT_EQ(encode("lossless", tensor).empty(), count > 1);
+    }
+  }
+}
+
+TEST_P(Codecs, LosslessTakesTwelveBitsForNormalValuesWithZerosAmongThem) {
+  std::vector<float> values = normal_values(5, 4096, DType::kBF16);
+  for (size_t i = 0; i < values.size(); i += 3) values[i] = 0;
+  const auto frame = encode("lossless", TestTensor(*kernels, DType::kBF16, values));
+  EXPECT_LT(8.0 * frame.size() / values.size(), 12.12);
+  EXPECT_EQ(decode("lossless", frame, DType::kBF16, values.size()).floats(), values);
+}
+
+TEST_P(Codecs, AnyFrameDecodesWithinItsValues) {
+  std::mt19937 random(6);
+  for (const char* name : {"fp8", "int8", "int4", "topk", "lossless"}) {
+    const auto codec = make_codec(name, kernels);
+    const int count = 1 + random() % 500;
+    const TestTensor frame(*kernels, DType::kU8, codec->capacity(DType::kBF16, count) + 400);
+    std::vector<uint8_t> noise(frame->count);
+    for (uint8_t& byte : noise) byte = random() % 2 == 0 ? random() : 0;
+    frame.write(noise);
+    const TestTensor tensor(*kernels, DType::kBF16, std::vector<float>(1024, 7));
+    codec->decode(frame.bytes(), tensor->slice(0, count), nullptr);
+    const std::vector<float> found = tensor.floats();
+    EXPECT_EQ(std::count(found.begin() + count, found.end(), 7), 1024 - count) << name;
+    EXPECT_THROW(codec->decode(frame.bytes().first(3), *tensor, nullptr), Error);
+  }
+}
+
+TEST_P(Codecs, SumsAnyNumberOfTermsInOrder) {
+  std::vector<TestTensor> tensors;
+  std::vector<Values> terms;
+  std::vector<float> expected(300);
+  for (int term = 0; term < 19; ++term) {
+    const std::vector<float> values = normal_values(term, 300, kTypes[term % 3]);
+    terms.push_back(*tensors.emplace_back(*kernels, kTypes[term % 3], values, term % 2));
+    for (int i = 0; i < 300; ++i) expected[i] += values[i];
+  }
+  kernels->sum(terms, 0.3F, terms[1]);
+  for (float& value : expected) value = rounded(DType::kBF16, value * 0.3F);
+  EXPECT_EQ(tensors[1].floats(), expected);
+}
+
+INSTANTIATE_TEST_SUITE_P(Wire, Codecs, testing::ValuesIn(all_targets()), name_of_target);
+
+}  // namespace
+}  // namespace tare::comm
