@@ -303,7 +303,8 @@ void bind_collectives(nb::module_& module) {
       .def_ro("bytes_sent", &Outcome::bytes_sent)
       .def_ro("overflows", &Outcome::overflows);
   bind_communicator(module);
-  module.def("bench_collectives", &report_collectives);
+  module.def("bench_collectives", &report_collectives, "transport"_a, "device"_a, "operations"_a,
+             "codecs"_a, "sizes"_a, "dtype"_a, "recipe"_a, "repeats"_a);
 }
 
 }  // namespace tare::python

@@ -105,17 +105,16 @@ TEST_P(Codecs, FramesAreTheSameFromEveryDeviceAndRelease) {
   values[300] = INFINITY;
   values[600] = 1e-20;
   values[601] = 1e-10;  // The one patch.
-  const TestTensor tensor(*kernels, DType::kBF16, values);
-  for (const auto& [name, expected] : {std::pair{"fp8", 0x1U},
-                                       {"int8", 0x2U},
-                                       {"int4", 0x3U},
-                                       {"topk", 0x4U},
-                                       {"lossless", 0x5U}}) {
-    tensor.write(TestTensor(*kernels, DType::kBF16, values).read());
+  for (const auto& [name, expected] : {std::pair{"fp8", 0x9b6eb425U},
+                                       {"int8", 0xa1667a17U},
+                                       {"int4", 0xf9c1aa7fU},
+                                       {"topk", 0x8c3847c8U},
+                                       {"lossless", 0x2c200e2eU}}) {
+    const TestTensor tensor(*kernels, DType::kBF16, values);
     uint64_t hash = 0;
     for (const uint8_t byte : encode(name, tensor)) hash = mix_bits(hash + byte);
     EXPECT_EQ(static_cast<uint32_t>(hash), expected) << name;
-    if (std::string_view(name) == "topk") values[300] = 0;
+    if (std::string_view(name) == "topk") values[300] = 0;  // Patches have no order.
   }
 }
 

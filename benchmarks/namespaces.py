@@ -1,0 +1,110 @@
+"""Network namespaces joined by a link of a set speed, which stand in for machines. It needs root.
+
+    python benchmarks/namespaces.py --ranks 2 --rate 1gbit -- tare bench collectives
+
+runs a command under mpirun, with a rank in each namespace. Other benchmarks use `network`. Nothing
+is added to the machine's own network.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import secrets
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+INTERFACE = "link0"
+_SUBNET = "10.77.0"
+
+
+@dataclass(frozen=True)
+class Network:
+    prefix: str
+    nodes: int
+
+    def address(self, node: int) -> str:
+        return f"{_SUBNET}.{node + 1}"
+
+    def command(self, node: int, command: Sequence[str]) -> list[str]:
+        """`command`, run inside a node. Gloo and NCCL are told of its interface."""
+        names = [f"{engine}_SOCKET_IFNAME={INTERFACE}" for engine in ("GLOO", "NCCL")]
+        return ["ip", "netns", "exec", f"{self.prefix}{node}", "env", *names, *command]
+
+    def torch_command(self, node: int, command: Sequence[str]) -> list[str]:
+        """The same, with the variables that torchrun would give one rank a node."""
+        ranks = [f"RANK={node}", "LOCAL_RANK=0", f"WORLD_SIZE={self.nodes}"]
+        master = [f"MASTER_ADDR={self.address(0)}", "MASTER_PORT=29500"]
+        return self.command(node, [*ranks, *master, *command])
+
+    def mpirun(self, command: Sequence[str], ranks_per_node: int = 1) -> list[str]:
+        """`command` under Open MPI, held to TCP: it would otherwise use shared memory."""
+        # The ranks reach mpirun over the switch.
+        launcher = ["PMIX_MCA_ptl_base_if_include=switch", "PMIX_MCA_ptl_base_remote_connections=1"]
+        node = f"{self.prefix}$((OMPI_COMM_WORLD_RANK / {ranks_per_node}))"
+        return [
+            *["ip", "netns", "exec", f"{self.prefix}switch", "env", *launcher, "mpirun"],
+            *["--allow-run-as-root", "--oversubscribe", "-n", str(self.nodes * ranks_per_node)],
+            *["--mca", "pml", "ob1", "--mca", "btl", "tcp,self"],
+            *["--mca", "btl_tcp_if_include", INTERFACE],
+            *["sh", "-c", f'exec ip netns exec {node} "$@"', "sh", *command],
+        ]
+
+    def shape(self, node: int, rate: str) -> None:
+        """Sets a node's speed in both directions, as tc spells it: "1gbit"."""
+        bucket = f"root tbf rate {rate} burst 256kb latency 20ms"
+        _run(f"tc -n {self.prefix}{node} qdisc replace dev {INTERFACE} {bucket}")
+        _run(f"tc -n {self.prefix}switch qdisc replace dev port{node} {bucket}")
+
+    def bytes_sent(self, node: int) -> int:
+        """By the link's own counter, with TCP's headers."""
+        found = _run(f"ip -n {self.prefix}{node} -json -statistics link show {INTERFACE}")
+        return int(json.loads(found)[0]["stats64"]["tx"]["bytes"])
+
+
+@contextlib.contextmanager
+def network(nodes: int = 2, rate: str | None = "1gbit") -> Iterator[Network]:
+    """Nodes round a switch. Without a rate, their links are as fast as the machine."""
+    made = Network(f"tare-{secrets.token_hex(4)}-", nodes)
+    switch = f"{made.prefix}switch"
+    with contextlib.ExitStack() as stack:
+        for name in [switch, *(f"{made.prefix}{node}" for node in range(nodes))]:
+            _run(f"ip netns add {name}")
+            stack.callback(_run, f"ip netns delete {name}")
+            _run(f"ip -n {name} link set lo up")
+        _run(f"ip -n {switch} link add switch up type bridge")
+        _run(f"ip -n {switch} address add {_SUBNET}.254/24 dev switch")
+        for node in range(nodes):
+            name = f"{made.prefix}{node}"
+            _run(f"ip -n {switch} link add port{node} type veth peer name {INTERFACE} netns {name}")
+            _run(f"ip -n {switch} link set port{node} master switch up")
+            _run(f"ip -n {name} address add {made.address(node)}/24 dev {INTERFACE}")
+            _run(f"ip -n {name} link set {INTERFACE} up")
+            if rate:
+                made.shape(node, rate)
+        yield made
+
+
+def _run(command: str) -> str:
+    return subprocess.run(command.split(), check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--rate", default="1gbit", help="as tc spells it; empty for no limit")
+    parser.add_argument("command", nargs="+")
+    arguments = parser.parse_args()
+    if os.geteuid() != 0:
+        sys.exit("namespaces.py: only root can make network namespaces")
+    with network(arguments.ranks, arguments.rate) as made:
+        status = subprocess.run(made.mpirun(arguments.command), check=False).returncode
+        sent = [made.bytes_sent(node) for node in range(made.nodes)]
+    print(f"bytes that each link sent: {sent}", file=sys.stderr)
+    sys.exit(status)
+
+
+if __name__ == "__main__":
+    main()
