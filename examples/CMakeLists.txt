@@ -6,5 +6,8 @@ if(NOT TARGET tare::tare)
   find_package(tare REQUIRED)
 endif()
 
+add_executable(fuse fuse.cpp)
+target_link_libraries(fuse PRIVATE tare::tare)
+
 add_executable(generate generate.cpp)
 target_link_libraries(generate PRIVATE tare::tare)

@@ -15,6 +15,12 @@ namespace nb = nanobind;
 
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
+template <class Call>
+auto without_gil(const Call& call) {
+  const nb::gil_scoped_release released;
+  return call();
+}
+
 /// Lets one Python thread watch and cancel another's long call. The worker never takes the GIL,
 /// which a loading tokenizer holds for as long as the weights take to pack.
 struct Progress {
@@ -37,6 +43,7 @@ void bind_guest_matrix(nb::module_& module);
 void bind_archives(nb::module_& module);
 void bind_conversion(nb::module_& module);
 void bind_collectives(nb::module_& module);
+void bind_planning(nb::module_& module);
 void bind_reports(nb::module_& module);
 void bind_diagnosis(nb::module_& module);
 

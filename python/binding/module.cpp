@@ -42,6 +42,7 @@ NB_MODULE(_native, module) {
   tare::python::bind_archives(module);
   tare::python::bind_conversion(module);
   tare::python::bind_collectives(module);
+  tare::python::bind_planning(module);
   tare::python::bind_reports(module);
   tare::python::bind_diagnosis(module);
 }

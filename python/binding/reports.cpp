@@ -19,12 +19,6 @@
 namespace tare::python {
 namespace {
 
-template <class Call>
-auto without_gil(const Call& call) {
-  const nb::gil_scoped_release released;
-  return call();
-}
-
 template <class Report>
 nb::dict describe_device(const Report& report) {
   nb::dict result;

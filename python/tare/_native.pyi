@@ -204,6 +204,17 @@ def evaluate(
     /,
 ) -> dict[str, Any]: ...
 
+class ExplainOptions:
+    engine: EngineOptions
+    batch: int
+    prompt_tokens: int
+    context: int
+
+def explain(model: _Path | RandomModel, options: ExplainOptions, /) -> dict[str, Any]: ...
+def tune(
+    model: _Path | RandomModel, options: EngineOptions, progress: Progress, /
+) -> dict[str, Any]: ...
+
 class MatrixShape:
     def __init__(self, rows: int, columns: int, /) -> None: ...
 

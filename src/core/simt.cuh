@@ -96,6 +96,15 @@ __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
+/// Reads shared memory each time it is called: the compiler would spend registers to avoid that.
+__device__ __forceinline__ uint4 load_shared(const void* from) {
+  uint4 value;
+  asm volatile("ld.volatile.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(from))));
+  return value;
+}
+
 /// Byte i of the result is the byte of {low, high} that nibble i of `selector`, below 8, names.
 __device__ __forceinline__ uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
   uint32_t value;

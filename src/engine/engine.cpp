@@ -4,16 +4,9 @@
 
 #include "engine/loaded_model.h"
 #include "engine/loop.h"
+#include "engine/source.h"
 
 namespace tare {
-namespace {
-
-Model open_source(const ModelSource& source, const EngineOptions& options) {
-  if (const auto* random = std::get_if<RandomModel>(&source)) return random_model(random->shape);
-  return open_model(std::get<std::filesystem::path>(source), options.base);
-}
-
-}  // namespace
 
 struct Engine::State {
   State(const Model& source, const EngineOptions& options)
@@ -24,7 +17,7 @@ struct Engine::State {
 };
 
 Engine::Engine(const ModelSource& model, const EngineOptions& options)
-    : state_(std::make_unique<State>(open_source(model, options), options)) {}
+    : state_(std::make_unique<State>(open_source(model, options.base), options)) {}
 
 Engine::Engine(Engine&&) noexcept = default;
 Engine& Engine::operator=(Engine&&) noexcept = default;

@@ -5,7 +5,6 @@
 #include "core/error.h"
 
 namespace tare {
-namespace {
 
 std::span<const float> vector_in(const Node& node) {
   if (const auto* matmul = std::get_if<op::Matmul>(&node.op)) return matmul->bias;
@@ -14,8 +13,6 @@ std::span<const float> vector_in(const Node& node) {
   if (const auto* constant = std::get_if<op::Constant>(&node.op)) return constant->row;
   return {};
 }
-
-}  // namespace
 
 LoadedWeights::LoadedWeights(Backend& backend, const std::vector<Node>& nodes,
                              const LoadOptions& options)

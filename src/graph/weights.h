@@ -12,6 +12,9 @@
 
 namespace tare {
 
+/// A node's bias, norm weights, frequencies or constant row, if it has any.
+std::span<const float> vector_in(const Node& node);
+
 class LoadedWeights {
  public:
   /// Throws before reading any matrix if they would not fit. `nodes` must outlive it.
@@ -19,7 +22,7 @@ class LoadedWeights {
 
   /// The matrix that a node reads. One that is not resident is packed now, for the caller alone.
   [[nodiscard]] std::shared_ptr<const PackedMatrix> matrix(int node);
-  /// Its bias, norm weights, frequencies or constant row. Null if it has none.
+  /// Its vector_in. Null if it has none.
   [[nodiscard]] float* vector(int node) const { return vector_of_[node]; }
 
   [[nodiscard]] int64_t bytes() const { return bytes_; }

@@ -4,6 +4,28 @@
 
 namespace tare {
 
+void upload_rows(Backend& backend, const Rows& to, std::span<const float> values) {
+  with_type(to.dtype, [&]<class T>(T) {
+    std::vector<T> padded(to.count * to.stride);
+    for (int64_t row = 0; row < to.count; ++row) {
+      std::ranges::transform(values.subspan(row * to.width, to.width), &padded[row * to.stride],
+                             narrow<T>);
+    }
+    backend.upload(to.data, std::as_bytes(std::span(padded)));
+  });
+}
+
+void download_rows(Backend& backend, std::span<float> values, const Rows& from) {
+  with_type(from.dtype, [&]<class T>(T) {
+    std::vector<T> padded(from.count * from.stride);
+    backend.download(std::as_writable_bytes(std::span(padded)), from.data);
+    for (int64_t row = 0; row < from.count; ++row) {
+      std::ranges::transform(std::span(padded).subspan(row * from.stride, from.width),
+                             &values[row * from.width], [](T value) { return widen(value); });
+    }
+  });
+}
+
 DeviceRows::DeviceRows(Backend& backend, DType dtype, int count, int width)
     : backend_(backend),
       rows_{nullptr, dtype, count, width, round_up(width, kRowAlignment)},
@@ -13,27 +35,13 @@ DeviceRows::DeviceRows(Backend& backend, DType dtype, int count, int width)
 
 DeviceRows::DeviceRows(Backend& backend, DType dtype, std::span<const float> values, int width)
     : DeviceRows(backend, dtype, static_cast<int>(values.size() / width), width) {
-  with_type(dtype, [&]<class T>(T) {
-    std::vector<T> padded(rows_.count * rows_.stride);
-    for (int64_t row = 0; row < rows_.count; ++row) {
-      std::ranges::transform(values.subspan(row * width, width), &padded[row * rows_.stride],
-                             narrow<T>);
-    }
-    backend.upload(rows_.data, std::as_bytes(std::span(padded)));
-  });
+  upload_rows(backend, rows_, values);
 }
 
 std::vector<float> DeviceRows::download() const {
-  return with_type(rows_.dtype, [&]<class T>(T) {
-    std::vector<T> padded(rows_.count * rows_.stride);
-    backend_.download(std::as_writable_bytes(std::span(padded)), rows_.data);
-    std::vector<float> values(static_cast<size_t>(rows_.count) * rows_.width);
-    for (int64_t row = 0; row < rows_.count; ++row) {
-      std::ranges::transform(std::span(padded).subspan(row * rows_.stride, rows_.width),
-                             &values[row * rows_.width], [](T value) { return widen(value); });
-    }
-    return values;
-  });
+  std::vector<float> values(static_cast<size_t>(rows_.count) * rows_.width);
+  download_rows(backend_, values, rows_);
+  return values;
 }
 
 }  // namespace tare

@@ -8,6 +8,10 @@
 
 namespace tare {
 
+/// Rounds `values`, which have no padding, into whole rows, and zeroes theirs.
+void upload_rows(Backend& backend, const Rows& to, std::span<const float> values);
+void download_rows(Backend& backend, std::span<float> values, const Rows& from);
+
 class DeviceRows {
  public:
   /// Zeros, padded as the input of a matmul must be.

@@ -5,10 +5,10 @@
 
 #include "core/error.h"
 #include "core/random_tensor.h"
-#include "core/timing.h"
 #include "formats/encodings.h"
 #include "formats/random_matrix.h"
 #include "kernels/device_rows.h"
+#include "workflows/contender.h"
 
 namespace tare {
 namespace {
@@ -16,8 +16,6 @@ namespace {
 constexpr int kMaxBatch = 4096;
 constexpr int64_t kMaxCopies = 1024;
 constexpr int kRounds = 7;
-
-using Launch = std::function<void()>;
 
 /// So many copies of a matrix that together they take `bytes`.
 struct Copies {
@@ -47,37 +45,6 @@ TensorSource random_matrix(const MatmulBenchOptions& options, int rows, int colu
   const TensorSource source = random_tensor({"weights", DType::kBF16, {rows, columns}});
   return options.sparsity > 0 ? pruned_at_random(source, options.sparsity) : source;
 }
-
-/// One way to compute the product, on each copy of the matrix in turn.
-class Contender {
- public:
-  Contender(Backend& backend, const std::vector<Launch>& launches) : backend_(backend) {
-    // A GPU needs a long graph to hide the time that its launch takes.
-    const size_t laps =
-        backend.device() == Device::kCpu ? 1 : ceil_div(size_t{192}, launches.size());
-    count_ = static_cast<double>(laps * launches.size());
-    for (const Launch& launch : launches) launch();
-    replay_ = backend.record([launches, laps] {
-      for (size_t i = 0; i < laps * launches.size(); ++i) launches[i % launches.size()]();
-    });
-  }
-
-  void time_once() {
-    backend_.download({}, nullptr);
-    times_.push_back(seconds_of([&] {
-      replay_();
-      backend_.download({}, nullptr);
-    }));
-  }
-
-  [[nodiscard]] double seconds() const { return median(times_) / count_; }
-
- private:
-  Backend& backend_;
-  double count_;
-  Launch replay_;
-  std::vector<double> times_;
-};
 
 /// Compares the first rows of the matrix, times each row of x, with sums in double precision.
 void check_product(const TensorSource& source, const DeviceRows& x, const DeviceRows& out) {

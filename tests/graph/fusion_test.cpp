@@ -5,6 +5,7 @@
 #include "graph/runner.h"
 #include "kernels/harness.h"
 #include "models/model.h"
+#include "tare/program.h"
 
 namespace tare {
 namespace {
@@ -159,6 +160,43 @@ TEST_P(Fusion, WeightsThatCannotFitAreRefusedUnread) {
   EXPECT_THROW(Runner(backend(), graph, {}), Error);
 }
 
+TEST_P(Fusion, AProgramRunsAnyRowsInPieces) {
+  constexpr int kIn = 40;
+  constexpr int kOut = 33;
+  const std::vector<float> weights = random_values("weights", kOut, kIn);
+  const std::vector<float> ones(kIn, 1);
+  Graph graph;
+  const Value x = graph.input(kIn);
+  graph.input(5);
+  const Value y = graph.input(kOut);
+  const Value normalised =
+      graph.rms_norm(x, {"norm", DType::kF32, {kIn}, std::as_bytes(std::span(ones))}, {0});
+  const Value product = graph.linear(
+      normalised, {"weights", DType::kF32, {kOut, kIn}, std::as_bytes(std::span(weights))});
+  graph.add(graph.activate(graph.scale(product, 0.5F), Activation::kRelu), y);
+  const DeviceOptions device{backend().device(), 2};
+  EXPECT_EQ(explain(graph, 1, device).fused.launches.size(), 1);
+  EXPECT_EQ(explain(graph, 1, device).unfused.launches.size(), 5);
+
+  const Program program(graph, {device});
+  for (const int rows : {1, on_gpu() ? 9 : 600}) {
+    const std::vector<float> xs = random_values("x", rows, kIn);
+    const std::vector<float> unused = random_values("unused", rows, 5);
+    const std::vector<float> ys = random_values("y", rows, kOut);
+    std::vector<double> expected = product_of(weights, xs, kIn);
+    for (size_t i = 0; i < expected.size(); ++i) {
+      const auto row = std::span(xs).subspan(i / kOut * kIn, kIn);
+      const double norm = std::sqrt(product_of(row, row, kIn)[0] / kIn);
+      expected[i] = activated(Activation::kRelu, expected[i] / norm / 2) + ys[i];
+    }
+    std::vector<float> found(ys.size());
+    program.run({xs, unused, ys}, found);
+    EXPECT_TRUE(is_close(found, expected, 1e-5));
+    EXPECT_THROW(program.run({xs, ys}, found), Error);
+    EXPECT_THROW(program.run({xs, ys, ys}, found), Error);
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(, Fusion, testing::ValuesIn(all_targets()), name_of_target);
 
 TEST(Graphs, RefuseShapesThatDoNotFit) {
@@ -168,6 +206,10 @@ TEST(Graphs, RefuseShapesThatDoNotFit) {
   EXPECT_THROW(graph.linear(narrow, random_tensor({"wide", DType::kF32, {8, 12}})), Error);
   EXPECT_THROW(graph.linear(x, TensorSource{"integers", DType::kI8, {8, 12}}), Error);
   EXPECT_THROW(graph.add(x, narrow), Error);
+  EXPECT_THROW(graph.scale({99}, 2), Error);
+  EXPECT_THROW(Program{Graph()}, Error);
+  const std::array<std::byte, 48> other = {};
+  EXPECT_THROW(graph.linear(x, {"down", DType::kF32, {1, 12}, other}), Error);
   EXPECT_THROW(graph.add(x, graph.keep_outputs(x)), Error);
   EXPECT_THROW(graph.rms_norm(x, random_tensor({"norm", DType::kF32, {5}}), {}), Error);
   EXPECT_THROW(graph.attention(x, narrow, narrow, {4}), Error);

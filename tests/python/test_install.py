@@ -29,6 +29,7 @@ def test_an_installed_package_builds_the_example(tmp_path, ids_folder, expected)
     output_of("cmake", "-S", ROOT / "examples", "-B", build, f"-DCMAKE_PREFIX_PATH={prefix}")
     output_of("cmake", "--build", build)
     assert list(map(int, output_of(build / "generate", ids_folder, 1, 2, 3).split())) == expected
+    assert output_of(build / "fuse").endswith("10 launches instead of 37\nthe colours are equal\n")
 
 
 def test_a_wheel_runs_on_its_own_libraries(tmp_path, ids_folder, expected):

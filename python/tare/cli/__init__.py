@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import tare
-from tare.cli import archive, bench, convert, diagnose, inspect, run, serve
+from tare.cli import archive, bench, convert, diagnose, inspect, planning, run, serve
 from tare.cli.eval import evaluate
 from tare.cli.output import say
 from tare.errors import TareError, first_line
@@ -27,6 +27,8 @@ app.command()(archive.unpack)
 app.command()(archive.verify)
 app.command()(convert.convert)
 app.command()(inspect.inspect)
+app.command()(planning.explain)
+app.command()(planning.tune)
 app.command()(diagnose.diagnose)
 app.add_typer(bench.app, name="bench")
 

@@ -28,9 +28,7 @@ _LAYERS = {
 @app.command()
 @flags.with_engine_flags
 def decode(
-    model: Annotated[
-        str, typer.Argument(help="A Hugging Face id or folder, or a shape: llama-1b or llama-8b.")
-    ] = "llama-1b",
+    model: flags.ModelOrShape = "llama-1b",
     batch: Annotated[int, typer.Option(help="Requests that run at once.", min=1)] = 1,
     prompt_tokens: Annotated[int, typer.Option(help="Tokens in each prompt.", min=1)] = 128,
     tokens: Annotated[int, typer.Option(help="Tokens timed in each answer.", min=1)] = 64,

@@ -18,6 +18,9 @@ Weights = Annotated[Literal["lossless", "dense"], _engine("dense turns packing o
 MaxContext = Annotated[
     int | None, _engine("Most tokens in a prompt and its answer. By default, the model's.", min=0)
 ]
+ModelOrShape = Annotated[
+    str, typer.Argument(help="A Hugging Face id or folder, or a shape: llama-1b or llama-8b.")
+]
 Base = Annotated[str | None, typer.Option(help="The model whose differences an archive holds.")]
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

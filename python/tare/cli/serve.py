@@ -37,9 +37,7 @@ def _size(text: str, *names: str) -> Any:
 
 @flags.with_engine_flags
 def serve(
-    model: Annotated[
-        str, typer.Argument(help="A Hugging Face id or folder, or a shape: llama-1b or llama-8b.")
-    ],
+    model: flags.ModelOrShape,
     host: Annotated[str, _option("Access", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, _option("Access", "0 takes a free one.", min=0, max=65535)] = 8000,
     api_key: Annotated[

@@ -49,7 +49,7 @@ constexpr std::array kBlockings = {Blocking{"widen-32", 32, false}, Blocking{"wi
                                    Blocking{"decode-128", 128, true}};
 
 /// With few rows, short blocks let the next weights arrive during the arithmetic on the last.
-constexpr const Blocking& usual_blocking(int rows) { return kBlockings[rows <= kFewRows ? 0 : 2]; }
+constexpr const Blocking& usual_blocking(int rows) { return kBlockings[rows <= 32 ? 1 : 2]; }
 
 /// Adds the next columns into the first min(count, Rows) rows, whose sums stay in registers. If
 /// `Keeps`, there are that many rows, and the decoded columns are kept as a panel of floats.

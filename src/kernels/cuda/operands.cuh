@@ -70,13 +70,13 @@ class StagedOperands {
   }
 
   [[nodiscard]] __device__ __forceinline__ Octet<T> octet(int batch, int half) const {
-    return stages_[current_ + (2 * batch + half) * kWarp];
+    return bit_cast<Octet<T>>(load_shared(&stages_[current_ + (2 * batch + half) * kWarp]));
   }
 
  private:
   /// Rows past the last repeat it. Nobody reads their sums.
   __device__ __forceinline__ void stage() {
-#pragma unroll
+#pragma unroll 2
     for (int i = 0; i < 2 * Batches; ++i) {
       const int row = min(i / 2 * kBatchRows + lane_id() / 4, rows_ - 1);
       copy_async(&stages_[(current_ ^ kTileOctets) + i * kWarp],

@@ -94,6 +94,7 @@ inline std::byte* dynamic_shared() { return twin::position().shared; }
 inline void prefetch_by_warp(const void* /*from*/, int /*bytes*/) {}
 
 inline void copy_async(void* to, const void* from) { memcpy(to, from, 16); }
+inline uint4 load_shared(const void* from) { return *static_cast<const uint4*>(from); }
 inline void commit_copies() {}
 template <int Pending>
 void wait_for_copies() {}

@@ -1,0 +1,113 @@
+"""tare explain and tare tune: how a model's step is planned, and which kernels run it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+import typer
+
+from tare import _native, hub
+from tare.cli import flags
+from tare.cli.output import describe_bytes, say, say_notes, write_json, write_table
+from tare.job import Job, stderr_is_terminal
+from tare.options import EngineSettings, assign, engine_options, model_source
+
+_BYTES = {"weights": "weight_bytes", "activations": "activation_bytes", "KV cache": "cache_bytes"}
+
+
+@flags.with_engine_flags
+def explain(
+    model: flags.ModelOrShape,
+    batch: Annotated[int, typer.Option(help="Requests that each get a token.", min=1)] = 1,
+    prompt_tokens: Annotated[
+        int, typer.Option(help="Show a step that reads so many tokens of a prompt instead.", min=0)
+    ] = 0,
+    context: Annotated[int, typer.Option(help="Tokens before the step.", min=0)] = 1024,
+    unfused: Annotated[
+        bool, typer.Option("--unfused", help="List the unfused plan's launches.")
+    ] = False,
+    json: flags.Json = False,
+    base: flags.Base = None,
+    *,
+    engine: EngineSettings,
+) -> None:
+    """Show the launches of one step and the bytes that they move, beside the unfused plan."""
+    options = _native.ExplainOptions()
+    options.engine = _options(engine, base)
+    assign(options, batch=batch, prompt_tokens=prompt_tokens, context=context)
+    report = _native.explain(model_source(model, progress=stderr_is_terminal()), options)
+    say_notes(report.pop("notes"))
+    if json:
+        write_json({"model": model, **report})
+        return
+
+    step = f"{prompt_tokens} tokens of a prompt" if prompt_tokens else f"a batch of {batch}"
+    print(f"One step of {step} after {context} tokens, on {report['device_description']}\n")
+    launches = report["unfused" if unfused else "fused"]["launches"]
+    write_table([["launch", "matrix", "times", *_BYTES], *_folded(launches)], text_columns=2)
+    print()
+    plans = [report["fused"], report["unfused"]]
+    write_table([["", "fused", "unfused"], *zip(_TOTALS, *map(_totals, plans), strict=True)])
+    print(f"\nPrompts are read in pieces of {report['piece_rows']} tokens.")
+
+
+def _folded(launches: Sequence[Mapping[str, Any]]) -> list[list[str]]:
+    """Launches that every layer repeats stand once, with the bytes of one."""
+    counts: dict[tuple[str, ...], int] = {}
+    for launch in launches:
+        matrix = re.sub(r"\S*?([^.\s]+)\.weight\b", r"\1", launch["matrix"])
+        sizes = [describe_bytes(launch[key]) if launch[key] else "" for key in _BYTES.values()]
+        row = (launch["work"], matrix, *sizes)
+        counts[row] = counts.get(row, 0) + 1
+    return [[*row[:2], str(count), *row[2:]] for row, count in counts.items()]
+
+
+_TOTALS = ["launches", *_BYTES, "buffers"]
+
+
+def _totals(plan: Mapping[str, Any]) -> list[str]:
+    sums = [sum(launch[key] for launch in plan["launches"]) for key in _BYTES.values()]
+    return [str(len(plan["launches"])), *map(describe_bytes, [*sums, plan["buffer_bytes"]])]
+
+
+def tune(
+    model: flags.ModelOrShape,
+    json: flags.Json = False,
+    base: flags.Base = None,
+    device: flags.Device = "auto",
+    threads: flags.Threads = None,
+    weights: flags.Weights = "lossless",
+) -> None:
+    """Time the variants of a model's matmuls, and keep the quickest. No result changes."""
+    options = _options(EngineSettings(device=device, threads=threads, weights=weights), base)
+    source = model_source(model, progress=stderr_is_terminal())
+    with Job(lambda watcher: _native.tune(source, options, watcher)) as job:
+        report = job.result("Tuning" if stderr_is_terminal() else None, in_bytes=False)
+    say_notes(report.pop("notes"))
+    if json:
+        write_json({"model": model, **report})
+        return
+    rows = [
+        [
+            f"{product['rows']} x {product['columns']}",
+            product["format"],
+            product["variant"],
+            str(product["batch"]),
+            f"{product['seconds'] * 1e6:.1f}",
+            f"{product['usual_seconds'] / product['seconds']:.2f}x",
+        ]
+        for product in report["products"]
+        if product["variant"]
+    ]
+    if rows:
+        heading = ["matrix", "format", "variant", "batch", "us", "vs usual"]
+        write_table([heading, *rows], text_columns=3)
+    print(f"{len(rows)} of {len(report['products'])} products have a quicker variant than usual")
+    say(f"[{report['device_description']}; kept in {report['file']}]")
+
+
+def _options(engine: EngineSettings, base: str | None) -> _native.EngineOptions:
+    options = engine_options(**engine)
+    if base is not None:
+        options.base = hub.resolve_weights(base, progress=stderr_is_terminal())
+    return options

@@ -1,0 +1,14 @@
+// From what a user names to a model.
+#pragma once
+
+#include "models/model.h"
+#include "tare/engine.h"
+
+namespace tare {
+
+inline Model open_source(const ModelSource& source, const std::filesystem::path& base) {
+  if (const auto* random = std::get_if<RandomModel>(&source)) return random_model(random->shape);
+  return open_model(std::get<std::filesystem::path>(source), base);
+}
+
+}  // namespace tare

@@ -1,0 +1,32 @@
+#include "tare/explain.h"
+
+#include "core/error.h"
+#include "engine/source.h"
+#include "graph/describe.h"
+
+namespace tare {
+
+Explanation explain(const ModelSource& source, const ExplainOptions& options) {
+  constexpr int kMost = 1 << 24;
+  if (options.batch < 1 || options.batch > kMost) {
+    fail("batch must be from 1 to {}, but is {}", kMost, options.batch);
+  }
+  for (const int tokens : {options.prompt_tokens, options.context}) {
+    if (tokens < 0 || tokens > kMost) fail("tokens must be from 0 to {}, not {}", kMost, tokens);
+  }
+  const Model model = open_source(source, options.engine.base);
+  const int prompt = options.prompt_tokens;
+  const Batch::Size size =
+      prompt > 0 ? Batch::Size{.tokens = prompt, .prompt_tokens = prompt, .outputs = 1}
+                 : Batch::Size{.tokens = options.batch, .outputs = options.batch};
+  Explanation found = describe_plans(model.graph, open_backend(options.engine.device),
+                                     {size, options.context, options.engine.device.weights});
+  found.notes.insert(found.notes.end(), model.notes.begin(), model.notes.end());
+  for (PlanReport* plan : {&found.fused, &found.unfused}) {
+    plan->launches.push_back(
+        {.work = "sample", .activation_bytes = int64_t{4} * size.outputs * model.vocabulary});
+  }
+  return found;
+}
+
+}  // namespace tare

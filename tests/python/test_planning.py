@@ -1,0 +1,71 @@
+"""tare explain and tare tune."""
+
+import json
+
+import numpy as np
+import pytest
+from support import TARE, output_of, run
+
+import tare
+
+
+def explained(*flags):
+    return json.loads(output_of(*TARE, "explain", "llama-8b", "--device=cpu", "--json", *flags))
+
+
+def total(plan, key):
+    return sum(launch[key] for launch in plan["launches"])
+
+
+def test_explain_counts_launches_and_bytes():
+    report = explained("--weights=dense", "--context=1000")
+    fused, unfused = report["fused"], report["unfused"]
+    assert len(fused["launches"]) == 32 * 5 + 5 < len(unfused["launches"]) / 3
+    # All of Llama-8B but its embedding, in BF16; and 1,001 tokens read and one written.
+    assert total(fused, "weight_bytes") == pytest.approx(2 * 7.505e9, rel=1e-3)
+    assert total(fused, "cache_bytes") == 1002 * 32 * 2 * 1024 * 2
+    for key in ("weight_bytes", "cache_bytes"):
+        assert total(fused, key) == total(unfused, key)
+    assert total(fused, "activation_bytes") < total(unfused, "activation_bytes") / 2
+
+
+def test_explain_folds_layers_and_keeps_norms_apart_for_prompts():
+    lines = output_of(*TARE, "explain", "llama-8b", "--device=cpu").splitlines()
+    [gate] = [line.split() for line in lines if "gate_proj | up_proj" in line]
+    assert gate[:4] == ["norm,", "matmul,", "silu,", "gate"]
+    assert "32" in gate
+    assert len(explained("--prompt-tokens=256")["fused"]["launches"]) == 32 * 7 + 5
+
+
+def test_no_tuning_file_changes_a_result(ids_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("TARE_CACHE", str(tmp_path / "new" / "cache"))
+
+    def logits():
+        llm = tare.LLM(ids_folder, device="cpu", threads=1)
+        return np.concatenate([llm.logits(list(range(count))) for count in (3, 7, 40)])
+
+    expected = logits()
+    report = json.loads(
+        output_of(*TARE, "tune", ids_folder, "--device=cpu", "--threads=1", "--json")
+    )
+    [file] = (tmp_path / "new/cache/tuning").iterdir()
+    assert report["file"] == str(file)
+    kept = json.loads(file.read_text())
+    assert len(kept["choices"]) == sum(bool(each["variant"]) for each in report["products"])
+
+    keys = ["{format} BF16 {rows}x{columns} by {batch}".format(**p) for p in report["products"]]
+    assert set(kept["choices"]) <= set(keys)
+    texts = [
+        json.dumps(kept | {"choices": dict.fromkeys(keys, variant)})
+        for variant in ("decode-32", "widen-64", "32x8", 7)
+    ]
+    for text in [*texts, texts[0][:50], "", "[]", json.dumps(kept | {"device": "another"})]:
+        file.write_text(text)
+        assert np.array_equal(logits(), expected)
+
+
+def test_tune_names_a_cache_that_it_cannot_write(ids_folder, tmp_path):
+    (tmp_path / "file").touch()
+    result = run(*TARE, "tune", ids_folder, env={"TARE_CACHE": str(tmp_path / "file")})
+    assert result.returncode == 1
+    assert "cannot create" in result.stderr
