@@ -29,7 +29,7 @@ using ModelSource = std::variant<std::filesystem::path, RandomModel>;
 
 /// Where guesses at the next tokens come from. One step checks them all, and no answer changes.
 enum class Draft : std::uint8_t {
-  kAuto,
+  kAuto,  ///< As kNgram, but only where measurements say that it pays.
   kNone,
   kNgram,  ///< What followed the last few tokens earlier in the text.
   kSelf,   ///< A low-precision copy of the model's own weights.
@@ -66,6 +66,7 @@ struct EngineInfo {
   /// Lines for the user, such as why a GPU goes unused or that the context was shrunk to fit.
   std::vector<std::string> notes;
   std::int64_t weight_bytes = 0;  ///< As held, metadata and padding included.
+  std::int64_t draft_bytes = 0;   ///< The part of that which is the copy for Draft::kSelf.
   std::int64_t dense_bytes = 0;   ///< As the checkpoint has them.
   std::int64_t step_bytes = 0;    ///< The weights that a step reads: all but an untied embedding.
   std::int64_t kv_bytes_per_token = 0;
@@ -87,6 +88,8 @@ struct EngineStats {
   std::int64_t prompt_tokens = 0;  ///< Those from the cache included.
   std::int64_t cached_tokens = 0;
   std::int64_t generated_tokens = 0;
+  std::int64_t drafted_tokens = 0;   ///< Guesses that were checked.
+  std::int64_t accepted_tokens = 0;  ///< Those that were right, and so count as generated.
   std::int64_t preemptions = 0;
   /// If not empty, the device failed with this message, and every request is refused.
   std::string failure;

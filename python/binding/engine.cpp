@@ -34,7 +34,11 @@ void bind_options(nb::module_& module) {
       .value("lossless", Weights::kLossless)
       .value("dense", Weights::kDense);
   nb::enum_<KvFormat>(module, "KvFormat").value("exact", KvFormat::kExact);
-  nb::enum_<Draft>(module, "Draft").value("auto", Draft::kAuto).value("none", Draft::kNone);
+  nb::enum_<Draft>(module, "Draft")
+      .value("auto", Draft::kAuto)
+      .value("none", Draft::kNone)
+      .value("ngram", Draft::kNgram)
+      .value("self", Draft::kSelf);
   nb::class_<DeviceOptions>(module, "DeviceOptions")
       .def(nb::init<>())
       .def_rw("device", &DeviceOptions::device)
@@ -62,6 +66,7 @@ void bind_state(nb::module_& module) {
       .def_ro("device_description", &EngineInfo::device_description)
       .def_ro("notes", &EngineInfo::notes)
       .def_ro("weight_bytes", &EngineInfo::weight_bytes)
+      .def_ro("draft_bytes", &EngineInfo::draft_bytes)
       .def_ro("dense_bytes", &EngineInfo::dense_bytes)
       .def_ro("kv_bytes_per_token", &EngineInfo::kv_bytes_per_token)
       .def_ro("context", &EngineInfo::context)
@@ -78,6 +83,8 @@ void bind_state(nb::module_& module) {
       .def_ro("prompt_tokens", &EngineStats::prompt_tokens)
       .def_ro("cached_tokens", &EngineStats::cached_tokens)
       .def_ro("generated_tokens", &EngineStats::generated_tokens)
+      .def_ro("drafted_tokens", &EngineStats::drafted_tokens)
+      .def_ro("accepted_tokens", &EngineStats::accepted_tokens)
       .def_ro("preemptions", &EngineStats::preemptions)
       .def_ro("failure", &EngineStats::failure);
 }
@@ -125,6 +132,8 @@ void bind_requests(nb::module_& module) {
       .def_ro("prompt_tokens", &Usage::prompt_tokens)
       .def_ro("cached_tokens", &Usage::cached_tokens)
       .def_ro("generated_tokens", &Usage::generated_tokens)
+      .def_ro("drafted_tokens", &Usage::drafted_tokens)
+      .def_ro("accepted_tokens", &Usage::accepted_tokens)
       .def_ro("first_token_seconds", &Usage::first_token_seconds)
       .def_ro("decode_seconds", &Usage::decode_seconds);
   nb::class_<TokenScore>(module, "TokenScore")

@@ -5,6 +5,7 @@
 #include <utility>
 #include <variant>
 
+#include "engine/draft_graph.h"
 #include "engine/sizing.h"
 
 namespace tare {
@@ -25,6 +26,18 @@ int64_t lookup_only_bytes(const TokenGraph& graph, const Backend& backend, Weigh
   return bytes;
 }
 
+/// The options for pass `pass` of `passes` over the weights, whose progress counts as one.
+LoadOptions load_options(const EngineOptions& options, int pass, int passes, int64_t& pass_bytes) {
+  if (!options.on_progress) return {.weights = options.device.weights};
+  const auto report = [&, pass, passes](int64_t done, int64_t total) {
+    if (pass == 0) pass_bytes = total;
+    const double share = static_cast<double>(done) / static_cast<double>(total);
+    if (pass > 0) done = static_cast<int64_t>((pass + share) * static_cast<double>(pass_bytes));
+    options.on_progress(done, passes * pass_bytes);
+  };
+  return {.weights = options.device.weights, .on_progress = report};
+}
+
 }  // namespace
 
 LoadedModel::LoadedModel(const Model& model, const EngineOptions& options) {
@@ -36,8 +49,13 @@ LoadedModel::LoadedModel(const Model& model, const EngineOptions& options) {
 
   Memory memory{.device = backend_->device(), .before_loading = backend_->available_bytes()};
   const Weights weights = options.device.weights;
-  runner_ = std::make_unique<Runner>(
-      *backend_, model.graph, LoadOptions{.weights = weights, .on_progress = options.on_progress});
+  const int passes = options.draft == Draft::kSelf ? 2 : 1;
+  int64_t pass_bytes = 0;
+  runner_ = std::make_unique<Runner>(*backend_, model.graph,
+                                     load_options(options, 0, passes, pass_bytes));
+  if (options.draft == Draft::kSelf) {
+    runner_->load_draft(draft_graph(model.graph), load_options(options, 1, passes, pass_bytes));
+  }
   memory.page_bytes = runner_->page_bytes();
 
   // The workspace grows with the pool, so it is sized for a pool that has all of the room.
@@ -57,13 +75,15 @@ LoadedModel::LoadedModel(const Model& model, const EngineOptions& options) {
                              .end_tokens = model.end_tokens,
                              .defaults = model.generation},
                    .pool = size.pool,
-                   .step = step};
+                   .step = step,
+                   .draft = options.draft};
   const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
   info_ = {
       .device = memory.device,
       .device_description = backend_->description(),
       .notes = std::move(notes),
-      .weight_bytes = runner_->weight_bytes(),
+      .weight_bytes = runner_->weight_bytes() + runner_->draft_bytes(),
+      .draft_bytes = runner_->draft_bytes(),
       .dense_bytes = runner_->dense_bytes(),
       .step_bytes = runner_->weight_bytes() - lookup_only_bytes(model.graph, *backend_, weights),
       .kv_bytes_per_token = memory.page_bytes / kPageTokens,

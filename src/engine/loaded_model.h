@@ -21,6 +21,9 @@ class LoadedModel : public Executor {
   std::span<const Pick> step(std::span<const Segment> segments) override {
     return runner_->step(segments);
   }
+  std::span<const Pick> draft(std::span<const Segment> segments) override {
+    return runner_->draft(segments);
+  }
   void read_logits(int first, std::span<float> into) override { runner_->read_logits(first, into); }
 
  protected:

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "core/timing.h"
 #include "engine/channel.h"
 
 namespace tare {
@@ -23,6 +24,7 @@ Loop::Loop(Executor& executor, const LoopOptions& options)
       terms_(std::make_shared<const Terms>(options.terms)),
       pool_(options.pool),
       scheduler_(pool_, options.step),
+      drafter_(options.draft, executor, pool_),
       totals_{.total_pages = pool_.total()},
       stats_(totals_),
       thread_([this] { run(); }) {}
@@ -93,6 +95,7 @@ void Loop::run() {
       if (chunks.empty()) {
         wait_for_work();
       } else {
+        drafter_.extend(chunks, scheduler_.spare_rows());
         step(chunks);
       }
     }
@@ -147,7 +150,8 @@ void Loop::step(std::span<const Chunk> chunks) {
     first += segments_.back().draws.size();
   }
 
-  const auto picks = executor_.step(segments_);
+  std::span<const Pick> picks;
+  const double seconds = seconds_of([&] { picks = executor_.step(segments_); });
 
   first = 0;
   for (const auto& [sequence, tokens] : chunks) {
@@ -159,6 +163,7 @@ void Loop::step(std::span<const Chunk> chunks) {
     touched_.push_back(&jobs_.at(sequence->id()));
     first += own.size();
   }
+  drafter_.observe(seconds);
   ++totals_.steps;
   last_step_ = Inbox::Clock::now();
   report();
@@ -188,6 +193,7 @@ void Loop::report() {
   for (const Job* job : touched_) {
     if (!job->sequence->finished()) continue;
     scheduler_.remove(*job->sequence);
+    drafter_.forget(*job->sequence);
     ++finished;
   }
   totals_.running = scheduler_.running();

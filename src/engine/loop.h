@@ -10,26 +10,19 @@
 #include <vector>
 
 #include "engine/admission.h"
+#include "engine/drafter.h"
+#include "engine/executor.h"
 #include "engine/inbox.h"
 #include "engine/scheduler.h"
-#include "graph/runner.h"
 #include "tare/engine.h"
 
 namespace tare {
-
-/// All that the loop knows of a model. The methods are those of Runner.
-class Executor {
- public:
-  virtual ~Executor() = default;
-
-  virtual std::span<const Pick> step(std::span<const Segment> segments) = 0;
-  virtual void read_logits(int first, std::span<float> into) = 0;
-};
 
 struct LoopOptions {
   Terms terms;
   PoolOptions pool;  ///< Enough pages for a full context.
   StepLimits step;
+  Draft draft = Draft::kNone;
 };
 
 /// The public methods are those of Engine.
@@ -64,6 +57,7 @@ class Loop {
   // Only the engine's thread uses these.
   PagePool pool_;
   Scheduler scheduler_;
+  Drafter drafter_;
   std::unordered_map<uint64_t, Job> jobs_;
   std::vector<Job*> touched_;  ///< Those that may have news, each once.
   std::vector<Segment> segments_;

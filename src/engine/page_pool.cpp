@@ -38,10 +38,15 @@ void PagePool::publish(PageList& list, Prefix prefix) {
   }
 }
 
-void PagePool::release(PageList& list) {
+void PagePool::shrink(PageList& list, int size) {
+  assert(size >= list.shared);
   // From the end, so that a page is always evicted before those that lead to it.
-  for (; !list.pages.empty(); list.pages.pop_back()) drop(list.pages.back());
+  for (; list.size() > size; list.pages.pop_back()) drop(list.pages.back());
+}
+
+void PagePool::release(PageList& list) {
   list.shared = 0;
+  shrink(list, 0);
 }
 
 bool PagePool::fills_next(const PageList& list, Prefix prefix) const {

@@ -51,6 +51,8 @@ class PagePool {
 
   /// Extends the list to `size` pages. The missing ones must be available.
   void grow(PageList& list, int size);
+  /// Gives back its pages after the first `size`, none of which is shared.
+  void shrink(PageList& list, int size);
   /// Extends the list's shared pages by those of `prefix` that are cached.
   void adopt(PageList& list, Prefix prefix);
   /// Caches the full pages of `prefix`, all of which has been computed. Where an equal page is

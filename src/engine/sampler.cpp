@@ -37,7 +37,7 @@ void Sampler::note_given(std::span<const Token> tokens) {
 }
 
 void Sampler::note_generated(Token token) {
-  if (repetition_ != 1 || presence_ != 0 || frequency_ != 0) {
+  if (penalises()) {
     ++entry(token).generated;
     refresh(token);
   }
@@ -48,11 +48,12 @@ void Sampler::note_generated(Token token) {
 
 bool Sampler::is_stop(Token token) const { return std::ranges::binary_search(stop_tokens_, token); }
 
-Draw Sampler::draw(int position) const {
+Draw Sampler::draw(int position, std::span<const Token> drafts) {
+  const std::vector<Adjustment>& adjustments = adjustments_after(drafts);
   Draw draw = base_;
   draw.position = position;
-  draw.adjustments = adjustments_.data();
-  draw.adjustment_count = static_cast<int32_t>(adjustments_.size());
+  draw.adjustments = adjustments.data();
+  draw.adjustment_count = static_cast<int32_t>(adjustments.size());
   return draw;
 }
 
@@ -65,17 +66,39 @@ Sampler::Entry& Sampler::entry(Token token) {
   return place->second;
 }
 
-void Sampler::refresh(Token token) {
-  const Entry& seen = entry(token);
-  Adjustment& adjustment = adjustments_[seen.index];
-  adjustment.repetition = seen.given || seen.generated > 0 ? repetition_ : 1;
-  adjustment.bias = seen.bias;
+Adjustment Sampler::adjustment(Token token, const Entry& seen, bool may_stop) const {
+  Adjustment adjustment{token, seen.given || seen.generated > 0 ? repetition_ : 1, seen.bias};
   if (seen.generated > 0) {
     adjustment.bias -= presence_ + frequency_ * static_cast<float>(seen.generated);
   }
-  if (until_stop_allowed_ > 0 && is_stop(token)) {
-    adjustment.bias = -std::numeric_limits<float>::infinity();
-  }
+  if (!may_stop && is_stop(token)) adjustment.bias = -std::numeric_limits<float>::infinity();
+  return adjustment;
+}
+
+const std::vector<Adjustment>& Sampler::adjustments_after(std::span<const Token> drafts) {
+  const bool may_stop = until_stop_allowed_ <= std::ssize(drafts);
+  const bool lifts_ban = may_stop && until_stop_allowed_ > 0;
+  if (drafts.empty() || !(penalises() || lifts_ban)) return adjustments_;
+
+  if (after_drafts_.size() < drafts.size()) after_drafts_.resize(drafts.size());
+  std::vector<Adjustment>& all = after_drafts_[drafts.size() - 1] = adjustments_;
+  const auto redo = [&](Token token) {
+    const auto found = entries_.find(token);
+    Entry seen = found != entries_.end() ? found->second : Entry{};
+    seen.generated += static_cast<int>(std::ranges::count(drafts, token));
+    // A token without an entry comes after those that have one.
+    const auto first = found != entries_.end() ? seen.index : std::ssize(adjustments_);
+    const auto place = std::ranges::find(all.begin() + first, all.end(), token, &Adjustment::token);
+    (place != all.end() ? *place : all.emplace_back()) = adjustment(token, seen, may_stop);
+  };
+  if (penalises()) std::ranges::for_each(drafts, redo);
+  if (lifts_ban) std::ranges::for_each(stop_tokens_, redo);
+  return all;
+}
+
+void Sampler::refresh(Token token) {
+  const Entry& seen = entry(token);
+  adjustments_[seen.index] = adjustment(token, seen, until_stop_allowed_ <= 0);
 }
 
 }  // namespace tare

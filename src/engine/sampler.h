@@ -20,8 +20,9 @@ class Sampler {
   void note_generated(Token token);
   [[nodiscard]] bool is_stop(Token token) const;
 
-  /// How to pick the token at `position`. It points into the sampler, until that is next changed.
-  [[nodiscard]] Draw draw(int position) const;
+  /// How to pick the token at `position`, if `drafts` were generated before it. It points into the
+  /// sampler, until that notes a token or draws after as many drafts.
+  Draw draw(int position, std::span<const Token> drafts);
 
  private:
   struct Entry {
@@ -31,7 +32,12 @@ class Sampler {
     bool given = false;
   };
 
+  [[nodiscard]] bool penalises() const {
+    return repetition_ != 1 || presence_ != 0 || frequency_ != 0;
+  }
   Entry& entry(Token token);
+  [[nodiscard]] Adjustment adjustment(Token token, const Entry& seen, bool may_stop) const;
+  const std::vector<Adjustment>& adjustments_after(std::span<const Token> drafts);
   /// Recomputes a token's adjustment from its entry.
   void refresh(Token token);
 
@@ -43,6 +49,7 @@ class Sampler {
   int until_stop_allowed_;
   std::unordered_map<Token, Entry> entries_;
   std::vector<Adjustment> adjustments_;
+  std::vector<std::vector<Adjustment>> after_drafts_;  ///< After one draft, after two, and so on.
 };
 
 }  // namespace tare

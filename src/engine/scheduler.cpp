@@ -15,7 +15,7 @@ void Scheduler::remove(Sequence& sequence) {
   std::erase(sequences_, &sequence);
 }
 
-std::span<const Chunk> Scheduler::plan() {
+std::span<Chunk> Scheduler::plan() {
   chunks_.clear();
   short_of_pages_ = false;
   Budget budget = limits_.budget;
@@ -41,6 +41,7 @@ std::span<const Chunk> Scheduler::plan() {
     budget.tokens -= count;
     budget.scores -= std::max(sequence.draw_count(count) - 1, 0);
   }
+  spare_rows_ = std::max(std::min(budget.tokens, budget.scores), 0);
   std::ranges::partition(chunks_, [](const Chunk& chunk) { return !chunk.sequence->in_prompt(); });
   return chunks_;
 }

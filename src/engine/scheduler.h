@@ -32,7 +32,9 @@ class Scheduler {
   void remove(Sequence& sequence);
 
   /// The next step, with generated tokens before given ones. Each chunk has its pages.
-  std::span<const Chunk> plan();
+  std::span<Chunk> plan();
+  /// How many more tokens, each with a draw, that step has room for.
+  [[nodiscard]] int spare_rows() const { return spare_rows_; }
 
   /// Whether the last plan left a sequence out for want of pages.
   [[nodiscard]] bool short_of_pages() const { return short_of_pages_; }
@@ -53,6 +55,7 @@ class Scheduler {
   StepLimits limits_;
   std::vector<Sequence*> sequences_;  ///< In order of arrival.
   std::vector<Chunk> chunks_;
+  int spare_rows_ = 0;
   bool short_of_pages_ = false;
   int running_ = 0;
   int64_t preemptions_ = 0;

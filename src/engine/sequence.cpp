@@ -78,6 +78,30 @@ void Sequence::release_pages(PagePool& pool) {
   computed_ = 0;
 }
 
+int Sequence::draft_room() const {
+  if (masked_ || !is_decoding()) return 0;
+  return std::min(max_tokens_ - news_.usage.generated_tokens, context_ - size()) - 1;
+}
+
+int Sequence::take_draft_pages(int count, PagePool& pool) {
+  pool.grow(pages_, std::min(pages_for(size() + count), pages_.size() + pool.available()));
+  return std::min(count, pages_.size() * kPageTokens - size());
+}
+
+bool Sequence::add_draft(Token token) {
+  if (token < 0 || sampler_.is_stop(token)) return false;
+  tokens_.push_back(token);
+  ++drafts_;
+  return true;
+}
+
+Draw Sequence::draw_after(int position) {
+  Draw draw =
+      sampler_.draw(position + 1, std::span(tokens_).subspan(size(), position + 1 - size()));
+  if (masked_) draw.mask = mask_.data();
+  return draw;
+}
+
 std::span<const Token> Sequence::chunk(Budget budget) const {
   int count = std::min(backlog(), budget.tokens);
   if (in_prompt()) count = std::min(count, news_.usage.prompt_tokens - computed_);
@@ -88,18 +112,17 @@ std::span<const Token> Sequence::chunk(Budget budget) const {
 int Sequence::draw_count(int count) const {
   const int end = computed_ + count;
   if (scored_ < score_end()) return std::max(end - scored_, 0);
-  return end == size() ? 1 : 0;
+  return std::max(end + 1 - size(), 0);
 }
 
-void Sequence::add_draws(int count, std::vector<Draw>& draws) const {
+void Sequence::add_draws(int count, std::vector<Draw>& draws) {
   const int end = computed_ + count;
   for (int position = end - draw_count(count); position < end; ++position) {
     if (position < score_end()) {
       draws.push_back({.forced = logits_.empty() ? tokens_[position + 1] : 0,
                        .alternatives = prompt_alternatives_});
     } else {
-      draws.push_back(sampler_.draw(position + 1));
-      if (masked_) draws.back().mask = mask_.data();
+      draws.push_back(draw_after(position));
     }
   }
 }
@@ -112,15 +135,46 @@ std::span<float> Sequence::logits_for(int count) const {
 
 void Sequence::advance(int count, std::span<const Pick> picks, PagePool& pool,
                        EngineStats& totals) {
-  Usage& usage = news_.usage;
   const int skipped = std::max(computed_ - furthest_, 0);
-  computed_ += count;
-  usage.cached_tokens += skipped;
+  news_.usage.cached_tokens += skipped;
   totals.cached_tokens += skipped;
-  totals.prompt_tokens += std::max(std::min(computed_, usage.prompt_tokens) - furthest_, 0);
+
+  const bool was_decoding = is_decoding();
+  computed_ += count;
+  if (was_decoding) {
+    const int wasted = settle_drafts(picks, totals);
+    roll_back(computed_ - wasted, pool);
+    picks = picks.first(picks.size() - wasted);
+  }
+  take_picks(picks, totals);
+  commit(pool, totals);
+  finish_if_only_reading();
+}
+
+int Sequence::settle_drafts(std::span<const Pick> picks, EngineStats& totals) {
+  const auto drafts = std::span(tokens_).last(drafts_);
+  const auto wrong = std::ranges::mismatch(drafts, picks, {}, {}, &Pick::token).in1;
+  const auto accepted = static_cast<int>(wrong - drafts.begin());
+  news_.usage.drafted_tokens += drafts_;
+  news_.usage.accepted_tokens += accepted;
+  totals.drafted_tokens += drafts_;
+  totals.accepted_tokens += accepted;
+  tokens_.resize(size());
+  return std::exchange(drafts_, 0) - accepted;
+}
+
+void Sequence::roll_back(int count, PagePool& pool) {
+  computed_ = count;
+  pool.shrink(pages_, pages_for(count));
+}
+
+void Sequence::commit(PagePool& pool, EngineStats& totals) {
+  totals.prompt_tokens += std::max(std::min(computed_, news_.usage.prompt_tokens) - furthest_, 0);
   furthest_ = std::max(furthest_, computed_);
   pool.publish(pages_, prefix(computed_));
+}
 
+void Sequence::take_picks(std::span<const Pick> picks, EngineStats& totals) {
   int position = computed_ - static_cast<int>(picks.size());
   for (const Pick& pick : picks) {
     if (pick.token < 0) return finish(FinishReason::kFailed, explain_failed(pick, position));
@@ -132,7 +186,6 @@ void Sequence::advance(int count, std::span<const Pick> picks, PagePool& pool,
       ++totals.generated_tokens;
     }
   }
-  finish_if_only_reading();
 }
 
 int Sequence::goal() const {

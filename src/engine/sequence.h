@@ -55,11 +55,29 @@ class Sequence {
   /// What they held has to be computed again.
   void release_pages(PagePool& pool);
 
+  /// The prompt and the answer so far, without drafts.
+  [[nodiscard]] std::span<const Token> tokens() const { return std::span(tokens_).first(size()); }
+  /// Whether all that it has to compute is the token that it generated last.
+  [[nodiscard]] bool is_decoding() const { return !in_prompt() && backlog() == 1; }
+  /// How many drafts could follow that token. They last for one step, which keeps those that equal
+  /// the model's own picks.
+  [[nodiscard]] int draft_room() const;
+  /// Takes pages that nobody holds for up to `count` drafts. Returns for how many it has pages.
+  int take_draft_pages(int count, PagePool& pool);
+  /// Returns false, and adds nothing, if no token could follow this one.
+  bool add_draft(Token token);
+  /// The chunk that checks the drafts: the last token, and then they.
+  [[nodiscard]] std::span<const Token> with_drafts() const {
+    return std::span(tokens_).last(1 + drafts_);
+  }
+  /// How to pick the token after the one at `position`, which is the last or a draft.
+  Draw draw_after(int position);
+
   /// The next tokens to compute: within the budget, and either all given or all generated.
   [[nodiscard]] std::span<const Token> chunk(Budget budget) const;
   /// How many of the last tokens of a chunk of `count` have draws.
   [[nodiscard]] int draw_count(int count) const;
-  void add_draws(int count, std::vector<Draw>& draws) const;
+  void add_draws(int count, std::vector<Draw>& draws);
   /// Where the logits of those draws belong. Empty if nobody wants them.
   [[nodiscard]] std::span<float> logits_for(int count) const;
   /// Takes the result of a chunk of `count`, and adds to the counts in `totals`.
@@ -68,18 +86,26 @@ class Sequence {
  private:
   using Clock = std::chrono::steady_clock;
 
-  [[nodiscard]] int size() const { return static_cast<int>(tokens_.size()); }
+  [[nodiscard]] int size() const { return static_cast<int>(tokens_.size()) - drafts_; }
   /// How many tokens can be computed with what has been given.
   [[nodiscard]] int goal() const;
   /// The logits of the tokens before this one are wanted for scores.
   [[nodiscard]] int score_end() const;
   [[nodiscard]] Prefix prefix(int count) const;
+  /// Removes the drafts, and returns how many of the last of `picks` followed a wrong one.
+  int settle_drafts(std::span<const Pick> picks, EngineStats& totals);
+  /// Forgets what was computed after the first `count` tokens, none of which had been published.
+  void roll_back(int count, PagePool& pool);
+  /// Makes what has been computed final: the prefix cache may share it.
+  void commit(PagePool& pool, EngineStats& totals);
+  void take_picks(std::span<const Pick> picks, EngineStats& totals);
   void accept(const Pick& pick);
   void finish_if_only_reading();
 
   uint64_t id_;
   Sampler sampler_;
   std::vector<Token> tokens_;
+  int drafts_ = 0;  ///< This many of the last tokens are guesses.
   std::string salt_;
   int context_;
   int max_tokens_;

@@ -17,32 +17,58 @@ const Graph& ending_in_logits(const Graph& graph) {
   return graph;
 }
 
+/// Steps of pure decoding recur. The second of each size is recorded, and later ones replay it.
+using Recordings = std::map<Batch::Size, std::function<void()>>;
+
 }  // namespace
 
 struct Runner::State {
   State(Backend& device, const Graph& graph, const LoadOptions& options)
       : backend(device), model(backend, ending_in_logits(graph), options) {}
 
-  void launch_all() {
-    model.launch(*step);
-    if (step->size.outputs > 0) {
-      backend.sample({model.result(step->size), step->draws, picks.as<Pick>()});
+  std::span<const Pick> run(Executable& executable, Recordings& recordings,
+                            std::span<const Segment> segments) {
+    step->upload(segments);
+    const Batch::Size size = step->size;
+    if (size.tokens == 0) return {};
+    const auto launch_all = [this, &executable, size] {
+      executable.launch(*step);
+      if (size.outputs > 0)
+        backend.sample({executable.result(size), step->draws, picks.as<Pick>()});
+    };
+    if (size.prompt_tokens > 0 || size.tokens != size.outputs || !executable.is_recordable() ||
+        recordings.try_emplace(size).second) {
+      launch_all();
+    } else {
+      std::function<void()>& replay = recordings[size];
+      if (!replay) replay = backend.record(launch_all);
+      replay();
     }
+    host_picks.resize(size.outputs);
+    backend.download(std::as_writable_bytes(std::span(host_picks)), picks.as());
+    return host_picks;
   }
 
   Backend& backend;
   Executable model;
+  std::optional<Executable> draft;
   Buffer picks;
   std::vector<Pick> host_picks;
   std::optional<Step> step;
-  // Steps of pure decoding recur. The second of each size is recorded, and later ones replay it.
-  std::map<Batch::Size, std::function<void()>> recordings;
+  Recordings model_recordings;
+  Recordings draft_recordings;
 };
 
 Runner::Runner(Backend& backend, const TokenGraph& graph, const LoadOptions& options)
     : state_(std::make_unique<State>(backend, graph, options)) {}
 
 Runner::~Runner() = default;
+
+void Runner::load_draft(const TokenGraph& graph, const LoadOptions& options) {
+  state_->draft.emplace(state_->backend, ending_in_logits(graph), options, state_->model.kv());
+}
+
+int64_t Runner::draft_bytes() const { return state_->draft ? state_->draft->weights().bytes() : 0; }
 
 int64_t Runner::weight_bytes() const { return state_->model.weights().bytes(); }
 
@@ -57,35 +83,29 @@ int Runner::vocabulary() const { return state_->model.plan().nodes.back().width;
 int Runner::piece_rows() const { return state_->model.plan().piece_rows(); }
 
 int64_t Runner::workspace_bytes(const Capacity& capacity) const {
+  const int64_t for_drafts =
+      state_->draft ? state_->draft->plan().slot_bytes(capacity.outputs, capacity.outputs) : 0;
   // Sampling works on a copy of the logits.
   return state_->backend.scratch_bytes() + int64_t{4} * capacity.outputs * vocabulary() +
-         state_->model.plan().slot_bytes(capacity.tokens, capacity.outputs);
+         state_->model.plan().slot_bytes(capacity.tokens, capacity.outputs) + for_drafts;
 }
 
 void Runner::reserve(const Capacity& capacity) {
   State& state = *state_;
   state.model.reserve(capacity.tokens, capacity.outputs);
+  if (state.draft) state.draft->reserve(capacity.outputs, capacity.outputs);
   state.model.kv()->reserve(capacity.pages);
   state.picks = state.backend.allocate(capacity.outputs * int64_t{sizeof(Pick)});
   state.step.emplace(state.backend, capacity, vocabulary());
 }
 
 std::span<const Pick> Runner::step(std::span<const Segment> segments) {
-  State& state = *state_;
-  state.step->upload(segments);
-  const Batch::Size size = state.step->size;
-  if (size.tokens == 0) return {};
-  if (size.prompt_tokens > 0 || size.tokens != size.outputs || !state.model.is_recordable() ||
-      state.recordings.try_emplace(size).second) {
-    state.launch_all();
-  } else {
-    std::function<void()>& replay = state.recordings[size];
-    if (!replay) replay = state.backend.record([&state] { state.launch_all(); });
-    replay();
-  }
-  state.host_picks.resize(size.outputs);
-  state.backend.download(std::as_writable_bytes(std::span(state.host_picks)), state.picks.as());
-  return state.host_picks;
+  return state_->run(state_->model, state_->model_recordings, segments);
+}
+
+std::span<const Pick> Runner::draft(std::span<const Segment> segments) {
+  if (!state_->draft) fail("no draft graph has been loaded");
+  return state_->run(*state_->draft, state_->draft_recordings, segments);
 }
 
 void Runner::read_logits(int first, std::span<float> into) {

@@ -38,6 +38,11 @@ class Runner {
   Runner(Backend& backend, const TokenGraph& graph, const LoadOptions& options);
   ~Runner();
 
+  /// Loads a cheaper version of the same graph for `draft`. Call it before `reserve`.
+  void load_draft(const TokenGraph& graph, const LoadOptions& options);
+  /// The bytes of its weights, which the next two leave out.
+  [[nodiscard]] int64_t draft_bytes() const;
+
   /// The bytes of the weights as they are held, and in their plain type, which for encoded ones is
   /// BF16. A matrix that is not resident is estimated until its first use.
   [[nodiscard]] int64_t weight_bytes() const;
@@ -60,6 +65,10 @@ class Runner {
   /// of the segments. Those that are not prompts come first. The caller has checked the token ids.
   /// The picks last until the next step.
   std::span<const Pick> step(std::span<const Segment> segments);
+
+  /// A step of the draft graph, in which every token has a draw. It uses the same pages, so a
+  /// `step` must run over these positions before any later one reads them.
+  std::span<const Pick> draft(std::span<const Segment> segments);
 
   /// Copies out the last step's logits, [vocabulary] for each draw from number `first` on.
   void read_logits(int first, std::span<float> into);

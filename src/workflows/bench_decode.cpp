@@ -36,6 +36,7 @@ EngineOptions engine_options(const DecodeBenchOptions& options) {
       static_cast<int>(std::min<int64_t>(context, std::numeric_limits<int>::max()));
   engine.max_sequences = options.batch;
   engine.prefix_cache = true;
+  engine.draft = Draft::kNone;
   return engine;
 }
 

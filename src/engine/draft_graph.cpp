@@ -1,0 +1,47 @@
+#include "engine/draft_graph.h"
+
+#include <utility>
+#include <vector>
+
+#include "formats/encodings.h"
+#include "formats/integer/quantise.h"
+
+namespace tare {
+namespace {
+
+/// The weights that an encoded matrix stands for.
+TensorSource decoded(TensorSource matrix) {
+  TensorSource plain{matrix.name, DType::kF32, matrix.shape, {}};
+  plain.read = [matrix = std::move(matrix)](int64_t offset, std::span<std::byte> into) {
+    std::vector<std::byte> codes(matrix.encoding.row_bytes);
+    std::vector<float> weights(matrix.shape[1]);
+    const auto bytes = std::as_bytes(std::span(weights));
+    for (int64_t done = 0; done < std::ssize(into); done += std::ssize(bytes)) {
+      matrix.read((offset + done) / std::ssize(bytes) * std::ssize(codes), codes);
+      decode_row(matrix.encoding, codes, weights);
+      std::ranges::copy(bytes, into.begin() + done);
+    }
+  };
+  return plain;
+}
+
+void coarsen(TensorSource& matrix) {
+  if (matrix.encoding.kind == Encoding::Kind::kInt8) matrix = decoded(std::move(matrix));
+  if (matrix.encoding.is_plain()) matrix = quantise(std::move(matrix), Encoding::Kind::kInt4, {});
+}
+
+struct DraftGraph : TokenGraph {
+  explicit DraftGraph(const TokenGraph& graph) {
+    for (Node node : graph.nodes()) {
+      if (auto* embed = std::get_if<op::Embed>(&node.op)) coarsen(embed->table);
+      if (auto* matmul = std::get_if<op::Matmul>(&node.op)) coarsen(matmul->weights);
+      append(std::move(node));
+    }
+  }
+};
+
+}  // namespace
+
+TokenGraph draft_graph(const TokenGraph& graph) { return DraftGraph(graph); }
+
+}  // namespace tare

@@ -1,0 +1,76 @@
+// Guesses the next tokens of a step's sequences, as far ahead as is expected to pay.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "engine/acceptance.h"
+#include "engine/executor.h"
+#include "engine/ngram_index.h"
+#include "engine/scheduler.h"
+#include "engine/step_times.h"
+#include "tare/engine.h"
+
+namespace tare {
+
+/// It decides only how fast an answer comes: Sequence keeps a draft if it is the model's own pick.
+class Drafter {
+ public:
+  Drafter(Draft mode, Executor& executor, PagePool& pool)
+      : mode_(mode), executor_(executor), pool_(pool) {}
+
+  /// Lengthens the chunks by at most `room` drafts in all, if the step does nothing but decode.
+  void extend(std::span<Chunk> chunks, int room);
+  /// Learns from that step, once its sequences have advanced.
+  void observe(double seconds);
+  void forget(const Sequence& sequence) { tracks_.erase(sequence.id()); }
+
+ private:
+  /// What is known of one sequence.
+  struct Track {
+    NgramIndex index;
+    Acceptance acceptance;
+  };
+
+  /// A sequence that may have drafts in this step.
+  struct Offer {
+    Chunk* chunk;
+    Track* track;
+    int accepted_before;
+    int length = 0;
+  };
+
+  /// One more draft for an offer.
+  struct Candidate {
+    Offer* offer;
+    double chance;  ///< That it is accepted, and so all before it are.
+    bool is_owed;   ///< Whether it is made even if it does not pay.
+  };
+
+  /// Indexes the new tokens, and notes for each generated one whether it would have been guessed.
+  /// So acceptance is measured even while nothing is drafted.
+  void catch_up(Track& track, Sequence& sequence);
+  void record(Track& track, int match_length, bool hit);
+  void add_candidates(Offer& offer);
+  /// Sets the offers' lengths for the most tokens a second.
+  void choose_lengths(int room);
+  void draft_from_text(const Offer& offer);
+  void draft_from_model();
+
+  Draft mode_;
+  Executor& executor_;
+  PagePool& pool_;
+  std::unordered_map<uint64_t, Track> tracks_;
+  Acceptance acceptance_;  ///< Over all sequences: what is expected of a new one.
+  StepTimes times_;
+  double draft_seconds_ = 0;  ///< Of one step of the low-precision model.
+
+  // Of the present step.
+  int rows_ = 0;  ///< Zero if it is not one to draft in.
+  std::vector<Offer> offers_;
+  std::vector<Candidate> candidates_;
+};
+
+}  // namespace tare

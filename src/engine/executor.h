@@ -1,0 +1,21 @@
+// All that the engine's thread knows of a model.
+#pragma once
+
+#include <span>
+
+#include "graph/runner.h"
+
+namespace tare {
+
+/// The methods are those of Runner.
+class Executor {
+ public:
+  virtual ~Executor() = default;
+
+  virtual std::span<const Pick> step(std::span<const Segment> segments) = 0;
+  /// Without a cheaper copy of its weights, a model drafts with those that it has.
+  virtual std::span<const Pick> draft(std::span<const Segment> segments) { return step(segments); }
+  virtual void read_logits(int first, std::span<float> into) = 0;
+};
+
+}  // namespace tare
