@@ -35,7 +35,10 @@ _ENGINE_FLAGS: dict[str, tuple[Any, object]] = {
         "exact",
     ),
     "draft": (
-        Annotated[Literal["auto", "none"], _engine("Speculative decoding. Both decode plainly.")],
+        Annotated[
+            Literal["auto", "none", "ngram", "self"],
+            _engine("Where guesses at the next tokens come from. No answer changes."),
+        ],
         "auto",
     ),
     "deterministic": (
