@@ -2,3 +2,6 @@ foreach(name decode matmul)
   add_executable(bench_${name} ${name}.cpp)
   target_link_libraries(bench_${name} PRIVATE tare::tare fmt::fmt)
 endforeach()
+
+add_executable(bench_codecs codecs.cpp)
+target_link_libraries(bench_codecs PRIVATE tare_rooms tare_gpu)

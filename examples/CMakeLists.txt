@@ -11,3 +11,7 @@ target_link_libraries(fuse PRIVATE tare::tare)
 
 add_executable(generate generate.cpp)
 target_link_libraries(generate PRIVATE tare::tare)
+
+find_package(Threads REQUIRED)
+add_executable(sign_codec sign_codec.cpp)
+target_link_libraries(sign_codec PRIVATE tare::tare Threads::Threads)

@@ -8,14 +8,15 @@ from typing import Annotated, Any
 import typer
 
 from tare import _native, hub
-from tare.cli import bench_pack, flags
+from tare.cli import bench_collectives, bench_pack, flags
 from tare.cli.output import describe_saving, say_notes, write_json, write_table
 from tare.errors import TareError
 from tare.files import read_json
 from tare.job import Job, stderr_is_terminal
 from tare.options import EngineSettings, assign, engine_options, model_source
 
-app = typer.Typer(help="Time decoding, the matrix product, or packing.")
+app = typer.Typer(help="Time decoding, the matrix product, packing, or collectives.")
+app.command()(bench_collectives.collectives)
 app.command()(bench_pack.pack)
 
 # Rows and columns of q/k/v, the attention's output, gate/up and down.
