@@ -149,7 +149,8 @@ struct Window {
 
   [[nodiscard]] TARE_HOST_DEVICE uint8_t high_byte(uint8_t code) const {
     const auto depth = static_cast<uint8_t>(code & 7);
-    return (code >= 8 ? 128 : 0) | (depth == 7 ? least : static_cast<uint8_t>(top - depth));
+    const uint8_t is_least = depth == 7 ? 255 : 0;
+    return (code >= 8 ? 128 : 0) | (least & is_least) | ((top - depth) & ~is_least);
   }
 };
 

@@ -73,19 +73,31 @@ void write_floats(const float (&x)[N], float scale, const Values& values, int64_
   });
 }
 
-HWY_INLINE void rotate(float (&x)[kScaledGroup], float factor) {
-  constexpr int kVectors = kScaledGroup / kLanes;
-  constexpr hn::ScalableTag<int32_t> kInts;
-  Floats v[kVectors];
-  for (int i = 0; i < kVectors; ++i) v[i] = hn::Mul(load(x + i * kLanes), splat(factor));
-  HWY_UNROLL(4)
-  for (int distance = 1; distance < kLanes; distance *= 2) {
+/// The butterflies between a vector's lanes that lie `Distance` apart, and all further ones.
+template <int Distance = 1>
+HWY_INLINE Floats rotate_lanes(Floats own) {
+  if constexpr (Distance == kLanes) {
+    return own;
+  } else {
+    constexpr hn::ScalableTag<int32_t> kInts;
     const auto lanes = hn::Iota(kInts, 0);
-    const auto bit = hn::Set(kInts, distance);
-    const auto partners = hn::IndicesFromVec(kFloats, hn::Xor(lanes, bit));
+    const auto bit = hn::Set(kInts, Distance);
     const Floats signs =
         hn::IfThenElse(hn::RebindMask(kFloats, hn::TestBit(lanes, bit)), splat(-1), splat(1));
-    for (Floats& own : v) own = hn::MulAdd(own, signs, hn::TableLookupLanes(own, partners));
+    const Floats partner =
+        Distance == 1 ? hn::Shuffle2301(own)
+        : Distance == 2
+            ? hn::Shuffle1032(own)
+            : hn::TableLookupLanes(own, hn::IndicesFromVec(kFloats, hn::Xor(lanes, bit)));
+    return rotate_lanes<2 * Distance>(hn::MulAdd(own, signs, partner));
+  }
+}
+
+HWY_INLINE void rotate(float (&x)[kScaledGroup], float factor) {
+  constexpr int kVectors = kScaledGroup / kLanes;
+  Floats v[kVectors];
+  for (int i = 0; i < kVectors; ++i) {
+    v[i] = rotate_lanes(hn::Mul(load(x + i * kLanes), splat(factor)));
   }
   HWY_UNROLL(5)
   for (int distance = 1; distance < kVectors; distance *= 2) {
@@ -209,9 +221,10 @@ void unpack_as(const std::byte* frame, int64_t patches, const Values& values) {
     std::memcpy(&window, frame + planes.windows + first / kExactGroup * 2, 2);
     uint8_t codes[kExactGroup];
     read_codes<4>(frame + planes.codes + first / 2, codes);
+    for (uint8_t& code : codes) code = window.high_byte(code);
     T group[kExactGroup];
     for (int i = 0; i < kExactGroup; ++i) {
-      group[i] = window.high_byte(codes[i]) << 8 | static_cast<uint8_t>(frame[first + i]);
+      group[i] = codes[i] << 8 | static_cast<uint8_t>(frame[first + i]);
     }
     if constexpr (sizeof(T) == 4) {
       uint16_t halves[kExactGroup];
