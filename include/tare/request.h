@@ -8,6 +8,8 @@
 #include <unordered_map>
 #include <vector>
 
+#include "tare/kv_profile.h"
+
 namespace tare {
 
 class Notifier;
@@ -47,6 +49,9 @@ struct Request {
 
   /// Only requests with equal salts share cached prefixes.
   std::string cache_salt;
+  /// The lossiest profile through which its prefix may have come: see tare/prefix.h. Requests that
+  /// accept different losses share no prefixes.
+  KvProfile kv_floor = KvProfile::kLossless;
   /// Each token waits for a Generation::supply_mask, while other requests run.
   bool masked = false;
   /// The prompt, which may be empty, grows by Generation::append and is read as it arrives.

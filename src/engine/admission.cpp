@@ -67,10 +67,6 @@ void check_request(const Request& request, const Terms& terms) {
   check_range("prompt_logprobs", request.prompt_logprobs.value_or(0), 0, kMaxAlternatives);
   check_range("notify_seconds", request.notify_seconds, 0., 1e9);
   for (const Token token : request.stop_tokens) check_token("stop_tokens", token, terms);
-  if (request.cache_salt.size() > kMaxSaltBytes) {
-    fail("cache_salt has {} bytes, but may have at most {}", request.cache_salt.size(),
-         kMaxSaltBytes);
-  }
 }
 
 void fill_defaults(Sampling& sampling, const GenerationDefaults& defaults) {
@@ -95,6 +91,7 @@ void admit(Request& request, const Terms& terms) {
   check_request(request, terms);
   fill_defaults(sampling, terms.defaults);
   check_sampling(sampling, terms);
+  request.cache_salt = cache_key(request.cache_salt, request.kv_floor);
 
   if (sampling.temperature.value_or(0) < kMinTemperature || sampling.top_p == 0) {
     sampling.temperature = 0;
@@ -109,6 +106,13 @@ void admit(Request& request, const Terms& terms) {
     request.stop_tokens.insert(request.stop_tokens.end(), terms.end_tokens.begin(),
                                terms.end_tokens.end());
   }
+}
+
+std::string cache_key(std::string_view salt, KvProfile kv_floor) {
+  if (salt.size() > kMaxSaltBytes) {
+    fail("cache_salt has {} bytes, but may have at most {}", salt.size(), kMaxSaltBytes);
+  }
+  return fmt::format("{} {}", name_of(std::max(kv_floor, KvProfile::kLossless)), salt);
 }
 
 void check_prompt(std::span<const Token> tokens, int length, bool answered, const Terms& terms) {

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <span>
+#include <string>
+#include <string_view>
 #include <vector>
 
 #include "models/model.h"
@@ -20,6 +22,9 @@ struct Terms {
 /// Throws if the request is invalid. Otherwise it gets the model's defaults, a seed, and every
 /// token that ends it among its stop tokens.
 void admit(Request& request, const Terms& terms);
+
+/// What `admit` makes of a request's salt, so that a lossy prefix serves only those who accept it.
+std::string cache_key(std::string_view salt, KvProfile kv_floor);
 
 /// Throws unless a prompt of `length` tokens can go on with `tokens`, and be answered if
 /// `answered`.

@@ -25,6 +25,16 @@ void Inbox::post(Change change) {
   posted_.notify_one();
 }
 
+bool Inbox::post(Errand errand) {
+  {
+    const std::scoped_lock lock(mutex_);
+    if (mail_.closed) return false;
+    mail_.errands.push_back(std::move(errand));
+  }
+  posted_.notify_one();
+  return true;
+}
+
 void Inbox::close() {
   {
     const std::scoped_lock lock(mutex_);
@@ -40,7 +50,7 @@ Mail Inbox::take() {
 
 void Inbox::wait(std::optional<Clock::time_point> deadline) {
   const auto has_mail = [&] {
-    return mail_.closed || !mail_.jobs.empty() || !mail_.changes.empty();
+    return mail_.closed || !mail_.jobs.empty() || !mail_.changes.empty() || !mail_.errands.empty();
   };
   std::unique_lock lock(mutex_);
   if (deadline) {

@@ -10,6 +10,7 @@
 #include <optional>
 #include <vector>
 
+#include "engine/errand.h"
 #include "engine/sequence.h"
 
 namespace tare {
@@ -19,6 +20,7 @@ class Channel;
 struct Job {
   std::unique_ptr<Sequence> sequence;
   std::shared_ptr<Channel> channel;
+  std::unique_ptr<Tap> tap = {};
 };
 
 struct Change {
@@ -29,6 +31,7 @@ struct Change {
 struct Mail {
   std::vector<Job> jobs;
   std::vector<Change> changes;
+  std::vector<Errand> errands;
   bool closed = false;
 };
 
@@ -39,6 +42,7 @@ class Inbox {
   /// Returns false, and drops the jobs, if the inbox is closed.
   [[nodiscard]] bool post(std::vector<Job> jobs);
   void post(Change change);
+  [[nodiscard]] bool post(Errand errand);
   /// Nothing more is accepted.
   void close();
 

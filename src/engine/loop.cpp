@@ -41,10 +41,11 @@ std::vector<Generation> Loop::submit_all(std::vector<Request> requests) {
   return enqueue(std::move(jobs));
 }
 
-Generation Loop::submit(Request request) {
-  std::vector<Request> one;
-  one.push_back(std::move(request));
-  return std::move(submit_all(std::move(one)).front());
+Generation Loop::submit(Request request, std::unique_ptr<Tap> tap) {
+  std::vector<Job> one;
+  one.push_back(make_job(std::move(request)));
+  one.back().tap = std::move(tap);
+  return std::move(enqueue(std::move(one)).front());
 }
 
 void Loop::logits(std::span<const Token> tokens, std::span<float> into) {
@@ -65,6 +66,12 @@ EngineStats Loop::stats() const {
   EngineStats stats = stats_;
   stats.queued = unfinished_ - stats.running;
   return stats;
+}
+
+std::future<void> Loop::send(Errand errand) {
+  std::future<void> done = errand.get_future();
+  if (!inbox_->post(std::move(errand))) fail("the engine has stopped: {}", stats().failure);
+  return done;
 }
 
 Job Loop::make_job(Request request, std::span<float> logits) const {
@@ -128,7 +135,8 @@ bool Loop::read_mail() {
     change.apply(*job.sequence);
     if (job.sequence->finished()) touched_.push_back(&job);
   }
-  if (!touched_.empty()) report();
+  for (Errand& errand : mail.errands) errand(pool_, loans_);
+  if (!touched_.empty() || !mail.errands.empty()) report();
   return !mail.closed;
 }
 
@@ -160,7 +168,9 @@ void Loop::step(std::span<const Chunk> chunks) {
     const auto logits = sequence->logits_for(count);
     if (!logits.empty()) executor_.read_logits(static_cast<int>(first), logits);
     sequence->advance(count, own, pool_, totals_);
-    touched_.push_back(&jobs_.at(sequence->id()));
+    Job& job = jobs_.at(sequence->id());
+    if (job.tap) job.tap->after_step(sequence->pages());
+    touched_.push_back(&job);
     first += own.size();
   }
   drafter_.observe(seconds);
@@ -175,6 +185,10 @@ void Loop::wait_for_work() {
     inbox_->wait(std::nullopt);
   } else if (Inbox::Clock::now() < last_step_ + kPatience) {
     inbox_->wait(last_step_ + kPatience);
+  } else if (!loans_.empty()) {
+    pool_.release(loans_.back()->list);
+    loans_.back()->recalled = true;
+    loans_.pop_back();
   } else {
     scheduler_.preempt_idle();
   }

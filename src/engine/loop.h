@@ -33,9 +33,11 @@ class Loop {
   ~Loop();
 
   std::vector<Generation> submit_all(std::vector<Request> requests);
-  Generation submit(Request request);
+  Generation submit(Request request, std::unique_ptr<Tap> tap = nullptr);
   void logits(std::span<const Token> tokens, std::span<float> into);
   [[nodiscard]] EngineStats stats() const;
+  /// Errands run in order. Throws if the engine has stopped.
+  std::future<void> send(Errand errand);
 
  private:
   Job make_job(Request request, std::span<float> logits = {}) const;
@@ -59,6 +61,7 @@ class Loop {
   Scheduler scheduler_;
   Drafter drafter_;
   std::unordered_map<uint64_t, Job> jobs_;
+  Loans loans_;
   std::vector<Job*> touched_;  ///< Those that may have news, each once.
   std::vector<Segment> segments_;
   std::vector<Draw> draws_;
