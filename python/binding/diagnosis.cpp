@@ -1,4 +1,4 @@
-// The recorder, for jobs that Tare only watches, and the diagnosis.
+// The diagnosis, and what tare.torch needs beside a communicator.
 #include "tare/diagnosis.h"
 
 #include <nanobind/stl/filesystem.h>
@@ -8,6 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "binding.h"
+#include "tare/codec.h"
 #include "tare/recorder.h"
 
 namespace tare::python {
@@ -54,6 +55,8 @@ void bind_diagnosis(nb::module_& module) {
       .def("fail", &Recorder::fail)
       .def("explain", &Recorder::explain, WithoutGil())
       .def_prop_ro("folder", &Recorder::folder);
+  module.def("is_exact_codec",
+             [](std::string_view name) { return comm::make_codec(name)->is_exact(); });
   module.def("record_folder", &record_folder);
   module.def("diagnose", &report_diagnosis, nb::arg(), nb::arg(), nb::arg().none(), nb::arg());
 }

@@ -113,7 +113,7 @@ def flatten(name: str, tensor: Any) -> tuple[str, list[int], Bytes]:
     if torch is not None and isinstance(tensor, torch.Tensor):
         if tensor.layout != torch.strided or tensor.is_meta:
             raise TareError(f"{name!r} is not a dense tensor with data")
-        dtype = _stored_type(name, str(tensor.dtype).removeprefix("torch."))
+        dtype = stored_type(name, str(tensor.dtype).removeprefix("torch."))
         shape = list(tensor.shape)
         if dtype == "F4":
             shape = [*shape[:-1], 2 * shape[-1]] if shape else [2]
@@ -121,13 +121,13 @@ def flatten(name: str, tensor: Any) -> tuple[str, list[int], Bytes]:
         # A dimension of one or no elements counts as contiguous with any stride.
         return dtype, shape, flat.as_strided([flat.numel()], [1]).view(torch.uint8).numpy()
     if isinstance(tensor, np.ndarray | np.generic):
-        dtype = _stored_type(name, tensor.dtype.name)
+        dtype = stored_type(name, tensor.dtype.name)
         array = np.ascontiguousarray(tensor, dtype=tensor.dtype.newbyteorder("="))
         return dtype, list(tensor.shape), array.reshape(-1).view(np.uint8)
     raise TareError(f"{name!r} is {type(tensor).__name__}; expected a tensor or an array")
 
 
-def _stored_type(name: str, element: str) -> str:
+def stored_type(name: str, element: str) -> str:
     if element not in _STORED_TYPES:
         raise TareError(f"{name!r} is {element}, which safetensors cannot hold")
     return _STORED_TYPES[element]

@@ -1,7 +1,33 @@
-"""Packed weights inside any PyTorch model."""
+"""Packed weights inside any PyTorch model, and compressed traffic between its ranks."""
 
 from tare.archive import load_file, save_file
+from tare.torch.distributed.ddp import ddp_hook
+from tare.torch.distributed.dear import DeAR
+from tare.torch.distributed.fsdp import fsdp_hook
+from tare.torch.distributed.functional import (
+    all_gather,
+    all_reduce,
+    all_reduce_gradient,
+    all_to_all,
+    reduce_scatter,
+)
+from tare.torch.distributed.watch import watch
 from tare.torch.modules import Report, compress
 from tare.torch.tensor import PackedTensor
 
-__all__ = ["PackedTensor", "Report", "compress", "load_file", "save_file"]
+__all__ = [
+    "DeAR",
+    "PackedTensor",
+    "Report",
+    "all_gather",
+    "all_reduce",
+    "all_reduce_gradient",
+    "all_to_all",
+    "compress",
+    "ddp_hook",
+    "fsdp_hook",
+    "load_file",
+    "reduce_scatter",
+    "save_file",
+    "watch",
+]

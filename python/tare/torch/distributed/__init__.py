@@ -1,0 +1,1 @@
+"""Tare's collectives and recorder among the ranks of a torch.distributed group."""

@@ -1,0 +1,79 @@
+"""Gradients in flat buckets, all-reduced in two halves."""
+
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from tare.torch.distributed.channel import Channel
+
+_GROUP = 256  # Shares are whole groups of every codec.
+
+
+class Bucket:
+    """Between the halves only `share`, this rank's part of `flat`, holds the mean."""
+
+    def __init__(self, parameters: list[Tensor], channel: Channel, codec: str, feeds_back: bool):
+        self.parameters = parameters
+        self._channel, self._codec = channel, codec
+        sizes = [parameter.numel() for parameter in parameters]
+        length = -(-sum(sizes) // (channel.size * _GROUP)) * _GROUP
+        own = slice(channel.rank * length, (channel.rank + 1) * length)
+        self.flat = parameters[0].new_zeros(length * channel.size)
+        self.share = self.flat[own]
+        *pieces, self._padding = self.flat.split([*sizes, len(self.flat) - sum(sizes)])  # type: ignore[no-untyped-call]
+        self.gradients: list[Tensor] = [
+            piece.view(parameter.shape) for piece, parameter in zip(pieces, parameters, strict=True)
+        ]
+        # The first half does not encode a rank's own share, which leaves that part to the second.
+        self.residual = torch.zeros_like(self.flat, dtype=torch.float32) if feeds_back else None
+        self._own_residual = None if self.residual is None else self.residual[own]
+        self.used = [False] * len(parameters)
+        self.transfer: Future[int] | None = None  # It gives the bytes sent.
+
+    @torch.no_grad()
+    def start_reducing(self) -> None:
+        """Takes the parameters' gradients from them."""
+        self._padding.zero_()
+        self.used = [parameter.grad is not None for parameter in self.parameters]
+        for parameter, gradient in zip(self.parameters, self.gradients, strict=True):
+            if parameter.grad is None:
+                gradient.zero_()
+            else:
+                gradient.copy_(parameter.grad.to_dense())
+            parameter.grad = None
+        self._start("reduce_scatter", self.flat, self.share, self.residual, 1 / self._channel.size)
+
+    def start_gathering(self) -> None:
+        self._start("all_gather", self.share, self.flat, self._own_residual, 1)
+
+    def finish(self) -> int:
+        """Waits for the half under way, and returns the bytes that it sent."""
+        transfer, self.transfer = self.transfer, None
+        return transfer.result() if transfer else 0
+
+    def _start(
+        self, name: str, source: Tensor, target: Tensor, residual: Tensor | None, scale: float
+    ) -> None:
+        def send() -> int:
+            return self._channel.call(
+                name, source, target, codec=self._codec, scale=scale, residual=residual
+            ).bytes_sent
+
+        self.transfer = self._channel.start(source.device, send)
+
+
+def divide(parameters: Iterable[Tensor], most_bytes: int) -> Iterator[list[Tensor]]:
+    """Runs of parameters of one type, in order. A large one is alone."""
+    for _, alike in groupby(parameters, lambda parameter: parameter.dtype):
+        run: list[Tensor] = []
+        size = 0
+        for parameter in alike:
+            if run and size + parameter.nbytes > most_bytes:
+                yield run
+                run, size = [], 0
+            run.append(parameter)
+            size += parameter.nbytes
+        yield run

@@ -1,0 +1,137 @@
+"""A process group's communicators, and the thread on which they overlap with computing."""
+
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tare import _native
+from tare.archive.frameworks import stored_type
+from tare.errors import TareError
+from tare.torch.distributed.transport import GlooTransport, fresh_store, require_group
+
+Result = TypeVar("Result")
+
+SUMMED_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def is_lossy(codec: str) -> bool:
+    """Raises if there is no such codec."""
+    return codec not in ("auto", "none") and not _native.is_exact_codec(codec)
+
+
+def _values_of(tensor: Tensor) -> tuple[int, str, int]:
+    if not tensor.is_contiguous() or (tensor.numel() and not tensor.data_ptr()):
+        raise TareError(
+            f"cannot send a {type(tensor).__name__} that is not plain, contiguous memory"
+        )
+    dtype = stored_type("tensor", str(tensor.dtype).removeprefix("torch."))
+    return tensor.data_ptr(), dtype, tensor.numel()
+
+
+class Channel:
+    """It has connections of its own between the group's ranks. On the group's, its thread's
+    operations and the program's could come in a different order on each rank.
+
+    Operations run in the order in which they are given, and all ranks must give them alike.
+    """
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.rank, self.size = group.rank(), group.size()
+        self._has_nccl = "nccl" in dist.get_backend_config(group)
+        backend: Any = group._get_backend(group._device_types[0])
+        self._timeout = backend.options._timeout
+        self._engine = dist.ProcessGroupGloo(
+            fresh_store(group, "gloo"), self.rank, self.size, self._timeout
+        )
+        self._communicators: dict[torch.device, _native.Communicator] = {}
+        self._side_streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._worker = ThreadPoolExecutor(1, "tare")
+        self._latest: Future[Any] | None = None
+        if not self._has_nccl:
+            self._communicator(torch.device("cpu"))
+
+    def start(self, device: torch.device, work: Callable[[], Result]) -> Future[Result]:
+        """Runs `work` on the channel's thread, after what the current stream holds. Once the future
+        is done, so is the work on the GPU."""
+        if device.type == "cuda":
+            work = self._on_side_stream(device, work)
+        self._latest = future = self._worker.submit(work)
+        return future
+
+    def drain(self) -> None:
+        if self._latest is not None:
+            wait([self._latest])
+            self._latest = None
+
+    def run(self, operation: str, *arguments: Any, **options: Any) -> _native.CollectiveOutcome:
+        """A method of Communicator, on this thread, once all that has been started is done."""
+        self.drain()
+        return self.call(operation, *arguments, **options)
+
+    def call(
+        self, operation: str, *arguments: Any, residual: Tensor | None = None, **options: Any
+    ) -> _native.CollectiveOutcome:
+        """A method of Communicator, for work that has been started. Tensors may be its arguments."""
+        device = arguments[0].device
+        values = [_values_of(item) if isinstance(item, Tensor) else item for item in arguments]
+        options["residual"] = None if residual is None else _values_of(residual)
+        outcome: _native.CollectiveOutcome
+        if device.type != "cuda":
+            outcome = getattr(self._communicator(device), operation)(*values, **options)
+            return outcome
+        with torch.cuda.device(device):
+            options["stream"] = torch.cuda.current_stream().cuda_stream
+            outcome = getattr(self._communicator(device), operation)(*values, **options)
+        return outcome
+
+    def _communicator(self, device: torch.device) -> _native.Communicator:
+        if device not in self._communicators:
+            if device.type not in ("cpu", "cuda"):
+                raise TareError(f"collectives take tensors on the cpu or cuda, not on {device}")
+            transport: Any = GlooTransport(
+                self._engine, len(self._communicators), self.rank, self.size
+            )
+            if device.type == "cuda" and self._has_nccl:
+                transport = _native.open_nccl(transport)
+            self._communicators[device] = _native.Communicator(
+                transport,
+                device=_native.Device[device.type],
+                timeout=self._timeout.total_seconds(),
+                name="torch.distributed",
+            )
+        return self._communicators[device]
+
+    def _on_side_stream(
+        self, device: torch.device, work: Callable[[], Result]
+    ) -> Callable[[], Result]:
+        if device not in self._side_streams:
+            self._side_streams[device] = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+        stream = self._side_streams[device]
+        ready = torch.cuda.current_stream(device).record_event()
+
+        # `work` holds its tensors until the stream is idle, so they need no record_stream.
+        def run() -> Result:
+            with torch.cuda.device(device), torch.cuda.stream(stream):
+                stream.wait_event(ready)
+                try:
+                    return work()
+                finally:
+                    stream.synchronize()
+
+        return run
+
+
+_channels: weakref.WeakKeyDictionary[dist.ProcessGroup, Channel] = weakref.WeakKeyDictionary()
+
+
+def channel_of(group: dist.ProcessGroup | None) -> Channel:
+    """All ranks of the group make their first call together."""
+    group = require_group(group)
+    if group not in _channels:
+        _channels[group] = Channel(group)
+    return _channels[group]
