@@ -4,6 +4,8 @@ python benchmarks/compare.py http MODEL --clients 8      beside the engine calle
 python benchmarks/compare.py peer MODEL --url URL        beside another server of the same model
 python benchmarks/compare.py prefix MODEL                a prompt of 2,000 tokens, new and cached
 python benchmarks/compare.py chain MODEL                 three calls as a chain, and in turn
+
+Drafting is off: answers to random prompts repeat themselves, which would flatter it.
 """
 
 import argparse
@@ -38,7 +40,7 @@ def prompts_for(args: argparse.Namespace, seed: str) -> list[load.Prompt]:
 
 
 def http(url: str, args: argparse.Namespace) -> Sides:
-    llm = tare.LLM(args.model)
+    llm = tare.LLM(args.model, draft="none")
 
     def generate(prompt: list[int]) -> load.Timing:
         options: Any = {"max_tokens": args.tokens, "temperature": 0, "ignore_eos": True}
@@ -142,7 +144,7 @@ def main() -> None:
     parser.add_argument("--ids", action="store_true", help="send token ids in place of text")
     parser.add_argument("--serve", nargs=argparse.REMAINDER, default=[], help="tare serve's flags")
     args = parser.parse_args()
-    with tare_server(args.model, *args.serve) as (url, _):
+    with tare_server(args.model, "--draft", "none", *args.serve) as (url, _):
         sides = comparisons[args.comparison](url, args)
         tokens, args.tokens = args.tokens, 2  # For a warm-up.
         for side in sides.values():

@@ -15,7 +15,8 @@ namespace {
 
 constexpr std::string_view kUsage =
     "usage: bench_decode FOLDER|llama-1b|llama-8b [device=auto|cpu|cuda] [weights=lossless|dense]\n"
-    "                    [batch=N] [prompt=N] [tokens=N] [repeats=N] [threads=N] [deterministic]";
+    "                    [batch=N] [prompt=N] [tokens=N] [repeats=N] [threads=N] [deterministic]\n"
+    "                    [draft=self]";
 
 /// Returns whether the argument is one of those in kUsage.
 bool apply(std::string_view argument, tare::DecodeBenchOptions& options) {
@@ -37,6 +38,8 @@ bool apply(std::string_view argument, tare::DecodeBenchOptions& options) {
     device.device = tare::Device::kCuda;
   } else if (argument == "weights=dense") {
     device.weights = tare::Weights::kDense;
+  } else if (argument == "draft=self") {
+    options.engine.draft = tare::Draft::kSelf;
   } else if (argument == "deterministic") {
     device.deterministic = true;
   } else {
@@ -57,6 +60,12 @@ void print(const tare::DecodeBenchOptions& options, const tare::DecodeBenchResul
   fmt::print("decode   {:.1f} tokens/s ({} x {} tokens), {:.0f}% of the memory's {:.1f} GB/s\n",
              result.decode_tokens_per_second, options.batch, options.tokens,
              100 * result.fraction_of_limit, result.read_bytes_per_second / 1e9);
+  if (result.draft_step_seconds > 0) {
+    fmt::print("draft    {:.2f} ms a step\n", 1e3 * result.draft_step_seconds);
+  }
+  for (const auto& [drafts, seconds] : result.checks) {
+    fmt::print("check    {:.2f} ms with {} drafts\n", 1e3 * seconds, drafts);
+  }
 }
 
 }  // namespace

@@ -69,6 +69,16 @@ nb::dict report_decoding(const ModelSource& model, DecodeBenchOptions options, P
   result["decode_tokens_per_second"] = found.decode_tokens_per_second;
   result["read_bytes_per_second"] = found.read_bytes_per_second;
   result["fraction_of_limit"] = found.fraction_of_limit;
+  result["draft_bytes"] = found.engine.draft_bytes;
+  result["draft_step_seconds"] = found.draft_step_seconds;
+  nb::list checks;
+  for (const CheckTiming& timing : found.checks) {
+    nb::dict row;
+    row["drafts"] = timing.drafts;
+    row["seconds"] = timing.seconds;
+    checks.append(row);
+  }
+  result["checks"] = checks;
   return result;
 }
 

@@ -32,6 +32,8 @@ class KvFormat(enum.Enum):
 class Draft(enum.Enum):
     auto = 0
     none = 1
+    ngram = 2
+    self = 3
 
 class DeviceOptions:
     device: Device
@@ -96,6 +98,8 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int
     generated_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
     first_token_seconds: float
     decode_seconds: float
 
@@ -130,6 +134,7 @@ class EngineInfo:
     notes: list[str]
     weight_bytes: int
     dense_bytes: int
+    draft_bytes: int
     kv_bytes_per_token: int
     context: int
     vocabulary: int
@@ -146,6 +151,8 @@ class EngineStats:
     prompt_tokens: int
     cached_tokens: int
     generated_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
     preemptions: int
     failure: str
 

@@ -21,6 +21,9 @@ class Completion:
     first_token_seconds: float = field(default=0, compare=False)
     #: After the first token. Zero if there was no second.
     tokens_per_second: float = field(default=0, compare=False)
+    #: Guesses that were checked, and those of them that were right.
+    drafted_tokens: int = field(default=0, compare=False)
+    accepted_tokens: int = field(default=0, compare=False)
 
 
 class Piece(str):
@@ -83,7 +86,13 @@ class Answer:
             return Completion(*whole)
         speed = (usage.generated_tokens - 1) / usage.decode_seconds if usage.decode_seconds else 0
         return Completion(
-            *whole, usage.prompt_tokens, usage.cached_tokens, usage.first_token_seconds, speed
+            *whole,
+            usage.prompt_tokens,
+            usage.cached_tokens,
+            usage.first_token_seconds,
+            speed,
+            usage.drafted_tokens,
+            usage.accepted_tokens,
         )
 
     def _decode(self, tokens: list[int]) -> tuple[str, list[int]]:

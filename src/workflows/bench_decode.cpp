@@ -1,18 +1,26 @@
 #include "tare/bench_decode.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
+#include <numeric>
 #include <random>
 #include <utility>
 #include <vector>
 
 #include "core/error.h"
 #include "core/timing.h"
+#include "engine/loaded_model.h"
 #include "engine/sizing.h"
+#include "engine/source.h"
 #include "kernels/backend.h"
 
 namespace tare {
 namespace {
+
+constexpr std::array kCheckedDrafts = {0, 1, 2, 3, 4, 7};
+
+bool times_checks(Draft draft) { return draft == Draft::kNgram || draft == Draft::kSelf; }
 
 struct Rates {
   std::vector<double> prompt;
@@ -31,12 +39,13 @@ EngineOptions engine_options(const DecodeBenchOptions& options) {
   EngineOptions engine = options.engine;
   const int step = engine.step_tokens > 0 ? engine.step_tokens : kLeastRows;
   const int64_t head_start = int64_t{options.batch - 1} * options.prompt_tokens / step + 1;
-  const int64_t context = head_start + options.prompt_tokens + options.tokens + 1;
+  const int tokens =
+      std::max(options.tokens, times_checks(engine.draft) ? kCheckedDrafts.back() : 0);
+  const int64_t context = head_start + options.prompt_tokens + tokens + 1;
   engine.max_context =
       static_cast<int>(std::min<int64_t>(context, std::numeric_limits<int>::max()));
   engine.max_sequences = options.batch;
   engine.prefix_cache = true;
-  engine.draft = Draft::kNone;
   return engine;
 }
 
@@ -56,7 +65,7 @@ std::vector<Request> fresh_requests(const DecodeBenchOptions& options, int vocab
   return requests;
 }
 
-double time_prompts(Engine& engine, std::vector<Request> requests) {
+double time_prompts(Loop& engine, std::vector<Request> requests) {
   return seconds_of([&] {
     for (Generation& generation : engine.submit_all(std::move(requests))) generation.wait();
   });
@@ -64,8 +73,8 @@ double time_prompts(Engine& engine, std::vector<Request> requests) {
 
 /// Times the last request, which starts after all others and ends no later than any. The prompts
 /// come from the cache, which only shortens the wait before that.
-double time_decoding(Engine& engine, std::vector<Request> requests, int tokens) {
-  for (Request& request : requests) request.max_tokens = engine.info().context;
+double time_decoding(Loop& engine, std::vector<Request> requests, int tokens) {
+  for (Request& request : requests) request.max_tokens = std::numeric_limits<int>::max();
   requests.back().max_tokens = tokens + 1;
   std::vector<Generation> generations = engine.submit_all(std::move(requests));
   const double seconds = generations.back().wait().usage.decode_seconds;
@@ -74,8 +83,11 @@ double time_decoding(Engine& engine, std::vector<Request> requests, int tokens) 
   return seconds;
 }
 
-Rates measure(Engine& engine, const DecodeBenchOptions& options) {
-  const EngineInfo& info = engine.info();
+Rates measure(LoadedModel& model, const DecodeBenchOptions& options) {
+  const EngineInfo& info = model.info();
+  LoopOptions plain = model.loop_options();
+  plain.draft = Draft::kNone;
+  Loop engine(model, plain);
   if (engine.stats().total_pages / options.batch < pages_for(info.context)) {
     fail("the KV pool has no room for {} requests of {} tokens at once", options.batch,
          info.context);
@@ -95,14 +107,52 @@ Rates measure(Engine& engine, const DecodeBenchOptions& options) {
   return rates;
 }
 
+/// Times a step of `count` tokens after each request's prompt, in the pages that `measure` filled.
+double time_step(LoadedModel& model, const DecodeBenchOptions& options, int count, bool is_draft) {
+  const size_t own = pages_for(options.prompt_tokens + count);
+  std::vector<int32_t> pages(own * options.batch);
+  std::iota(pages.begin(), pages.end(), 0);
+  const std::vector<Token> tokens(count);
+  const std::vector<Draw> draws(count);
+  std::vector<Segment> segments;
+  for (std::span<const int32_t> left = pages; !left.empty(); left = left.subspan(own)) {
+    segments.push_back({tokens, options.prompt_tokens, left.first(own), false, draws});
+  }
+  return seconds_of([&] { is_draft ? model.draft(segments) : model.step(segments); });
+}
+
+/// The kinds of step take turns.
+void time_checks(LoadedModel& model, const DecodeBenchOptions& options, DecodeBenchResult& result) {
+  constexpr int kWarmUps = 2;  // The second step of a size is the one that is recorded.
+  for (const int drafts : kCheckedDrafts) {
+    if (drafts * options.batch <= model.loop_options().step.budget.scores) {
+      result.checks.push_back({drafts});
+    }
+  }
+  const bool has_copy = options.engine.draft == Draft::kSelf;
+  std::vector<std::vector<double>> times(result.checks.size() + (has_copy ? 1 : 0));
+  for (int round = -kWarmUps; round < 3 * options.repeats; ++round) {
+    for (size_t kind = 0; kind < times.size(); ++kind) {
+      const bool is_draft = kind == result.checks.size();
+      const int count = is_draft ? 1 : 1 + result.checks[kind].drafts;
+      const double seconds = time_step(model, options, count, is_draft);
+      if (round >= 0) times[kind].push_back(seconds);
+    }
+  }
+  for (size_t i = 0; i < result.checks.size(); ++i) result.checks[i].seconds = median(times[i]);
+  if (has_copy) result.draft_step_seconds = median(times.back());
+}
+
 }  // namespace
 
 DecodeBenchResult bench_decode(const ModelSource& model, const DecodeBenchOptions& options) {
   DecodeBenchResult result;
   {
-    Engine engine(model, engine_options(options));
-    const Rates rates = measure(engine, options);
-    result.engine = engine.info();
+    const EngineOptions engine = engine_options(options);
+    LoadedModel loaded(open_source(model, engine.base), engine);
+    const Rates rates = measure(loaded, options);
+    if (times_checks(engine.draft)) time_checks(loaded, options, result);
+    result.engine = loaded.info();
     result.prompt_tokens_per_second = median(rates.prompt);
     result.decode_tokens_per_second = median(rates.decode);
   }

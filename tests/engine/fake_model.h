@@ -7,6 +7,7 @@
 #include <functional>
 #include <numeric>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "core/numeric.h"
@@ -62,6 +63,11 @@ class FakeModel : public Executor {
   std::function<void(std::span<const Segment>, std::span<Pick>)> on_step;
 
   std::span<const Pick> step(std::span<const Segment> segments) override {
+    for (Token* slot : std::exchange(drafted_, {})) *slot = -1;
+    return run(segments);
+  }
+
+  std::span<const Pick> run(std::span<const Segment> segments) {
     picks_.clear();
     size_t tokens = 0;
     for (const Segment& segment : segments) {
@@ -76,6 +82,16 @@ class FakeModel : public Executor {
     EXPECT_LE(tokens, limits_.sequences + limits_.budget.tokens);
     EXPECT_LE(picks_.size(), limits_.sequences + limits_.budget.scores);
     if (on_step) on_step(segments, picks_);
+    return picks_;
+  }
+
+  /// It is wrong a quarter of the time, and spoils the slots that it writes.
+  std::span<const Pick> draft(std::span<const Segment> segments) override {
+    run(segments);
+    for (Pick& pick : picks_) {
+      if (pick.token % 4 == 0) pick.token = 1;
+    }
+    for (const Segment& segment : segments) drafted_.push_back(&slot(segment, segment.position));
     return picks_;
   }
 
@@ -107,6 +123,7 @@ class FakeModel : public Executor {
 
   StepLimits limits_;
   std::vector<Token> slots_;
+  std::vector<Token*> drafted_;
   std::vector<Pick> picks_;
 };
 

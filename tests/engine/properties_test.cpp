@@ -31,6 +31,11 @@ int any(int low, int high) {
 std::vector<Token> any_prompt(int longest) {
   std::vector<Token> prompt = prompt_of(any(1, longest), any(0, 1));
   if (any(0, 1) == 1) prompt[any(0, static_cast<int>(prompt.size()) - 1)] = 0;
+  // Some go on with the model's own answer, and so meet what other requests have generated.
+  if (any(0, 2) == 0) {
+    const auto more = fake_answer(prompt, any(0, longest - static_cast<int>(prompt.size())));
+    prompt.insert(prompt.end(), more.begin(), more.end());
+  }
   return prompt;
 }
 
@@ -128,10 +133,13 @@ struct Caller {
 TEST(Scheduler, AnswersEveryMixOfRequestsAsIfEachWereAlone) {
   int64_t preemptions = 0;
   int64_t cached_tokens = 0;
-  check_property(150, [&] {
+  int64_t drafted = 0;
+  int64_t accepted = 0;
+  check_property(200, [&] {
     LoopOptions options = fake_options(any(5, 12), 5 * kPageTokens);
     options.pool.cached_pages = any(0, options.pool.pages);
     options.step = {.sequences = any(1, 5), .budget = {.tokens = any(1, 70), .scores = any(1, 9)}};
+    options.draft = static_cast<Draft>(any(0, 3));
     FakeEngine engine(options);
 
     const std::vector<Caller> callers(any(1, 8));
@@ -150,9 +158,13 @@ TEST(Scheduler, AnswersEveryMixOfRequestsAsIfEachWereAlone) {
     RC_ASSERT(stats.used_pages + stats.running + stats.queued == 0);
     preemptions += stats.preemptions;
     cached_tokens += stats.cached_tokens;
+    drafted += stats.drafted_tokens;
+    accepted += stats.accepted_tokens;
   });
   EXPECT_GT(preemptions, 0);
   EXPECT_GT(cached_tokens, 0);
+  EXPECT_GT(accepted, 0);
+  EXPECT_GT(drafted, accepted);
 }
 
 }  // namespace

@@ -95,7 +95,8 @@ class SameTokens : public testing::TestWithParam<Device> {
       Engine engine(RandomModel{tiny_shape()},
                     {.device = {.device = GetParam(), .threads = 1, .deterministic = true},
                      .max_sequences = 1,
-                     .prefix_cache = false});
+                     .prefix_cache = false,
+                     .draft = Draft::kNone});
       answers = answers_of(engine, requests());
     }
     return answers;
@@ -149,6 +150,51 @@ TEST_P(SameTokens, LogitsFromLosslessWeightsWholeAndDenseOnesInChunks) {
   PoisonedEngine dense(tiny_shape(), options);
   EXPECT_LT(lossless.info().weight_bytes, dense.model.info().weight_bytes);
   EXPECT_EQ(logits_of(lossless, random_tokens(35, 4)), logits_of(dense.loop, random_tokens(35, 4)));
+}
+
+/// Requests whose draws change with every token. Bias keeps them to a few tokens, which repeat.
+std::vector<Request> repetitive_requests() {
+  Sampling few{.logit_bias = {{3, 30}, {4, 30}, {5, 30}}};
+  std::vector<Request> all = {request_for(random_tokens(27, 1), 12, few)};
+  few.temperature = 0.7F;
+  few.seed = 7;
+  few.frequency_penalty = 0.4F;
+  few.presence_penalty = 0.3F;
+  few.repetition_penalty = 1.05F;
+  all.push_back(request_for(random_tokens(58, 2), 14, few));
+  // It stops as soon as it may.
+  all.push_back(request_for(random_tokens(3, 3), 20, {.logit_bias = {{3, 30}, {9, 60}}}));
+  all.back().stop_tokens = {9};
+  all.back().min_tokens = 8;
+  return all;
+}
+
+TEST_P(SameTokens, UnderEveryDraftSettingWithPreemptionAndTheCache) {
+  const std::string shape = tiny_shape(0, 1);
+  options.draft = Draft::kNone;
+  Engine plain(RandomModel{shape}, options);
+  const std::vector<Answer> expected = answers_of(plain, repetitive_requests());
+  ASSERT_EQ(expected[2].size(), 9);
+
+  options.kv_bytes = plain.info().kv_bytes_per_token * kPageTokens * 4;
+  for (const Draft draft : {Draft::kAuto, Draft::kNgram, Draft::kSelf}) {
+    options.draft = draft;
+    PoisonedEngine engine(shape, options);
+    EXPECT_EQ(engine.model.info().draft_bytes > 0, draft == Draft::kSelf);
+    EXPECT_EQ(answers_of(engine.loop, repetitive_requests()), expected);
+    if (draft == Draft::kAuto) continue;
+
+    // The second page of this prompt was filled by steps that checked drafts.
+    Request longer = repetitive_requests()[1];
+    for (const auto& [token, bits] : expected[1]) longer.prompt.push_back(token);
+    longer.max_tokens = 2;
+    EXPECT_EQ(answers_of(engine.loop, {longer}), answers_of(plain, {longer}));
+    const EngineStats stats = engine.loop.stats();
+    EXPECT_GT(stats.accepted_tokens, 0);
+    EXPECT_GT(stats.preemptions, 0);
+    EXPECT_GE(stats.cached_tokens, 2 * kPageTokens);
+    EXPECT_EQ(stats.used_pages, 0);
+  }
 }
 
 // With one layer, a token's logits depend on exactly the tokens in its window.

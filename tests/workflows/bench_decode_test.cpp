@@ -23,6 +23,17 @@ TEST(BenchDecode, RelatesItsRateToTheBytesThatAStepReads) {
       result.decode_tokens_per_second / 3 * static_cast<double>(result.engine.step_bytes));
 }
 
+TEST(BenchDecode, TimesDraftsAndChecksOnlyIfAskedByName) {
+  DecodeBenchOptions options = small_options();
+  EXPECT_TRUE(bench_decode(RandomModel{tiny_shape()}, options).checks.empty());
+  options.engine.draft = Draft::kSelf;
+  const DecodeBenchResult result = bench_decode(RandomModel{tiny_shape()}, options);
+  EXPECT_GT(result.draft_step_seconds, 0);
+  ASSERT_EQ(result.checks.size(), 6);
+  EXPECT_EQ(result.checks.back().drafts, 7);
+  EXPECT_GT(result.checks.back().seconds, 0);
+}
+
 TEST(BenchDecode, RefusesABatchThatCannotRunAtOnce) {
   DecodeBenchOptions options = small_options();
   const auto run = [&] { bench_decode(RandomModel{tiny_shape()}, options); };

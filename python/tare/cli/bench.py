@@ -38,7 +38,10 @@ def decode(
     *,
     engine: EngineSettings,
 ) -> None:
-    """Time reading prompts and generating tokens."""
+    """Time reading prompts and generating one token a step.
+
+    With --draft ngram or self, also time the steps that make and check drafts.
+    """
     options = _native.DecodeBenchOptions()
     options.engine = engine_options(**engine)
     assign(options, batch=batch, prompt_tokens=prompt_tokens, tokens=tokens, repeats=repeats)
@@ -56,9 +59,16 @@ def decode(
             "prompt",
             f"{report['prompt_tokens_per_second']:.1f} tokens/s ({batch} x {prompt_tokens})",
         ],
-        ["decode", f"{report['decode_tokens_per_second']:.1f} tokens/s ({batch} x {tokens})"],
+        [
+            "decode",
+            f"{report['decode_tokens_per_second']:.1f} tokens/s ({batch} x {tokens}, no drafts)",
+        ],
         ["memory", f"decoding reads at {limit}"],
     ]
+    if seconds := report["draft_step_seconds"]:
+        rows.append(["draft step", f"{seconds * 1e3:.2f} ms"])
+    for check in report["checks"]:
+        rows.append([f"check {check['drafts']} drafts", f"{check['seconds'] * 1e3:.2f} ms"])
     write_table(rows, text_columns=2)
 
 

@@ -134,9 +134,11 @@ class Session:
             write_json({**dataclasses.asdict(completion), **held, "device": info.device.name})
             return
         ending = {"length": " (the limit)", "cancelled": " (interrupted)"}
+        drafts = f"{completion.accepted_tokens} of {completion.drafted_tokens} drafts accepted; "
         say(
             f"[{len(completion.tokens)} tokens{ending.get(completion.finish_reason, '')}, "
             f"{completion.tokens_per_second:.1f} tokens/s on {info.device_description}; "
+            f"{drafts if completion.drafted_tokens else ''}"
             f"weights {describe_saving(info.weight_bytes, info.dense_bytes)}]"
         )
 
