@@ -39,19 +39,27 @@ std::vector<double> StepTimes::from(int rows, int more) const {
   auto below = entries_.find(rows);
   if (below == entries_.end() || !is_known(below->second)) return {};
   std::vector<double> times = {below->second.seconds};
-  for (auto above = below; std::ssize(times) <= more; below = above) {
-    above = std::find_if(std::next(below), entries_.end(),
-                         [&](const auto& each) { return is_known(each.second); });
-    const bool is_last = above == entries_.end();
-    const double slope =
-        is_last ? below->second.seconds * kHopedGrowth / below->first
-                : (above->second.seconds - below->second.seconds) / (above->first - below->first);
-    const int end = is_last ? rows + more : std::min(rows + more, above->first);
-    for (int size = below->first + 1; size <= end; ++size) {
-      // More rows are never quicker, whatever noise says.
-      times.push_back(
-          std::max(times.back(), below->second.seconds + slope * (size - below->first)));
+  const auto add = [&](double seconds) {
+    // More rows are never quicker, whatever noise says.
+    if (std::ssize(times) <= more) times.push_back(std::max(times.back(), seconds));
+  };
+  while (std::ssize(times) <= more) {
+    const int size = below->first;
+    const double seconds = below->second.seconds;
+    const double hoped_slope = seconds * kHopedGrowth / size;
+    const auto above = std::find_if(std::next(below), entries_.end(),
+                                    [&](const auto& each) { return is_known(each.second); });
+    if (above == entries_.end()) {
+      for (int extra = 1; extra <= size; ++extra) add(seconds + hoped_slope * extra);
+      break;
     }
+    const int gap = above->first - size;
+    const double slope = (above->second.seconds - seconds) / gap;
+    // The next size may be on the same stair.
+    if (gap > 1) add(seconds + std::min(slope, hoped_slope));
+    for (int extra = 2; extra < gap; ++extra) add(seconds + slope * extra);
+    add(above->second.seconds);
+    below = above;
   }
   return times;
 }

@@ -13,8 +13,8 @@ class StepTimes {
  public:
   void record(int rows, double seconds);
 
-  /// The seconds for `rows`, and for each of up to `more` further rows. Empty unless steps of
-  /// `rows` have run lately.
+  /// The seconds for `rows`, and for each of up to `more` further rows, as far as twice the
+  /// most that have run lately. Empty unless steps of `rows` have.
   [[nodiscard]] std::vector<double> from(int rows, int more) const;
 
  private:

@@ -155,13 +155,13 @@ TEST_P(SameTokens, LogitsFromLosslessWeightsWholeAndDenseOnesInChunks) {
 /// Requests whose draws change with every token. Bias keeps them to a few tokens, which repeat.
 std::vector<Request> repetitive_requests() {
   Sampling few{.logit_bias = {{3, 30}, {4, 30}, {5, 30}}};
-  std::vector<Request> all = {request_for(random_tokens(27, 1), 12, few)};
+  std::vector<Request> all = {request_for(random_tokens(26, 1), 12, few)};
   few.temperature = 0.7F;
   few.seed = 7;
   few.frequency_penalty = 0.4F;
   few.presence_penalty = 0.3F;
   few.repetition_penalty = 1.05F;
-  all.push_back(request_for(random_tokens(58, 2), 14, few));
+  all.push_back(request_for(random_tokens(63, 2), 20, few));
   // It stops as soon as it may.
   all.push_back(request_for(random_tokens(3, 3), 20, {.logit_bias = {{3, 30}, {9, 60}}}));
   all.back().stop_tokens = {9};
@@ -184,7 +184,7 @@ TEST_P(SameTokens, UnderEveryDraftSettingWithPreemptionAndTheCache) {
     EXPECT_EQ(answers_of(engine.loop, repetitive_requests()), expected);
     if (draft == Draft::kAuto) continue;
 
-    // The second page of this prompt was filled by steps that checked drafts.
+    // This prompt shares a page that was filled by a step of decoding.
     Request longer = repetitive_requests()[1];
     for (const auto& [token, bits] : expected[1]) longer.prompt.push_back(token);
     longer.max_tokens = 2;
