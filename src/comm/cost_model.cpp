@@ -4,7 +4,6 @@
 #include <array>
 #include <bit>
 #include <cmath>
-#include <limits>
 
 #include "core/timing.h"
 
@@ -72,25 +71,32 @@ const Plan& CostModel::measure(const Kind& kind, const Call& call, int64_t count
   }
   fill_with_sample(kernels_, trial.in, wire_.rank());
 
-  // Short operations are timed in batches, which also outlast the burst that a shaped link allows.
   const int64_t batch = std::clamp<int64_t>((512 << 10) / first.bytes(), 1, 32);
-  constexpr int kRounds = 5;
-  constexpr double kHopeless = 1.25;
+  const auto time = [&](const Plan& plan) {
+    const double own = seconds_of([&] {
+      for (int64_t run = 0; run < batch; ++run) {
+        wire_.begin({}, ranks);
+        recipes_.run(trial, plan);
+      }
+    });
+    return std::ranges::max(wire_.share(own, ranks));
+  };
+  // The first round is not counted: it commits memory, and spends the burst of a shaped link.
+  for (const Plan& plan : plans) time(plan);
+  constexpr int kMostRounds = 9;
+  constexpr double kSecondsForAPlan = 0.02;
+  constexpr double kHopeless = 1.3;
   constexpr double kAboutEqual = 1.02;
-  constexpr double kEnoughSeconds = 0.02;  // Longer times hardly vary.
-  std::vector<double> seconds(plans.size(), std::numeric_limits<double>::infinity());
-  for (int round = 0; round < kRounds; ++round) {
+  std::vector<std::vector<double>> times(plans.size());
+  std::vector<double> seconds(plans.size());
+  for (int round = 0; round < kMostRounds; ++round) {
     const double best = std::ranges::min(seconds);
-    if (round >= 2 && best > kEnoughSeconds) break;
+    if (round >= 2 && round * best > kSecondsForAPlan) break;
     for (size_t i = 0; i < plans.size(); ++i) {
-      if (round >= 2 && seconds[i] > kHopeless * best) continue;
-      const double own = seconds_of([&] {
-        for (int64_t run = 0; run < batch; ++run) {
-          wire_.begin({}, ranks);
-          recipes_.run(trial, plans[i]);
-        }
-      });
-      seconds[i] = std::min(seconds[i], std::ranges::max(wire_.share(own, ranks)));
+      if (round >= 2 && std::ranges::min(times[i]) > kHopeless * best) continue;
+      times[i].push_back(time(plans[i]));
+      // Of two times, the lesser: a delay is likelier than luck.
+      seconds[i] = round < 2 ? std::ranges::min(times[i]) : median(times[i]);
     }
   }
   const double good_enough = kAboutEqual * std::ranges::min(seconds);

@@ -57,7 +57,7 @@ void require_agreement(std::span<const Header> headers, std::span<const int> ran
                                    rank_of(odd), describe(odd->terms), rank_of(usual),
                                    describe(usual->terms)));
   }
-  uint64_t balance = 0;
+  uint32_t balance = 0;
   for (const Header& header : headers) balance += header.balance;
   if (balance != 0) {
     throw Disagreement(

@@ -33,13 +33,16 @@ struct Header {
   Terms terms;
   /// In an uneven all-to-all: a hash of each count sent, less one of each count expected. The
   /// ranks' balances add up to zero if they all match.
-  uint64_t balance = 0;
-  int64_t load = 0;      ///< In an uneven all-to-all: the values that this rank sends.
-  int32_t carried = 0;   ///< The bytes of a first message, which follow at once.
+  uint32_t balance = 0;
   int32_t refusing = 0;  ///< Whether this rank's own arguments are wrong.
+  int64_t load = 0;      ///< In an uneven all-to-all: the values that this rank sends.
+  /// Where messages may be short, the first one does not wait for the others' headers. These are
+  /// its bytes, if it is part of the header's own message, and if it is the next one.
+  int32_t carried = 0;
+  int32_t following = 0;
 };
 
-/// Ranks that disagree. Nothing but headers has been sent, so they may go on.
+/// Ranks that disagree. No message is left under way, so they may go on.
 class Disagreement : public Error {
  public:
   using Error::Error;

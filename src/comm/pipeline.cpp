@@ -37,8 +37,8 @@ void Pipeline::run(const Stage& stage) {
       if (slice >= ahead) finish(slots_[(slice - ahead) % slots_.size()], slice - ahead);
     }
   } catch (...) {
-    for (Slot& slot : slots_) Wire::abandon(slot.round);
-    Wire::abandon(second_round_);
+    for (Slot& slot : slots_) wire_.abandon(slot.round);
+    wire_.abandon(second_round_);
     throw;
   }
 }

@@ -12,7 +12,7 @@ namespace tare::comm {
 namespace {
 
 constexpr int kAllPeers = -1;
-constexpr int64_t kMostCarried = 32 << 10;
+constexpr int64_t kMostCarried = 16 << 10;
 
 std::span<const Message> with_peer(std::span<const Message> messages, int peer) {
   if (peer == kAllPeers) return messages;
@@ -54,6 +54,7 @@ void Wire::open(Round* first) {
   const int64_t room = sizeof(Header) + (traits_.short_messages ? kMostCarried : 0);
   std::byte* envelope = envelopes_.reserve(kernels_, 2 * room * std::ssize(ranks_));
   control_.clear();
+  early_.clear();
   for (const int peer : ranks_) {
     if (peer == rank()) continue;
     Header header = header_;
@@ -62,6 +63,10 @@ void Wire::open(Round* first) {
       if (message != first->sends.end() && message->bytes <= kMostCarried) {
         header.carried = static_cast<int32_t>(message->bytes);
         kernels_.copy(envelope + sizeof header, message->data, message->bytes);
+        first->sends.erase(message);
+      } else if (message != first->sends.end() && tensors_on_host_) {
+        header.following = static_cast<int32_t>(message->bytes);
+        early_.sends.push_back(*message);
         first->sends.erase(message);
       }
     }
@@ -72,6 +77,7 @@ void Wire::open(Round* first) {
   }
   kernels_.synchronize();
   post(control_, true);
+  post(early_, true);
   wait(control_, true);
 
   headers_.assign(ranks_.size(), header_);
@@ -84,7 +90,27 @@ void Wire::open(Round* first) {
       carried_.push_back({ranks_[i], data + sizeof(Header), headers_[i].carried});
     }
   }
-  require_agreement(headers_, ranks_);
+  try {
+    require_agreement(headers_, ranks_);
+  } catch (const Disagreement&) {
+    discard_early_messages();
+    throw;
+  }
+}
+
+void Wire::discard_early_messages() {
+  int64_t bytes = 0;
+  for (const Header& header : headers_) bytes += header.following;
+  std::byte* sink = envelopes_.reserve(kernels_, bytes);
+  control_.clear();
+  for (size_t i = 0; i < ranks_.size(); ++i) {
+    if (headers_[i].following == 0) continue;
+    control_.receives.push_back({ranks_[i], sink, headers_[i].following});
+    sink += headers_[i].following;
+  }
+  post(control_, true);
+  wait(control_, true);
+  wait(early_, true);
 }
 
 void Wire::start(Round& round) {
@@ -102,7 +128,14 @@ void Wire::start(Round& round) {
   post(round, tensors_on_host_);
 }
 
-void Wire::finish(Round& round) { wait(round, tensors_on_host_); }
+void Wire::finish(Round& round) {
+  wait(round, tensors_on_host_);
+  wait(early_, true);
+}
+
+void Wire::abandon(Round& round) {
+  for (Round* open : {&round, &control_, &early_}) open->legs_.clear();
+}
 
 void Wire::run_native(const Collective& collective) {
   open();

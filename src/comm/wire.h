@@ -61,11 +61,11 @@ class Wire {
   /// Every rank's, once the operation is open.
   [[nodiscard]] std::span<const Header> headers() const { return headers_; }
 
-  /// Opens the operation if need be, in which case short messages ride with the headers.
+  /// Opens the operation if need be, in which case the sends may go with the headers.
   void start(Round& round);
   void finish(Round& round);
-  /// Gives up whatever the round still has under way.
-  static void abandon(Round& round) { round.legs_.clear(); }
+  /// Gives up whatever the round, and the opening, still have under way.
+  void abandon(Round& round);
   void run_native(const Collective& collective);
 
   /// The `own` of each of `ranks`, with no header: all must be known to be here.
@@ -81,6 +81,7 @@ class Wire {
 
  private:
   void open(Round* first);
+  void discard_early_messages();
   void share(std::span<const std::byte> own, std::span<std::byte> all, std::span<const int> ranks);
   void post(Round& round, bool on_host);
   void wait(Round& round, bool on_host);
@@ -102,6 +103,7 @@ class Wire {
   Workspace envelopes_{true};
   std::vector<Message> carried_;  // What came with the headers, and has yet to be asked for.
   Round control_;
+  Round early_;  // Sends that set out right behind the headers.
 };
 
 }  // namespace tare::comm

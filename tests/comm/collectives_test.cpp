@@ -248,6 +248,7 @@ TEST_P(Collectives, ErrorFeedbackMakesUpForWhatWasDroppedAndOutlivesAnOverflow) 
 }
 
 TEST_P(Collectives, RanksThatDisagreeAllGetAnErrorAndCanGoOn) {
+  options.slice_values = 0;
   on_ranks(3, [&](Rank& rank) {
     const bool odd = rank.rank() == 1;
     const Floats ones(900, 1);
@@ -275,6 +276,8 @@ TEST_P(Collectives, RanksThatDisagreeAllGetAnErrorAndCanGoOn) {
     if (rank.rank() < 2) {
       EXPECT_ERROR(rank.send(*tensor, 1 - rank.rank()), "ranks disagree");
     }
+    const TestTensor large = rank.tensor(DType::kF32, Floats(odd ? 8000 : 9000));
+    EXPECT_ERROR(rank.all_reduce(*large, {"none", Recipe::kOneShot}), "8000");
     EXPECT_EQ(tensor.floats(), ones);
     EXPECT_EQ(other.floats(), ones);
     rank.all_reduce(*tensor, {"none", Recipe::kTwoShot});

@@ -17,9 +17,50 @@ namespace {
 
 using namespace comm;
 
-/// Highway's own halves for SSSE3 know no infinity.
-constexpr bool kConvertsHalves = HWY_TARGET != HWY_SSSE3;
 constexpr hn::Rebind<hwy::float16_t, hn::ScalableTag<float>> kHalves;
+constexpr hn::Rebind<uint16_t, hn::ScalableTag<float>> kShorts;
+
+HWY_INLINE Floats load_widened(const float* from) { return load(from); }
+
+HWY_INLINE void store_narrowed(Floats values, float* to) { store(values, to); }
+
+HWY_INLINE Floats load_widened(const BFloat16* from) {
+  const auto bits = hn::LoadU(kShorts, reinterpret_cast<const uint16_t*>(from));
+  return hn::BitCast(kFloats, hn::ShiftLeft<16>(hn::PromoteTo(kWords, bits)));
+}
+
+/// As `narrow` does it. Highway's own conversion truncates.
+HWY_INLINE void store_narrowed(Floats values, BFloat16* to) {
+  constexpr hn::ScalableTag<int32_t> kInts;
+  const auto bits = hn::BitCast(kWords, values);
+  const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(kWords, 1));
+  const auto rounded = hn::ShiftRight<16>(hn::Add(hn::Add(bits, hn::Set(kWords, 0x7fff)), odd));
+  const auto upper = hn::IfThenElse(hn::RebindMask(kInts, hn::IsNaN(values)),
+                                    hn::Set(kInts, 0x7fff), hn::BitCast(kInts, rounded));
+  hn::StoreU(hn::DemoteTo(kShorts, upper), kShorts, reinterpret_cast<uint16_t*>(to));
+}
+
+// Highway's halves for SSSE3 know no infinity.
+
+HWY_INLINE Floats load_widened(const Float16* from) {
+  if constexpr (HWY_TARGET != HWY_SSSE3) {
+    return hn::PromoteTo(kFloats,
+                         hn::LoadU(kHalves, reinterpret_cast<const hwy::float16_t*>(from)));
+  }
+  float lanes[kLanes];
+  for (int i = 0; i < kLanes; ++i) lanes[i] = widen(from[i]);
+  return load(lanes);
+}
+
+HWY_INLINE void store_narrowed(Floats values, Float16* to) {
+  if constexpr (HWY_TARGET != HWY_SSSE3) {
+    return hn::StoreU(hn::DemoteTo(kHalves, values), kHalves,
+                      reinterpret_cast<hwy::float16_t*>(to));
+  }
+  float lanes[kLanes];
+  store(values, lanes);
+  for (int i = 0; i < kLanes; ++i) to[i] = narrow<Float16>(lanes[i]);
+}
 
 /// The N values from `first` on: in place, or padded with zeros in `spare`.
 template <class T, int N>
@@ -41,18 +82,15 @@ HWY_INLINE void put_group(const T (&group)[N], const Values& values, int64_t fir
   }
 }
 
-template <int N>
+/// Sets x to the values from `first` on, or adds them to it.
+template <bool Adds = false, int N>
 void read_floats(const Values& values, int64_t first, float (&HWY_RESTRICT x)[N]) {
   with_type(values.dtype, [&]<class T>(T) TARE_SIMD_LAMBDA {
     T spare[N];
     const T* from = group_at(values, first, spare);
-    if constexpr (kConvertsHalves && std::is_same_v<T, Float16>) {
-      const auto* halves = reinterpret_cast<const hwy::float16_t*>(from);
-      for (int i = 0; i < N; i += kLanes) {
-        store(hn::PromoteTo(kFloats, hn::LoadU(kHalves, halves + i)), x + i);
-      }
-    } else {
-      for (int i = 0; i < N; ++i) x[i] = widen(from[i]);
+    for (int i = 0; i < N; i += kLanes) {
+      const Floats read = load_widened(from + i);
+      store(Adds ? hn::Add(load(x + i), read) : read, x + i);
     }
   });
 }
@@ -60,16 +98,10 @@ void read_floats(const Values& values, int64_t first, float (&HWY_RESTRICT x)[N]
 template <int N>
 void write_floats(const float (&x)[N], float scale, const Values& values, int64_t first) {
   with_type(values.dtype, [&]<class T>(T) TARE_SIMD_LAMBDA {
-    T group[N];
-    if constexpr (kConvertsHalves && std::is_same_v<T, Float16>) {
-      auto* halves = reinterpret_cast<hwy::float16_t*>(group);
-      for (int i = 0; i < N; i += kLanes) {
-        hn::StoreU(hn::DemoteTo(kHalves, hn::Mul(load(x + i), splat(scale))), kHalves, halves + i);
-      }
-    } else {
-      for (int i = 0; i < N; ++i) group[i] = narrow<T>(x[i] * scale);
-    }
-    put_group(group, values, first);
+    T spare[N];
+    T* to = values.count - first >= N ? static_cast<T*>(values.data) + first : spare;
+    for (int i = 0; i < N; i += kLanes) store_narrowed(hn::Mul(load(x + i), splat(scale)), to + i);
+    if (to == spare) put_group(spare, values, first);
   });
 }
 
@@ -126,7 +158,9 @@ HWY_INLINE void write_codes(const uint8_t (&codes)[N], std::byte* HWY_RESTRICT t
 template <int Bits, int N>
 HWY_INLINE void read_codes(const std::byte* from, uint8_t (&codes)[N]) {
   if constexpr (Bits == 8) {
-    std::memcpy(codes, from, N);
+    for (int i = 0; i < N; i += kVectorBytes) {
+      hn::StoreU(hn::LoadU(kBytes, reinterpret_cast<const uint8_t*>(from) + i), kBytes, codes + i);
+    }
   } else {
     for (int i = 0; i < N / 2; ++i) {
       codes[2 * i] = static_cast<uint8_t>(from[i]) & 15;
@@ -254,11 +288,7 @@ class CpuKernels final : public Kernels {
     for (int64_t first = 0; first < out.count; first += kSparseGroup) {
       HWY_ALIGN float sums[kSparseGroup];
       read_floats(terms[0], first, sums);
-      for (const Values& term : terms.subspan(1)) {
-        HWY_ALIGN float x[kSparseGroup];
-        read_floats(term, first, x);
-        for (int i = 0; i < kSparseGroup; ++i) sums[i] += x[i];
-      }
+      for (const Values& term : terms.subspan(1)) read_floats<true>(term, first, sums);
       write_floats(sums, scale, out, first);
     }
   }
