@@ -310,6 +310,8 @@ def run_rank(rank, folder):
 if __name__ == "__main__":
     import torch._dynamo  # Optimizers would import it on each rank.
 
+    # Gloo's thread spins if it takes the core of one that holds its lock. Now it waits its turn.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     for rank in range(RANKS):
         if os.fork() == 0:
             run_rank(rank, sys.argv[1])

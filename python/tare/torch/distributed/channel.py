@@ -76,7 +76,7 @@ class Channel:
     def call(
         self, operation: str, *arguments: Any, residual: Tensor | None = None, **options: Any
     ) -> _native.CollectiveOutcome:
-        """A method of Communicator, for work that has been started. Tensors may be its arguments."""
+        """A method of Communicator, with tensors as arguments, for work that has been started."""
         device = arguments[0].device
         values = [_values_of(item) if isinstance(item, Tensor) else item for item in arguments]
         options["residual"] = None if residual is None else _values_of(residual)

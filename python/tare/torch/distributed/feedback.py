@@ -8,7 +8,6 @@ from torch import Tensor
 
 from tare.torch.distributed.channel import is_lossy
 
-
 Layout = tuple[Hashable, ...]  # Names what a bucket holds, in order.
 
 

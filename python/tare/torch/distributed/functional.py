@@ -97,7 +97,7 @@ def all_reduce(
 
 
 def all_reduce_gradient(tensor: Tensor, *, codec: str = "auto", group: Group = None) -> Tensor:
-    """The same tensor, whose gradient is summed over the ranks, as before a column-parallel layer."""
+    """The same tensor, with its gradient summed over ranks, as before a column-parallel layer."""
     return cast(Tensor, _apply(tensor, _same, _Steps(channel_of(group), codec).sum))
 
 
