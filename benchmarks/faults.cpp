@@ -148,7 +148,7 @@ std::vector<pid_t> start_ranks(const Trial& trial) {
         const std::string named = fmt::format("diagnosis: rank {}: ", trial.culprit);
         if (trial.fault == Fault::kMismatch || std::strstr(error.what(), named.c_str()))
           return true;
-        fmt::print("  {}\n", error.what());
+        if (rank == (trial.culprit + 1) % trial.ranks) fmt::print("  {}\n", error.what());
         return false;
       }
     });

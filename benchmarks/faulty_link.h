@@ -41,7 +41,7 @@ struct Valve {
   }
 };
 
-/// As in MPI, all messages move while the rank waits for any.
+/// As in MPI, all messages move while the rank waits for any, and may be shorter than their room.
 class FaultyLink final : public comm::Transport {
  public:
   /// `sockets` has one for each rank, and -1 for this one.
@@ -53,7 +53,10 @@ class FaultyLink final : public comm::Transport {
   }
 
   [[nodiscard]] Traits traits() const override {
-    return {.name = "sockets", .rank = rank_, .size = static_cast<int>(queues_.size() / 2)};
+    return {.name = "sockets",
+            .rank = rank_,
+            .size = static_cast<int>(queues_.size() / 2),
+            .short_messages = true};
   }
 
   std::unique_ptr<comm::Transfer> start(std::span<const comm::Message> sends,
@@ -80,6 +83,8 @@ class FaultyLink final : public comm::Transport {
     int16_t event;
     std::deque<comm::Message> messages{};
     int64_t started = 0;
+    int64_t length = 0;  // of the first message, which it precedes
+    int64_t moved = 0;   // of the two together
     bool is_closed = false;
   };
 
@@ -129,17 +134,24 @@ class FaultyLink final : public comm::Transport {
   }
 
   void move_some(Queue& queue) {
-    comm::Message& message = queue.messages.front();
-    const int64_t most = valve_of(queue).allow(message.bytes);
+    constexpr int64_t kPrefix = sizeof queue.length;
+    const comm::Message& message = queue.messages.front();
+    if (queue.event == POLLOUT) queue.length = message.bytes;
+    const bool in_prefix = queue.moved < kPrefix;
+    char* data = in_prefix ? reinterpret_cast<char*>(&queue.length) + queue.moved
+                           : static_cast<char*>(message.data) + (queue.moved - kPrefix);
+    const int64_t most =
+        valve_of(queue).allow(kPrefix + (in_prefix ? 0 : queue.length) - queue.moved);
     const ssize_t moved = queue.event == POLLOUT
-                              ? send(queue.socket, message.data, most, MSG_DONTWAIT | MSG_NOSIGNAL)
-                              : recv(queue.socket, message.data, most, MSG_DONTWAIT);
+                              ? send(queue.socket, data, most, MSG_DONTWAIT | MSG_NOSIGNAL)
+                              : recv(queue.socket, data, most, MSG_DONTWAIT);
     queue.is_closed = moved == 0 || (moved < 0 && errno != EAGAIN && errno != EINTR);
     if (moved <= 0) return;
     valve_of(queue).spend(moved);
-    message.data = static_cast<char*>(message.data) + moved;
-    message.bytes -= moved;
-    if (message.bytes == 0) queue.messages.pop_front();
+    queue.moved += moved;
+    if (queue.moved < kPrefix + queue.length) return;
+    queue.moved = 0;
+    queue.messages.pop_front();
   }
 
   int rank_;

@@ -50,11 +50,11 @@ class TARE_API Recorder {
 
   /// Call it before any message of the operation, a check of signatures included.
   Ticket enter(const Signature& signature);
-  /// Transfers to and from `peer` have been handed to the transport.
+  /// A message to `peer`, one from it, or both have been handed to the transport. 0 bytes: none.
   void post(int peer, std::int64_t send_bytes, std::int64_t receive_bytes);
   /// The operation is about to block on `peer`. A transport that polls all its transfers skips it.
   void await(Ticket ticket, int peer);
-  /// Transfers have finished. The time since the operation's last event is charged to `peer`, so
+  /// Those have finished. The time since the operation's last event is charged to `peer`, so
   /// report each one as soon as it is known.
   void progress(Ticket ticket, int peer, std::int64_t sent_bytes, std::int64_t received_bytes);
   void complete(Ticket ticket);

@@ -43,7 +43,8 @@ TEST(Recorder, KeepsTheLatestOperationsInAFileOfFixedSize) {
   EXPECT_EQ(record.entries.front().sequence, 5000 - 2048);
   EXPECT_EQ(record.entries.back().sequence, 4999);
   EXPECT_EQ(std::ranges::count(record.entries, Outcome::kComplete, &Entry::outcome), 2048);
-  EXPECT_EQ(record.peer(2).received, 4999 * 20);
+  EXPECT_EQ(record.peer(2).received, 4999);
+  EXPECT_EQ(record.entries.back().received, 20);
   EXPECT_TRUE(fails_with([&] { Recorder again(rank_of_three(1, folder.path())); }, {"exists"}));
   EXPECT_TRUE(fails_with([&] { recorder.post(3, 1, 1); }, {"rank 3", "group of 3"}));
 }

@@ -65,7 +65,7 @@ struct Header {
   uint32_t closed = 0;
 };
 
-/// Bytes since the record began.
+/// Messages since the record began. Bytes would not do: a receive may have room to spare.
 struct Peer {
   int64_t rank = 0;
   int64_t to_send = 0;

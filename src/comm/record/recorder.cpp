@@ -210,8 +210,8 @@ Recorder::Ticket Recorder::enter(const Signature& signature) {
 void Recorder::post(int peer, int64_t send_bytes, int64_t receive_bytes) {
   const std::scoped_lock lock(state_->mutex);
   if (Peer* counts = state_->peer(peer)) {
-    counts->to_send += send_bytes;
-    counts->to_receive += receive_bytes;
+    counts->to_send += send_bytes > 0 ? 1 : 0;
+    counts->to_receive += receive_bytes > 0 ? 1 : 0;
   }
 }
 
@@ -227,8 +227,8 @@ void Recorder::await(Ticket ticket, int peer) {
 void Recorder::progress(Ticket ticket, int peer, int64_t sent_bytes, int64_t received_bytes) {
   const std::scoped_lock lock(state_->mutex);
   if (Peer* counts = state_->peer(peer)) {
-    counts->sent += sent_bytes;
-    counts->received += received_bytes;
+    counts->sent += sent_bytes > 0 ? 1 : 0;
+    counts->received += received_bytes > 0 ? 1 : 0;
   }
   if (Entry* entry = state_->open_entry(ticket)) {
     const int64_t now = state_->now();

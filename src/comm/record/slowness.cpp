@@ -11,8 +11,8 @@
 namespace tare::record {
 namespace {
 
-constexpr double kLeastLoss = 2e6;   // nanoseconds of one operation
-constexpr double kLeastShare = 0.1;  // of the time for which the fault lasts
+constexpr double kLeastLoss = 2e6;    // nanoseconds of one operation
+constexpr double kLeastShare = 0.05;  // of the time for which the fault lasts
 constexpr double kFalseAlarmOdds = 1e5;
 constexpr size_t kLeastOperations = 8;
 
@@ -116,23 +116,36 @@ std::pair<size_t, double> latest_of(const std::vector<Timing>& timings) {
                    median_without(timings, late, &Timing::duration) - timings[late].duration)};
 }
 
-/// The rank that the others waited on far longer than on any other once it had arrived, and by how
-/// much longer. `timings` has every rank.
-std::pair<size_t, double> slowest_of(const std::vector<Timing>& timings) {
-  std::vector<double> waited(timings.size());
-  std::vector<int> waiters(timings.size());
-  for (const Timing& timing : timings) {
-    for (const Wait& wait : timing.entry->waits) {
+/// Calls visit(rank, peer, time) for each wait, less the part for which the peer had not arrived.
+void for_each_wait(const std::vector<Timing>& timings, const auto& visit) {
+  for (size_t rank = 0; rank < timings.size(); ++rank) {
+    for (const Wait& wait : timings[rank].entry->waits) {
       if (wait.peer == kNobody) continue;
-      const double lateness = std::max(timing.duration - timings[wait.peer].duration, 0.0);
-      waited[wait.peer] += std::max(wait.microseconds * 1e3 - lateness, 0.0);
-      ++waiters[wait.peer];
+      const double lateness = std::max(timings[rank].duration - timings[wait.peer].duration, 0.0);
+      visit(rank, static_cast<size_t>(wait.peer),
+            std::max(wait.microseconds * 1e3 - lateness, 0.0));
     }
   }
-  const size_t slowest = std::ranges::max_element(waited) - waited.begin();
-  const double most = std::exchange(waited[slowest], 0);
-  const double next = std::ranges::max(waited);
-  return {slowest, most > 2 * next ? (most - next) / waiters[slowest] : 0};
+}
+
+/// The rank whose links took longest, and how much longer the others waited on it than on one
+/// another. `timings` has every rank. Of two ranks, neither can be singled out.
+std::pair<size_t, double> slowest_of(const std::vector<Timing>& timings) {
+  std::vector<double> times(timings.size());
+  for_each_wait(timings, [&](size_t rank, size_t peer, double time) {
+    times[rank] += time;
+    times[peer] += time;
+  });
+  const size_t slowest = std::ranges::max_element(times) - times.begin();
+  std::ranges::fill(times, 0);
+  int waiters = 0;
+  for_each_wait(timings, [&](size_t rank, size_t peer, double time) {
+    if (rank != slowest) times[peer] += time;
+    if (peer == slowest) ++waiters;
+  });
+  const double most = std::exchange(times[slowest], 0);
+  const double next = std::ranges::max(times);
+  return {slowest, waiters > 1 && most > 2 * next ? (most - next) / waiters : 0};
 }
 
 struct Blame {

@@ -103,13 +103,15 @@ std::vector<Peer> blockers_of(const Part& part) {
   return peers;
 }
 
-// A link is dead if both ends have posted a transfer that does not finish. A rank that waits for
-// one that has posted nothing is only a victim.
+// A link is dead if both ends have posted a message that does not arrive. A rank that waits for
+// one that has posted nothing is only a victim. Ranks that have gone on to the next operation
+// count.
 std::set<std::pair<int, int>> dead_links(const Stall& stall) {
   std::set<std::pair<int, int>> links;
   for (const Part& part : stall.parts) {
     const int rank = part.record->header.rank;
-    for (const Peer& here : blockers_of(part)) {
+    const Part latest{part.record, &part.record->entries.back()};
+    for (const Peer& here : blockers_of(part.is_complete() ? latest : part)) {
       const Record* other = stall.group->find(here.rank);
       if (other == nullptr || other == part.record) continue;
       const Peer there = other->peer(rank);
@@ -122,26 +124,34 @@ std::set<std::pair<int, int>> dead_links(const Stall& stall) {
   return links;
 }
 
+/// Whether `end` went on to a round that `other` did not reach, and finished it with a third rank.
+bool works_still(const Record& end, const Record& other) {
+  return end.peer(other.header.rank).to_send > other.peer(end.header.rank).to_receive &&
+         std::ranges::any_of(end.peers, [](const Peer& peer) {
+           return peer.to_send > 0 && peer.sent == peer.to_send && peer.received == peer.to_receive;
+         });
+}
+
 std::optional<Finding> find_dead_links(const Stall& stall) {
   const std::set<std::pair<int, int>> links = dead_links(stall);
+  if (links.empty()) return {};
   std::map<int, Records> far_ends;
   for (const auto& [first, second] : links) {
     far_ends[first].push_back(stall.group->find(second));
     far_ends[second].push_back(stall.group->find(first));
   }
-  Finding finding{Fault::kBrokenLink};
+  Finding finding{
+      Fault::kBrokenLink, {}, {fmt::format("{} links are stuck, and share no rank", links.size())}};
   for (const auto& [rank, others] : far_ends) {
-    if (others.size() < links.size()) continue;
     const Record* record = stall.group->find(rank);
+    if (others.size() < links.size()) continue;
+    if (links.size() == 1 && works_still(*record, *others[0])) continue;
     finding.culprits.push_back(record);
-    finding.evidence.push_back(
-        fmt::format("transfers between {} and {} were posted at both ends, and did not finish",
-                    describe(*record), describe_ranks(others)));
+    finding.evidence = {
+        fmt::format("messages between {} and {} were posted at both ends, and did not arrive",
+                    describe(*record), describe_ranks(others)),
+        "no other link is stuck"};
   }
-  if (links.empty()) return {};
-  finding.evidence.push_back(
-      finding.culprits.empty() ? fmt::format("{} links are stuck, and share no rank", links.size())
-                               : "no other link is stuck");
   return finding;
 }
 
