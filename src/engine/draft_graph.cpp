@@ -9,6 +9,8 @@
 namespace tare {
 namespace {
 
+using enum Encoding::Kind;
+
 /// The weights that an encoded matrix stands for.
 TensorSource decoded(TensorSource matrix) {
   TensorSource plain{matrix.name, DType::kF32, matrix.shape, {}};
@@ -25,16 +27,19 @@ TensorSource decoded(TensorSource matrix) {
   return plain;
 }
 
-void coarsen(TensorSource& matrix) {
-  if (matrix.encoding.kind == Encoding::Kind::kInt8) matrix = decoded(std::move(matrix));
-  if (matrix.encoding.is_plain()) matrix = quantise(std::move(matrix), Encoding::Kind::kInt4, {});
+void coarsen(TensorSource& matrix, Encoding::Kind kind) {
+  if (matrix.encoding.kind == kInt8 && kind == kInt4) matrix = decoded(std::move(matrix));
+  // Searching for scales makes loading twice as slow, and makes no more drafts right.
+  if (matrix.encoding.is_plain()) matrix = quantise(std::move(matrix), kind, {});
 }
 
 struct DraftGraph : TokenGraph {
   explicit DraftGraph(const TokenGraph& graph) {
     for (Node node : graph.nodes()) {
-      if (auto* embed = std::get_if<op::Embed>(&node.op)) coarsen(embed->table);
-      if (auto* matmul = std::get_if<op::Matmul>(&node.op)) coarsen(matmul->weights);
+      if (auto* embed = std::get_if<op::Embed>(&node.op)) coarsen(embed->table, kInt8);
+      if (auto* matmul = std::get_if<op::Matmul>(&node.op)) {
+        coarsen(matmul->weights, node.outputs_only ? kInt8 : kInt4);
+      }
       append(std::move(node));
     }
   }

@@ -5,7 +5,8 @@
 
 namespace tare {
 
-/// The same graph, whose matrices become int4 as they are read. Coarser ones stay as they are.
+/// The same graph, whose matrices become int4 as they are read, and its embedding and head
+/// int8: those decide between close tokens. What is coarser already stays as it is.
 TokenGraph draft_graph(const TokenGraph& graph);
 
 }  // namespace tare

@@ -53,7 +53,9 @@ void Drafter::observe(double seconds) {
   if (mode_ != Draft::kSelf) return;
   for (const Offer& offer : offers_) {
     const int hits = offer.chunk->sequence->news().usage.accepted_tokens - offer.accepted_before;
-    for (int i = 0; i < std::min(hits + 1, offer.length); ++i) record(*offer.track, 0, i < hits);
+    for (int i = 0; i < std::min(hits + 1, offer.length); ++i) {
+      offer.track->acceptance.record(0, i < hits);
+    }
   }
 }
 
@@ -62,14 +64,9 @@ void Drafter::catch_up(Track& track, Sequence& sequence) {
   for (NgramIndex& index = track.index; index.size() < std::ssize(text); index.add_next(text)) {
     const auto [next, length] = index.match();
     if (length > 0 && index.size() >= sequence.news().usage.prompt_tokens) {
-      record(track, length, text[next] == text[index.size()]);
+      track.acceptance.record(length, text[next] == text[index.size()]);
     }
   }
-}
-
-void Drafter::record(Track& track, int match_length, bool hit) {
-  track.acceptance.record(match_length, hit);
-  acceptance_.record(match_length, hit);
 }
 
 void Drafter::add_candidates(Offer& offer) {
@@ -79,8 +76,7 @@ void Drafter::add_candidates(Offer& offer) {
   const bool owes_one = is_self || (mode_ == Draft::kNgram && matched >= kOwedMatch);
   double chance = 1;
   for (int i = 0; i < std::min(kMaxDrafts, offer.chunk->sequence->draft_room()); ++i) {
-    const int length = is_self ? 0 : matched + i;
-    chance *= offer.track->acceptance.chance(length, acceptance_.chance(length));
+    chance *= offer.track->acceptance.chance(is_self ? 0 : matched + i);
     const bool is_owed = owes_one && i == 0;
     if (chance < kLeastChance && !is_owed) break;
     candidates_.push_back({&offer, chance, is_owed});

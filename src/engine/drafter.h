@@ -51,8 +51,7 @@ class Drafter {
 
   /// Indexes the new tokens, and notes for each generated one whether it would have been guessed.
   /// So acceptance is measured even while nothing is drafted.
-  void catch_up(Track& track, Sequence& sequence);
-  void record(Track& track, int match_length, bool hit);
+  static void catch_up(Track& track, Sequence& sequence);
   void add_candidates(Offer& offer);
   /// Sets the offers' lengths for the most tokens a second.
   void choose_lengths(int room);
@@ -63,7 +62,6 @@ class Drafter {
   Executor& executor_;
   PagePool& pool_;
   std::unordered_map<uint64_t, Track> tracks_;
-  Acceptance acceptance_;  ///< Over all sequences: what is expected of a new one.
   StepTimes times_;
   double draft_seconds_ = 0;  ///< Of one step of the low-precision model.
 
