@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cmath>
 
 #include "core/timing.h"
 
@@ -19,7 +18,7 @@ void fill_with_sample(Kernels& kernels, const Values& values, uint64_t seed) {
       const auto part = [&](int index) { return static_cast<int16_t>(bits >> 16 * index); };
       // A sum of four uniform numbers is nearly normal. The scale changes from row to row.
       const auto normal = static_cast<float>(part(0) + part(1) + part(2) + part(3));
-      const T value = narrow<T>(std::ldexp(normal / 37837, static_cast<int>(i / 1024 % 5) - 8));
+      const T value = narrow<T>(normal * 1e-7F * static_cast<float>(1 << i / 1024 % 5));
       memcpy(&pattern[i * sizeof value], &value, sizeof value);
     }
   });
