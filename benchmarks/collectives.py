@@ -6,6 +6,7 @@ vectorised function that Tare gives it.
 
 import argparse
 import json
+import statistics
 import subprocess
 import sys
 
@@ -29,6 +30,7 @@ def speed_ups(rate: str | None, ranks: int, options: list[str]) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--runs", type=int, default=3, help="each chooses its recipes anew")
     parser.add_argument("--operation", default="all_reduce")
     parser.add_argument("--sizes", default="1K,8K,64K,512K,4M,16M")
     arguments = parser.parse_args()
@@ -37,8 +39,9 @@ def main() -> None:
     for link, rate in LINKS.items():
         for dtype in ("bf16", "f32"):
             options = ["--operation", arguments.operation, "--codec", "auto", "--dtype", dtype]
-            options += ["--size", arguments.sizes, "--repeats", "5" if rate else "21"]
-            cells = [f"{ratio:.2f}" for ratio in speed_ups(rate, arguments.ranks, options)]
+            options += ["--size", arguments.sizes, "--repeats", "3" if rate else "15"]
+            runs = [speed_ups(rate, arguments.ranks, options) for _ in range(arguments.runs)]
+            cells = [f"{statistics.median(ratios):.2f}" for ratios in zip(*runs, strict=True)]
             print(f"| {link} | {dtype.upper()} | {' | '.join(cells)} |", flush=True)
 
 
