@@ -1,4 +1,4 @@
 target_sources(tare_rooms PRIVATE lossless/panels.cpp
   archive/checksum.cpp archive/chunk.cpp archive/huffman.cpp archive/plane.cpp)
 target_sources(tare_rooms PRIVATE encodings.cpp random_matrix.cpp recode.cpp
-  binary/binarise.cpp sparse/prune.cpp)
+  binary/binarise.cpp kv/codebook.cpp sparse/prune.cpp)

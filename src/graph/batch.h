@@ -24,6 +24,8 @@ struct Batch {
   Size size;
   const int32_t* ids = nullptr;
   const Place* places = nullptr;
+  /// With a lossy cache: the same, but with the tables of the pages' exact copies.
+  const Place* copy_places = nullptr;
   const Run* runs = nullptr;
   const int32_t* output_rows = nullptr;
 };

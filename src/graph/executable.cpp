@@ -68,9 +68,16 @@ class Executable::Launcher {
   }
 
   void run(const op::Attention& op) {
-    backend_.attention({input(index_, 0), out(), cache(node_.inputs[1]), cache(node_.inputs[2]),
-                        op.scale, op.window, batch_.places, prompt_rows(), batch_.runs,
-                        batch_.size.runs});
+    const Cache keys = cache(node_.inputs[1]);
+    const Cache values = cache(node_.inputs[2]);
+    const Place* places = places_in(node_.inputs[1]);
+    CodedCache coded = owner_.kv_->coded(layer_of(node_.inputs[1]));
+    coded.places = batch_.places;
+    if (coded.format != KvFormat::kExact) {
+      backend_.encode({keys, values, coded, places, batch_.size.tokens});
+    }
+    backend_.attention({input(index_, 0), out(), keys, values, op.scale, op.window, places,
+                        prompt_rows(), batch_.runs, batch_.size.runs, coded});
   }
 
   void run(const op::KeepOutputs& /*op*/) {
@@ -88,7 +95,7 @@ class Executable::Launcher {
             .target = op.target,
             .out = is_cache(node) ? Rows{} : owner_.rows({index}, batch_.size),
             .cache = is_cache(node) ? cache({index}) : Cache{},
-            .places = batch_.places,
+            .places = is_cache(node) ? places_in({index}) : batch_.places,
             .residual = op.adds_residual ? input(index, 1) : Rows{}};
   }
 
@@ -109,6 +116,12 @@ class Executable::Launcher {
   [[nodiscard]] Cache cache(Value value) const {
     return owner_.kv_->cache(owner_.cache_of_[value.node]);
   }
+  [[nodiscard]] int layer_of(Value cache) const {
+    return owner_.kv_->layer_of(owner_.cache_of_[cache.node]);
+  }
+  [[nodiscard]] const Place* places_in(Value cache) const {
+    return owner_.kv_->is_coded(layer_of(cache)) ? batch_.copy_places : batch_.places;
+  }
   [[nodiscard]] int prompt_rows() const {
     return node_.outputs_only ? 0 : batch_.size.prompt_tokens;
   }
@@ -125,8 +138,8 @@ Executable::Executable(Backend& backend, const Graph& graph, const LoadOptions& 
                        std::shared_ptr<KvStore> kv)
     : backend_(backend),
       plan_(graph, backend, options.fuse),
+      kv_(kv ? std::move(kv) : std::make_shared<KvStore>(backend, plan_.nodes, options.kv)),
       weights_(backend, plan_.nodes, options),
-      kv_(kv ? std::move(kv) : std::make_shared<KvStore>(backend, plan_.nodes)),
       tuning_(Tuning::load(backend)),
       observer_(options.observer) {
   int caches = 0;

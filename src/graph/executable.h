@@ -40,8 +40,8 @@ class Executable {
 
   Backend& backend_;
   Plan plan_;
-  LoadedWeights weights_;
   std::shared_ptr<KvStore> kv_;
+  LoadedWeights weights_;
   std::vector<int> cache_of_;  ///< For each node that is a cache, its number in the store.
   Tuning tuning_;
   decltype(LoadOptions::observer) observer_;

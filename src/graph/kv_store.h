@@ -1,9 +1,15 @@
 // The memory of a plan's KV caches. A page holds every layer's keys and values, so it is committed,
 // shared and freed as one.
+//
+// With a lossy format, a page holds the codes of the layers that have it. Their tokens are written
+// to the page's exact copy, which comes from a second pool, and lasts only while it is needed.
 #pragma once
 
+#include <span>
 #include <vector>
 
+#include "formats/kv/codebook.h"
+#include "graph/load_options.h"
 #include "graph/node.h"
 #include "kernels/backend.h"
 
@@ -12,25 +18,69 @@ namespace tare {
 class KvStore {
  public:
   /// Cache i is that of the i-th of `nodes` that is one, so all plans of a graph may share a store.
-  KvStore(Backend& backend, const std::vector<Node>& nodes);
+  /// Layers are the pairs of caches that attention reads, in order.
+  KvStore(Backend& backend, const std::vector<Node>& nodes, const KvOptions& options = {});
 
-  [[nodiscard]] int64_t page_bytes() const { return page_bytes_; }
-  /// Call it once, before `cache`.
-  void reserve(int pages) { pages_ = backend_.allocate(pages * page_bytes_); }
+  [[nodiscard]] int64_t page_bytes() const { return pages_.stride; }
+  /// Zero if every layer is exact.
+  [[nodiscard]] int64_t copy_bytes() const { return copies_.stride; }
+  /// Call it once, before whatever touches pages.
+  void reserve(int pages, int copies = 0);
 
+  [[nodiscard]] int layers() const { return static_cast<int>(layers_.size()); }
+  [[nodiscard]] int layer_of(int cache) const { return entries_[cache].layer; }
+  [[nodiscard]] bool is_coded(int layer) const { return layers_[layer].format != KvFormat::kExact; }
+  /// Where tokens are written: in the copies if the layer is coded, and otherwise in the pages.
   [[nodiscard]] Cache cache(int index) const;
+  [[nodiscard]] Cache cache(int layer, kv::Part part) const { return cache(index_of(layer, part)); }
+  /// It has no places yet.
+  [[nodiscard]] CodedCache coded(int layer) const;
+  /// A layer of kPq needs both of its own before it encodes a page.
+  void set_codebook(int layer, kv::Part part, const kv::Centroids& centroids);
+
+  /// One page of cache(layer, part), as [token][head][element] in that cache's type.
+  void read(int layer, kv::Part part, int page, std::span<std::byte> into) const;
+  void write(int layer, kv::Part part, int page, std::span<const std::byte> from);
+  /// A coded layer's share of a page, which is the same on every device: see CodedCache.
+  [[nodiscard]] int64_t code_bytes(int layer) const;
+  void read_codes(int layer, int page, std::span<std::byte> into) const;
+  void write_codes(int layer, int page, std::span<const std::byte> from);
+
   void fill_page(int page, std::byte value);
 
  private:
+  struct Pool {
+    int64_t stride = 0;
+    Buffer memory;
+
+    /// Makes room in each page, and returns its offset there.
+    int64_t claim(int64_t bytes) { return (stride += bytes) - bytes; }
+  };
   struct Entry {
     Cache shape;
-    int64_t offset;  ///< Within a page.
+    int layer = 0;
+    int64_t offset = 0;
   };
+  struct Layer {
+    int caches[2];
+    KvFormat format = KvFormat::kExact;
+    int64_t offset = 0;  ///< Of its codes.
+  };
+
+  void find_layers(const std::vector<Node>& nodes);
+  [[nodiscard]] int index_of(int layer, kv::Part part) const {
+    return layers_[layer].caches[static_cast<int>(part)];
+  }
+  /// Calls copy(offset in the page, offset in the plain form, bytes) for each element.
+  template <class Copy>
+  void for_each_element(const Cache& cache, kv::Part part, const Copy& copy) const;
 
   Backend& backend_;
   std::vector<Entry> entries_;
-  int64_t page_bytes_ = 0;
-  Buffer pages_;
+  std::vector<Layer> layers_;
+  Pool pages_;
+  Pool copies_;
+  Buffer books_;
 };
 
 }  // namespace tare

@@ -4,12 +4,18 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <vector>
 
 #include "core/buffer.h"
 #include "core/tensor_source.h"
 #include "tare/device.h"
 
 namespace tare {
+
+struct KvOptions {
+  KvFormat format = KvFormat::kExact;
+  std::vector<int> exact_layers = {};  ///< Negative ones count from the end.
+};
 
 struct LoadOptions {
   Weights weights = Weights::kLossless;
@@ -22,6 +28,7 @@ struct LoadOptions {
   /// Called before each matmul with its matrix and its input, which is on the device. Fusion stacks
   /// matrices under new names. It may throw, which spoils the step.
   std::function<void(const TensorSource& matrix, const Rows& x)> observer = {};
+  KvOptions kv = {};
 };
 
 }  // namespace tare

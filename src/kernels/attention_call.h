@@ -1,14 +1,17 @@
 // The KV cache as kernels see it, and the arguments of attention. See calls.h.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "core/buffer.h"
+#include "formats/kv/code.h"
 
 namespace tare {
 
 constexpr int kPageTokens = 32;
 constexpr int kMaxHeadSize = 256;
+static_assert(kPageTokens == kv::kBlockSide);
 
 /// Where a token stands in its sequence, and that sequence's KV pages.
 struct Place {
@@ -25,12 +28,62 @@ struct Cache {
   int64_t page_stride = 0;  ///< Bytes from one page to the next.
 };
 
-/// At most kRunTokens consecutive tokens of one prompt.
+/// The encoded pages of one layer. Tokens are still written to its Caches, which keep only a
+/// sequence's first page and those that it is filling.
+struct CodedCache {
+  KvFormat format = KvFormat::kExact;  ///< kExact if there are none.
+  std::byte* data = nullptr;           ///< In a page, each head has its keys and then its values.
+  int64_t page_stride = 0;
+  const kv::Codebook* books = nullptr;  ///< For kPq: that of the keys, then that of the values.
+  const Place* places = nullptr;        ///< These tokens' tables of encoded pages.
+
+  [[nodiscard]] TARE_HOST_DEVICE kv::Head shape(const Cache& cache, kv::Part part) const {
+    return {format, part, round_up(cache.head_size, kv::kBlockSide)};
+  }
+  /// Of one head's keys and values.
+  [[nodiscard]] TARE_HOST_DEVICE int head_bytes(const Cache& cache) const {
+    return shape(cache, kv::Part::kKeys).bytes() + shape(cache, kv::Part::kValues).bytes();
+  }
+  [[nodiscard]] TARE_HOST_DEVICE kv::Head head(const Cache& cache, kv::Part part, int page,
+                                               int index) const {
+    kv::Head head = shape(cache, part);
+    const int skipped = head.has_keys() ? 0 : shape(cache, kv::Part::kKeys).bytes();
+    head.data = data + page * page_stride + (index * head_bytes(cache) + skipped);
+    if (format == KvFormat::kPq) head.book = books + static_cast<int>(part);
+    return head;
+  }
+};
+
+/// Whether the token at `position` reads its sequence's page `index` encoded. That depends on
+/// nothing else, so chunking cannot change a result. The first page draws much of all attention.
+TARE_HOST_DEVICE bool reads_coded(int position, int index) {
+  return index > 0 && index < position / kPageTokens;
+}
+
+TARE_HOST_DEVICE bool ends_coded_page(int position) {
+  return (position + 1) % kPageTokens == 0 && reads_coded(position + 1, position / kPageTokens);
+}
+
+/// Encodes each page whose last token is among these. It comes between the stores and attention.
+struct EncodeCall {
+  Cache keys;
+  Cache values;
+  CodedCache coded;
+  const Place* places = nullptr;
+  int tokens = 0;
+};
+
+/// At most kRunTokens consecutive tokens of one prompt. With a CodedCache, they share a page.
 struct Run {
   int32_t first;
   int32_t count;
 };
 constexpr int kRunTokens = 16;
+
+/// How many of the `left` tokens from `position` on make the next run.
+constexpr int run_length(int position, int left, bool is_coded) {
+  return std::min(left, kRunTokens - (is_coded ? position % kRunTokens : 0));
+}
 
 /// Causal attention of each token over its own sequence's cache, which already holds that token.
 struct AttentionCall {
@@ -44,6 +97,7 @@ struct AttentionCall {
   int prompt_rows = 0;  ///< As in MatmulCall. `runs` cover exactly these.
   const Run* runs = nullptr;
   int run_count = 0;
+  CodedCache coded = {};
 };
 
 /// The first position that the token at `position` sees.

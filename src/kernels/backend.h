@@ -98,11 +98,15 @@ class Backend {
                                                Weights weights) const = 0;
   /// The bytes of one page of `cache`, of which only the type and the shape are read.
   [[nodiscard]] virtual int64_t page_bytes(const Cache& cache) const = 0;
+  /// Where an element lies within its head. Heads have equal shares of a page.
+  [[nodiscard]] virtual int index_in_head(const Cache& cache, kv::Part part, int token,
+                                          int element) const = 0;
 
   virtual void elementwise(const ElementwiseCall& call) = 0;
   virtual void rotations(const RotationsCall& call) = 0;
   /// At most kMaxGroupsCalls independent calls, on equally many rows.
   virtual void groups(std::span<const GroupsCall> calls) = 0;
+  virtual void encode(const EncodeCall& call) = 0;
   virtual void attention(const AttentionCall& call) = 0;
   virtual void sample(const SampleCall& call) = 0;
 

@@ -12,7 +12,7 @@
 #include <hwy/foreach_target.h>
 
 #include "kernels/cpu/activation-inl.h"
-#include "kernels/cpu/product-inl.h"
+#include "kernels/cpu/coded_product-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tare::HWY_NAMESPACE {
@@ -43,7 +43,7 @@ class Queries {
   [[nodiscard]] int end_range() const { return ceil_div(end_seen(run_.count - 1), kRangeTokens); }
   [[nodiscard]] int64_t state_floats() const { return rows() * state_stride(); }
   [[nodiscard]] int64_t scratch_floats() const {
-    return int64_t{rows()} * (kRangeTokens + padded_);
+    return int64_t{rows()} * (kRangeTokens + 2 * padded_);
   }
 
   /// Writes the states of one range.
@@ -51,8 +51,10 @@ class Queries {
   void attend(int range, float* states, float* scratch) const {
     float* scores = scratch;
     float* queries = scratch + int64_t{rows()} * kRangeTokens;
+    float* scaled = queries + int64_t{rows()} * padded_;
     for (int row = 0; row < rows(); ++row) {
-      std::copy_n(head_of(call_.queries, row), size_, queries + int64_t{row} * padded_);
+      float* query = queries + int64_t{row} * padded_;
+      std::fill(std::copy_n(head_of(call_.queries, row), size_, query), query + padded_, 0.0F);
     }
     std::fill(scores, queries, 0.0F);
     std::fill_n(states, state_floats(), 0.0F);
@@ -63,30 +65,44 @@ class Queries {
     const auto page_of = [&](const Cache& cache, int page) {
       return cpu::head_in_page<T>(cache, place_.pages[page], kv_head_);
     };
-    const auto reader = [](const T* now, const T* next) {
-      return DenseReader<T>{now, (next - now) * int64_t{sizeof(T)}};
+    // An exact page is read while the next one is fetched, if that is exact too.
+    const auto reader = [&](const Cache& cache, int page, const Cache& next_cache, int next) {
+      const T* now = page_of(cache, page);
+      const T* ahead = is_coded(next) ? now : page_of(next_cache, next);
+      return DenseReader<T>{now, (ahead - now) * int64_t{sizeof(T)}};
     };
     for (int page = first_page; page < end_page; ++page) {
-      const T* next =
-          page + 1 < end_page ? page_of(call_.keys, page + 1) : page_of(call_.values, first_page);
-      add_product(
-          reader(page_of(call_.keys, page), next), size_,
-          {queries, padded_, &scores[page % kRangePages * kPageTokens], kRangeTokens, rows()});
+      const Product product{queries, padded_, &scores[page % kRangePages * kPageTokens],
+                            kRangeTokens, rows()};
+      if (is_coded(page)) {
+        fetch_coded(kv::Part::kValues, page);
+        add_coded_scores(coded_head(kv::Part::kKeys, page), product, scaled);
+        continue;
+      }
+      const bool is_last = page + 1 == end_page;
+      add_product(reader(call_.keys, page, is_last ? call_.values : call_.keys,
+                         is_last ? first_page : page + 1),
+                  size_, product);
     }
     for (int row = 0; row < rows(); ++row) {
       exponentiate(row / group_, range, scores + int64_t{row} * kRangeTokens,
                    states + row * state_stride() + padded_);
     }
     for (int page = first_page; page < end_page; ++page) {
+      float* weights = &scores[page % kRangePages * kPageTokens];
+      if (is_coded(page)) {
+        fetch_coded(kv::Part::kKeys, page + kRangePages);
+        add_coded_values(coded_head(kv::Part::kValues, page),
+                         {weights, kRangeTokens, states, state_stride(), rows()}, scaled);
+        continue;
+      }
       const int written = std::min(kPageTokens, end - page * kPageTokens);
-      const T* next = page + 1 < end_page
-                          ? page_of(call_.values, page + 1)
-                          : page_of(call_.keys, std::min(end_page, (end - 1) / kPageTokens));
-      DenseReader<T> values = reader(page_of(call_.values, page), next);
+      DenseReader<T> values =
+          reader(call_.values, page, page + 1 < end_page ? call_.values : call_.keys,
+                 std::min(page + 1, (end - 1) / kPageTokens));
       for (int first = 0; first < padded_; first += kPanelRows) {
         add_product(values, written,
-                    {&scores[page % kRangePages * kPageTokens], kRangeTokens, states + first,
-                     state_stride(), rows()});
+                    {weights, kRangeTokens, states + first, state_stride(), rows()});
         values.next += kPanelRows * kPageTokens;
       }
     }
@@ -132,6 +148,18 @@ class Queries {
   }
   [[nodiscard]] float* head_of(const Rows& all, int row) const {
     return all.row(run_.first + row / group_) + int64_t{kv_head_ * group_ + row % group_} * size_;
+  }
+
+  [[nodiscard]] bool is_coded(int page) const {
+    return call_.coded.format != KvFormat::kExact && reads_coded(place_.position, page);
+  }
+  [[nodiscard]] kv::Head coded_head(kv::Part part, int page) const {
+    return call_.coded.head(call_.keys, part, call_.coded.places[run_.first].pages[page], kv_head_);
+  }
+  void fetch_coded(kv::Part part, int page) const {
+    if (!is_coded(page)) return;
+    const kv::Head head = coded_head(part, page);
+    prefetch(head.data, 0, head.bytes());
   }
 
   /// Turns a row of scores into weights, which are zero where the token sees nothing.

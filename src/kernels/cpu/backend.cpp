@@ -67,10 +67,16 @@ class CpuBackend final : public Backend {
   [[nodiscard]] int64_t page_bytes(const Cache& cache) const override {
     return cache.heads * head_elements(cache) * bytes_of(cache.dtype);
   }
+  [[nodiscard]] int index_in_head(const Cache& cache, kv::Part part, int token,
+                                  int element) const override {
+    return with_type(cache.dtype,
+                     [&]<class T>(T) { return cpu::index_in_head<T>(part, token, element); });
+  }
 
   void elementwise(const ElementwiseCall& call) override { cpu::elementwise(workers_, call); }
   void rotations(const RotationsCall& call) override { cpu::rotations(workers_, call); }
   void groups(std::span<const GroupsCall> calls) override { cpu::groups(workers_, calls); }
+  void encode(const EncodeCall& call) override { cpu::encode(workers_, call); }
   void attention(const AttentionCall& call) override { cpu::attention(workers_, call); }
   void sample(const SampleCall& call) override { cpu::sample(workers_, call); }
 

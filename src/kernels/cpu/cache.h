@@ -23,6 +23,13 @@ T* head_in_page(const Cache& cache, int page, int head) {
   return reinterpret_cast<T*>(start) + head * head_elements(cache);
 }
 
+template <class T>
+int index_in_head(kv::Part part, int token, int element) {
+  const int within = element % kPanelRows;
+  return part == kv::Part::kKeys ? element * kPanelRows + slot_of<T>(token)
+                                 : (element - within + token) * kPanelRows + slot_of<T>(within);
+}
+
 /// Stores the elements from `first` on of a head of one row.
 template <class T>
 void store_elements(const GroupsCall& call, int row, int head, int first,
@@ -30,12 +37,9 @@ void store_elements(const GroupsCall& call, int row, int head, int first,
   const Place& place = call.places[row];
   T* to = head_in_page<T>(call.cache, place.pages[place.position / kPageTokens], head);
   const int token = place.position % kPageTokens;
+  const auto part = call.target == GroupsCall::Target::kKeys ? kv::Part::kKeys : kv::Part::kValues;
   for (int i = first; const float element : elements) {
-    const int index = call.target == GroupsCall::Target::kKeys
-                          ? i * kPanelRows + slot_of<T>(token)
-                          : (i - i % kPanelRows + token) * kPanelRows + slot_of<T>(i % kPanelRows);
-    to[index] = narrow<T>(element);
-    ++i;
+    to[index_in_head<T>(part, token, i++)] = narrow<T>(element);
   }
 }
 

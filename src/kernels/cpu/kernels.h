@@ -42,6 +42,7 @@ std::unique_ptr<PackedMatrix> pack(Workers& workers, const TensorSource& source,
 void elementwise(Workers& workers, const ElementwiseCall& call);
 void rotations(Workers& workers, const RotationsCall& call);
 void groups(Workers& workers, std::span<const GroupsCall> calls);
+void encode(Workers& workers, const EncodeCall& call);
 void attention(Workers& workers, const AttentionCall& call);
 void sample(Workers& workers, const SampleCall& call);
 /// Adds up the words, of which there are many megabytes, in several streams at once.

@@ -16,8 +16,15 @@ __device__ __forceinline__ int group_of(const AttentionCall& call) {
   return call.queries.width / call.keys.head_size / call.keys.heads;
 }
 
+/// Page `index` of the token in `row`, in whichever pool that token reads it from.
+template <bool Coded>
+__device__ __forceinline__ int page_of(const AttentionCall& call, int row, Place place, int index) {
+  const bool is_coded = Coded && reads_coded(place.position, index);
+  return (is_coded ? call.coded.places[row].pages : place.pages)[index];
+}
+
 /// A warp takes one head of one run. Neighbours share a KV head, and so the first-level cache.
-template <class T, int HeadSize>
+template <class T, int HeadSize, bool Coded>
 __global__ void __launch_bounds__(kWarps* kWarp) attend_runs(AttentionCall call) {
   wait_for_inputs();
   const int group = group_of(call);
@@ -28,7 +35,7 @@ __global__ void __launch_bounds__(kWarps* kWarp) attend_runs(AttentionCall call)
   const int head = kv_head * group + task % group;
   const Place place = call.places[run.first];
 
-  WarpAttention<T, HeadSize, 2> attention;
+  WarpAttention<T, HeadSize, 2, Coded> attention;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int token = half * 8 + lane_id() / 4;
@@ -38,7 +45,7 @@ __global__ void __launch_bounds__(kWarps* kWarp) attend_runs(AttentionCall call)
   const int written = place.position + run.count;
   for (int index = first_visible(place.position, call.window) / kPageTokens;
        index * kPageTokens < written; ++index) {
-    attention.add_page(call, place.pages[index], kv_head, index, written);
+    attention.add_page(call, page_of<Coded>(call, run.first, place, index), kv_head, index, written);
   }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -101,7 +108,7 @@ __device__ __forceinline__ bool arrives_last(uint32_t* counter, int blocks) {
 
 /// Block (x, y, z) takes some heads x of token y, and every kSplits-th stretch of kWarps pages
 /// from stretch z on. `states` is [token][head][split], and `counters` [token][x].
-template <class T, int HeadSize>
+template <class T, int HeadSize, bool Coded>
 __global__ void __launch_bounds__(kWarps* kWarp)
     attend_token(AttentionCall call, int first_row, State<HeadSize>* states, uint32_t* counters) {
   admit_next_kernel();
@@ -120,7 +127,12 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   if (split >= splits) return;
   const auto ask_for = [&](int index) {
     if (index >= end_page) return 0;
-    const int page = place.pages[index];
+    const int page = page_of<Coded>(call, row, place, index);
+    if (Coded && reads_coded(place.position, index)) {
+      prefetch_by_warp(call.coded.head(call.keys, kv::Part::kKeys, page, kv_head).data,
+                       call.coded.head_bytes(call.keys));
+      return page;
+    }
     prefetch_by_warp(head_in_page(call.keys, page, kv_head), head_bytes(call.keys));
     prefetch_by_warp(head_in_page(call.values, page, kv_head), head_bytes(call.values));
     return page;
@@ -129,7 +141,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   int next_page = ask_for(index);
   wait_for_inputs();
 
-  WarpAttention<T, HeadSize, 1> attention;
+  WarpAttention<T, HeadSize, 1, Coded> attention;
   const int query = lane_id() / 4;
   if (query < heads) attention.set_query(0, call, row, first_head + query, place.position);
   for (; index < end_page; index += kSplits * kWarps) {
@@ -177,7 +189,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   }
 }
 
-template <class T, int HeadSize>
+template <class T, int HeadSize, bool Coded>
 void attend(Context& context, const AttentionCall& call) {
   Gpu& gpu = context.gpu;
   const int heads = call.queries.width / call.keys.head_size;
@@ -186,15 +198,22 @@ void attend(Context& context, const AttentionCall& call) {
   for (int first = 0; first < singles; first += kLaunchTokens) {
     const dim3 blocks(call.keys.heads * ceil_div(group, kBlockQueries),
                       std::min(kLaunchTokens, singles - first), kSplits);
-    launch(gpu, attend_token<T, HeadSize>, blocks, kWarps * kWarp,
+    launch(gpu, attend_token<T, HeadSize, Coded>, blocks, kWarps * kWarp,
            std::min(group, kBlockQueries) * kWarps * static_cast<int>(sizeof(State<HeadSize>)),
            call, first,
            context.floats.reserve<State<HeadSize>>(gpu, int64_t{blocks.y} * heads * kSplits),
            context.counters.reserve<uint32_t>(gpu, int64_t{blocks.x} * kLaunchTokens));
   }
   if (singles == call.queries.count) return;
-  launch(gpu, attend_runs<T, HeadSize>,
+  launch(gpu, attend_runs<T, HeadSize, Coded>,
          dim3(call.keys.heads, ceil_div(call.run_count * group, kWarps)), kWarps * kWarp, 0, call);
+}
+
+/// The code is chosen inside the kernel, page by page, which spares two thirds of its variants.
+template <class T, int HeadSize>
+void attend(Context& context, const AttentionCall& call) {
+  if (call.coded.format == KvFormat::kExact) return attend<T, HeadSize, false>(context, call);
+  attend<T, HeadSize, true>(context, call);
 }
 
 }  // namespace

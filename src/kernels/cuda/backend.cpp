@@ -60,10 +60,15 @@ class CudaBackend final : public Backend {
   [[nodiscard]] int64_t page_bytes(const Cache& cache) const override {
     return int64_t{cache.heads} * cache_head_bytes(cache);
   }
+  [[nodiscard]] int index_in_head(const Cache& /*cache*/, kv::Part part, int token,
+                                  int element) const override {
+    return cache_index(part, token, element);
+  }
 
   void elementwise(const ElementwiseCall& call) override { cuda::elementwise(gpu(), call); }
   void rotations(const RotationsCall& call) override { cuda::rotations(gpu(), call); }
   void groups(std::span<const GroupsCall> calls) override { cuda::groups(gpu(), calls); }
+  void encode(const EncodeCall& call) override { cuda::encode(gpu(), call); }
   void attention(const AttentionCall& call) override { cuda::attention(context_, call); }
   void sample(const SampleCall& call) override { cuda::sample(context_, call); }
 

@@ -25,7 +25,7 @@ __device__ __forceinline__ std::byte* head_in_page(const Cache& cache, int page,
 }
 
 /// Keys are [32 elements of the head][token][element].
-__device__ __forceinline__ int key_index(int token, int element) {
+TARE_HOST_DEVICE int key_index(int token, int element) {
   return (element / 32 * kPageTokens + token) * 32 + element % 32;
 }
 
@@ -35,7 +35,7 @@ __device__ __forceinline__ int token_in_octet(int quad_lane, int i) {
 }
 
 /// Values are [element][token], with the tokens in the order of token_in_octet.
-__device__ __forceinline__ int value_index(int token, int element) {
+TARE_HOST_DEVICE int value_index(int token, int element) {
   return element * kPageTokens + token % 8 / 2 * 8 + token / 8 * 2 + token % 2;
 }
 

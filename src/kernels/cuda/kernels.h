@@ -33,10 +33,13 @@ std::unique_ptr<PackedMatrix> pack(Context& context, const Rows& weights);
 void elementwise(Gpu& gpu, const ElementwiseCall& call);
 void rotations(Gpu& gpu, const RotationsCall& call);
 void groups(Gpu& gpu, std::span<const GroupsCall> calls);
+void encode(Gpu& gpu, const EncodeCall& call);
 void attention(Context& context, const AttentionCall& call);
 void sample(Context& context, const SampleCall& call);
 /// The bytes of one head in a KV page.
 int cache_head_bytes(const Cache& cache);
+/// Where an element lies within such a head.
+int cache_index(kv::Part part, int token, int element);
 /// Reads `memory` as fast as the GPU can. It must be all zeros.
 void read_through(Gpu& gpu, const Buffer& memory);
 
