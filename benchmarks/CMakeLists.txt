@@ -1,4 +1,4 @@
-foreach(name decode faults matmul records)
+foreach(name attention decode faults matmul records)
   add_executable(bench_${name} ${name}.cpp)
   target_link_libraries(bench_${name} PRIVATE tare::tare fmt::fmt)
 endforeach()

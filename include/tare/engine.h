@@ -57,6 +57,10 @@ struct EngineOptions {
   std::function<void(std::int64_t done, std::int64_t total)> on_progress;
   KvFormat kv = KvFormat::kExact;
   Draft draft = Draft::kAuto;
+  /// Layers whose keys and values stay exact, whatever `kv` is. Negative ones count from the end.
+  std::vector<int> kv_exact_layers = {};
+  /// A text of 64 tokens or more to train KvFormat::kPq on. Without one, the model writes its own.
+  std::vector<Token> kv_calibration = {};
 };
 
 /// What does not change once an engine is loaded.
@@ -69,6 +73,7 @@ struct EngineInfo {
   std::int64_t draft_bytes = 0;   ///< The part of that which is the copy for Draft::kSelf.
   std::int64_t dense_bytes = 0;   ///< As the checkpoint has them.
   std::int64_t step_bytes = 0;    ///< The weights that a step reads: all but an untied embedding.
+  /// Of a sequence that fills the context: metadata, padding and exact pages included.
   std::int64_t kv_bytes_per_token = 0;
   int context = 0;
   int vocabulary = 0;

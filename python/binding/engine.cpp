@@ -33,7 +33,11 @@ void bind_options(nb::module_& module) {
   nb::enum_<Weights>(module, "Weights")
       .value("lossless", Weights::kLossless)
       .value("dense", Weights::kDense);
-  nb::enum_<KvFormat>(module, "KvFormat").value("exact", KvFormat::kExact);
+  nb::enum_<KvFormat>(module, "KvFormat")
+      .value("exact", KvFormat::kExact)
+      .value("fp8", KvFormat::kFp8)
+      .value("int4", KvFormat::kInt4)
+      .value("pq", KvFormat::kPq);
   nb::enum_<Draft>(module, "Draft")
       .value("auto", Draft::kAuto)
       .value("none", Draft::kNone)
@@ -50,6 +54,8 @@ void bind_options(nb::module_& module) {
       .def_rw("device", &EngineOptions::device)
       .def_rw("base", &EngineOptions::base)
       .def_rw("kv", &EngineOptions::kv)
+      .def_rw("kv_exact_layers", &EngineOptions::kv_exact_layers)
+      .def_rw("kv_calibration", &EngineOptions::kv_calibration)
       .def_rw("draft", &EngineOptions::draft)
       .def_rw("max_context", &EngineOptions::max_context)
       .def_rw("max_sequences", &EngineOptions::max_sequences)

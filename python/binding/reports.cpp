@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "binding.h"
+#include "tare/bench_attention.h"
 #include "tare/bench_decode.h"
 #include "tare/bench_matmul.h"
 #include "tare/eval.h"
@@ -82,6 +83,16 @@ nb::dict report_decoding(const ModelSource& model, DecodeBenchOptions options, P
   return result;
 }
 
+template <class Report>
+nb::dict describe_timings(const Report& report, const nb::list& timings) {
+  nb::dict result;
+  result["device_description"] = report.device_description;
+  result["notes"] = report.notes;
+  result["read_bytes_per_second"] = report.read_bytes_per_second;
+  result["timings"] = timings;
+  return result;
+}
+
 nb::dict report_matmul(const MatmulBenchOptions& options) {
   const MatmulBenchResult found = without_gil([&] { return bench_matmul(options); });
   nb::list timings;
@@ -98,12 +109,24 @@ nb::dict report_matmul(const MatmulBenchOptions& options) {
     row["fraction_of_limit"] = timing.fraction_of_limit;
     timings.append(row);
   }
-  nb::dict result;
-  result["device_description"] = found.device_description;
-  result["notes"] = found.notes;
-  result["read_bytes_per_second"] = found.read_bytes_per_second;
-  result["timings"] = timings;
-  return result;
+  return describe_timings(found, timings);
+}
+
+nb::dict report_attention(const AttentionBenchOptions& options) {
+  const AttentionBenchResult found = without_gil([&] { return bench_attention(options); });
+  nb::list timings;
+  for (const AttentionTiming& timing : found.timings) {
+    nb::dict row;
+    row["sequences"] = timing.load.sequences;
+    row["tokens"] = timing.load.tokens;
+    row["kv"] = nb::cast(timing.format).attr("name");
+    row["bits_per_value"] = timing.bits_per_value;
+    row["seconds"] = timing.seconds;
+    row["fraction_of_limit"] = timing.fraction_of_limit;
+    row["error"] = timing.error;
+    timings.append(row);
+  }
+  return describe_timings(found, timings);
 }
 
 nb::dict report_quality(Engine& model, Engine* reference, const std::vector<Token>& text,
@@ -145,6 +168,15 @@ void bind_reports(nb::module_& module) {
       .def_rw("format", &MatmulBenchOptions::format)
       .def_rw("sparsity", &MatmulBenchOptions::sparsity)
       .def_rw("working_set_bytes", &MatmulBenchOptions::working_set_bytes);
+  nb::class_<AttentionLoad>(module, "AttentionLoad").def(nb::init<int, int>());
+  nb::class_<AttentionBenchOptions>(module, "AttentionBenchOptions")
+      .def(nb::init<>())
+      .def_rw("device", &AttentionBenchOptions::device)
+      .def_rw("heads", &AttentionBenchOptions::heads)
+      .def_rw("kv_heads", &AttentionBenchOptions::kv_heads)
+      .def_rw("head_size", &AttentionBenchOptions::head_size)
+      .def_rw("loads", &AttentionBenchOptions::loads)
+      .def_rw("working_set_bytes", &AttentionBenchOptions::working_set_bytes);
   nb::class_<EvalOptions>(module, "EvalOptions")
       .def(nb::init<>())
       .def_rw("context", &EvalOptions::context)
@@ -152,6 +184,7 @@ void bind_reports(nb::module_& module) {
       .def_rw("start_token", &EvalOptions::start_token);
   module.def("evaluate", &report_quality, nb::arg(), nb::arg().none(), nb::arg(), nb::arg(),
              nb::arg());
+  module.def("bench_attention", &report_attention);
   module.def("bench_decode", &report_decoding);
   module.def("bench_matmul", &report_matmul);
   module.def("inspect", &report_inspection);

@@ -28,6 +28,9 @@ class Weights(enum.Enum):
 
 class KvFormat(enum.Enum):
     exact = 0
+    fp8 = 1
+    int4 = 2
+    pq = 3
 
 class Draft(enum.Enum):
     auto = 0
@@ -45,6 +48,8 @@ class EngineOptions:
     base: os.PathLike[str]
     device: DeviceOptions
     kv: KvFormat
+    kv_exact_layers: list[int]
+    kv_calibration: list[int]
     draft: Draft
     max_context: int
     max_sequences: int
@@ -224,6 +229,19 @@ def tune(
 
 class MatrixShape:
     def __init__(self, rows: int, columns: int, /) -> None: ...
+
+class AttentionLoad:
+    def __init__(self, sequences: int, tokens: int, /) -> None: ...
+
+class AttentionBenchOptions:
+    device: DeviceOptions
+    heads: int
+    kv_heads: int
+    head_size: int
+    loads: list[AttentionLoad]
+    working_set_bytes: int
+
+def bench_attention(options: AttentionBenchOptions, /) -> dict[str, Any]: ...
 
 class MatmulBenchOptions:
     device: DeviceOptions

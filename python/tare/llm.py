@@ -21,6 +21,7 @@ from tare.options import (
     engine_options,
     make_request,
     model_source,
+    read_calibration,
 )
 from tare.quality import Quality, measure
 from tare.text.stream import TextStream
@@ -53,6 +54,7 @@ class LLM:
         options = engine_options(**settings)
         self._progress = progress = stderr_is_terminal() if progress is None else progress
         source = model_source(model, progress=progress)
+        read_calibration(options, settings, source)
         if isinstance(source, _native.RandomModel):
             warnings.warn(f"{model} has random weights: its answers mean nothing", stacklevel=2)
         self.folder = folder = source if isinstance(source, Path) else Path(model)

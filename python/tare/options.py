@@ -15,6 +15,8 @@ from tare.errors import TareError
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+_MAX_CALIBRATION_TOKENS = 1 << 16
+
 
 class EngineSettings(TypedDict, total=False):
     """The fields of the native EngineOptions and DeviceOptions. None leaves one at its default."""
@@ -23,6 +25,8 @@ class EngineSettings(TypedDict, total=False):
     threads: int | None
     weights: str
     kv: str
+    kv_exact_layers: Sequence[int] | None
+    kv_calibration: str | os.PathLike[str] | Sequence[int] | None
     draft: str
     deterministic: bool
     max_context: int | None
@@ -61,14 +65,34 @@ def model_source(model: str | os.PathLike[str], *, progress: bool) -> Path | _na
 
 
 def engine_options(**settings: Unpack[EngineSettings]) -> _native.EngineOptions:
+    """Takes all but a file of calibration text, which `read_calibration` needs the model for."""
     _require_known(settings, EngineSettings.__annotations__)
     options = _native.EngineOptions()
     for name, value in settings.items():
+        if name == "kv_calibration" and isinstance(value, str | os.PathLike):
+            continue
         struct = options.device if hasattr(options.device, name) else options
         if isinstance(default := getattr(struct, name), enum.Enum):
             value = _choose(type(default), name, value)
         assign(struct, **{name: value})
     return options
+
+
+def read_calibration(
+    options: _native.EngineOptions, settings: EngineSettings, source: Path | _native.RandomModel
+) -> None:
+    """Tokenizes the file that `kv_calibration` names, if it names one."""
+    path = settings.get("kv_calibration")
+    if not isinstance(path, str | os.PathLike):
+        return
+    from tare.text import corpus, tokenizer
+
+    if not (isinstance(source, Path) and os.path.lexists(source / "tokenizer.json")):
+        raise TareError("the model has no tokenizer.json, so kv_calibration takes only token ids")
+    text = corpus.read_corpus(path)
+    options.kv_calibration = corpus.encode_corpus(
+        tokenizer.Tokenizer(source), text, _MAX_CALIBRATION_TOKENS
+    )
 
 
 def _choose(kind: type[enum.Enum], name: str, value: object) -> enum.Enum:

@@ -1,4 +1,4 @@
 target_sources(tare_rooms PRIVATE
-  admission.cpp channel.cpp engine.cpp generation.cpp inbox.cpp loaded_model.cpp loop.cpp
+  admission.cpp channel.cpp codebooks.cpp engine.cpp generation.cpp inbox.cpp loaded_model.cpp loop.cpp
   notifier.cpp page_pool.cpp sampler.cpp scheduler.cpp sequence.cpp sizing.cpp
   draft_graph.cpp drafter.cpp ngram_index.cpp step_times.cpp)

@@ -139,7 +139,8 @@ void Drafter::draft_from_model() {
       segments.push_back({.tokens = tokens.last(1),
                           .position = position,
                           .pages = std::span(sequence.pages().pages).first(pages_for(position + 1)),
-                          .draws = {&draw, 1}});
+                          .draws = {&draw, 1},
+                          .copies = sequence.pages().copies_for(position + 1)});
       draws[sequences.size()].alternatives = -1;
       sequences.push_back(&sequence);
     }

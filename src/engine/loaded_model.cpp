@@ -5,8 +5,10 @@
 #include <utility>
 #include <variant>
 
+#include "engine/codebooks.h"
 #include "engine/draft_graph.h"
 #include "engine/sizing.h"
+#include "graph/kv_store.h"
 
 namespace tare {
 namespace {
@@ -28,14 +30,15 @@ int64_t lookup_only_bytes(const TokenGraph& graph, const Backend& backend, Weigh
 
 /// The options for pass `pass` of `passes` over the weights, whose progress counts as one.
 LoadOptions load_options(const EngineOptions& options, int pass, int passes, int64_t& pass_bytes) {
-  if (!options.on_progress) return {.weights = options.device.weights};
-  const auto report = [&, pass, passes](int64_t done, int64_t total) {
+  LoadOptions load{.weights = options.device.weights, .kv = {options.kv, options.kv_exact_layers}};
+  if (!options.on_progress) return load;
+  load.on_progress = [&, pass, passes](int64_t done, int64_t total) {
     if (pass == 0) pass_bytes = total;
     const double share = static_cast<double>(done) / static_cast<double>(total);
     if (pass > 0) done = static_cast<int64_t>((pass + share) * static_cast<double>(pass_bytes));
     options.on_progress(done, passes * pass_bytes);
   };
-  return {.weights = options.device.weights, .on_progress = report};
+  return load;
 }
 
 }  // namespace
@@ -43,6 +46,7 @@ LoadOptions load_options(const EngineOptions& options, int pass, int passes, int
 LoadedModel::LoadedModel(const Model& model, const EngineOptions& options) {
   const auto start = std::chrono::steady_clock::now();
   check_options(options, model.context_length);
+  check_codebook_text(options.kv_calibration, model.vocabulary);
   auto [backend, notes] = open_backend(options.device);
   backend_ = std::move(backend);
   notes.insert(notes.end(), model.notes.begin(), model.notes.end());
@@ -57,6 +61,7 @@ LoadedModel::LoadedModel(const Model& model, const EngineOptions& options) {
     runner_->load_draft(draft_graph(model.graph), load_options(options, 1, passes, pass_bytes));
   }
   memory.page_bytes = runner_->page_bytes();
+  memory.copy_bytes = runner_->kv().copy_bytes();
 
   // The workspace grows with the pool, so it is sized for a pool that has all of the room.
   const StepLimits step = step_limits(options, runner_->piece_rows(), model.context_length);
@@ -65,10 +70,17 @@ LoadedModel::LoadedModel(const Model& model, const EngineOptions& options) {
                     .outputs = step.sequences + step.budget.scores,
                     .pages = size_pool(options, model.context_length, memory).pool.pages};
   memory.room -= runner_->workspace_bytes(capacity);
-  const PoolSize size = size_pool(options, model.context_length, memory);
+  const PoolSize size = size_pool(options, model.context_length, memory, step.budget.tokens);
   if (size.note) notes.push_back(*size.note);
   capacity.pages = size.pool.pages;
+  capacity.copies = size.pool.copies();
   runner_->reserve(capacity);
+  if (options.kv == KvFormat::kPq && capacity.copies > 0 && size.context > kCodebookWindow) {
+    const auto on_step = [&] {
+      if (options.on_progress) options.on_progress(passes * pass_bytes, passes * pass_bytes);
+    };
+    provide_codebooks(*runner_, capacity, {options.kv_calibration, backend_->threads(), on_step});
+  }
 
   loop_options_ = {.terms = {.vocabulary = runner_->vocabulary(),
                              .context = size.context,
@@ -86,7 +98,8 @@ LoadedModel::LoadedModel(const Model& model, const EngineOptions& options) {
       .draft_bytes = runner_->draft_bytes(),
       .dense_bytes = runner_->dense_bytes(),
       .step_bytes = runner_->weight_bytes() - lookup_only_bytes(model.graph, *backend_, weights),
-      .kv_bytes_per_token = memory.page_bytes / kPageTokens,
+      .kv_bytes_per_token =
+          ceil_div(memory.sequence_bytes(size.context), round_up(size.context, kPageTokens)),
       .context = size.context,
       .vocabulary = runner_->vocabulary(),
       .page_tokens = kPageTokens,

@@ -154,7 +154,8 @@ void Loop::step(std::span<const Chunk> chunks) {
                          .position = sequence->computed(),
                          .pages = pages.first(pages_for(sequence->computed() + count)),
                          .is_prompt = sequence->in_prompt(),
-                         .draws = std::span(draws_).subspan(first, sequence->draw_count(count))});
+                         .draws = std::span(draws_).subspan(first, sequence->draw_count(count)),
+                         .copies = sequence->pages().copies_for(sequence->computed() + count)});
     first += segments_.back().draws.size();
   }
 

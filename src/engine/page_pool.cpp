@@ -5,9 +5,18 @@
 #include <utility>
 
 namespace tare {
+namespace {
+
+/// How many of the spare copies a list has.
+int borrowed_by(const PageList& list) {
+  return std::max(static_cast<int>(list.copies.size()) - list.open_from - 1, 0);
+}
+
+}  // namespace
 
 void PagePool::grow(PageList& list, int size) {
   assert(size - list.size() <= available());
+  if (list.size() == 0 && size > 0) ++lists_;
   while (list.size() < size) {
     const int32_t page = take_unheld();
     pages_[page].holders = 1;
@@ -16,12 +25,26 @@ void PagePool::grow(PageList& list, int size) {
   }
 }
 
+int PagePool::open(PageList& list, int end) {
+  if (options_.seats == 0) return end;
+  while (std::ssize(list.copies) < pages_for(end)) {
+    if (std::ssize(list.copies) > list.open_from) {
+      if (lent_copies_ == options_.spare_copies) break;
+      ++lent_copies_;
+    }
+    list.copies.push_back(take_copy());
+    if (list.copies.size() == 1) pages_[list.pages[0]].copy = list.copies[0];
+  }
+  return std::min(end, static_cast<int>(list.copies.size()) * kPageTokens);
+}
+
 void PagePool::adopt(PageList& list, Prefix prefix) {
   while (fills_next(list, prefix)) {
     const auto entry = cache_.find(next_key(list, prefix));
-    if (entry == cache_.end()) return;
+    if (entry == cache_.end()) break;
     share(list, entry->second);
   }
+  close(list, list.shared);
 }
 
 void PagePool::publish(PageList& list, Prefix prefix) {
@@ -36,10 +59,18 @@ void PagePool::publish(PageList& list, Prefix prefix) {
       share(list, entry->second);
     }
   }
+  close(list, static_cast<int>(prefix.tokens.size() / kPageTokens));
 }
 
 void PagePool::shrink(PageList& list, int size) {
   assert(size >= list.shared);
+  if (list.size() > 0 && size == 0) --lists_;
+  lent_copies_ -= borrowed_by(list);
+  for (; std::ssize(list.copies) > size; list.copies.pop_back()) {
+    if (list.copies.size() > 1) drop_copy(list.copies.back());
+  }
+  list.open_from = std::clamp(size, 1, list.open_from);
+  lent_copies_ += borrowed_by(list);
   // From the end, so that a page is always evicted before those that lead to it.
   for (; list.size() > size; list.pages.pop_back()) drop(list.pages.back());
 }
@@ -72,6 +103,7 @@ void PagePool::share(PageList& list, int32_t page) {
   if (list.shared < list.size()) {
     drop(std::exchange(list.pages[list.shared], page));
   } else {
+    if (list.size() == 0) ++lists_;
     list.pages.push_back(page);
   }
   ++list.shared;
@@ -88,9 +120,7 @@ int32_t PagePool::take_unheld() {
     return static_cast<int32_t>(pages_.size()) - 1;
   }
   const int32_t page = idle_.front();
-  idle_.pop_front();
-  cache_.erase(pages_[page].entry);
-  pages_[page].serial = 0;
+  evict(page);
   return page;
 }
 
@@ -100,8 +130,44 @@ void PagePool::drop(int32_t page) {
   if (pages_[page].serial != 0) {
     pages_[page].idle_place = idle_.insert(idle_.end(), page);
   } else {
+    drop_copy(pages_[page].copy);
     free_.push(page);
   }
+}
+
+void PagePool::evict(int32_t page) {
+  idle_.erase(pages_[page].idle_place);
+  cache_.erase(pages_[page].entry);
+  pages_[page].serial = 0;
+  drop_copy(pages_[page].copy);
+}
+
+void PagePool::close(PageList& list, int full) {
+  if (options_.seats == 0 || full == 0) return;
+  lent_copies_ -= borrowed_by(list);
+  list.copies.resize(std::max<size_t>(list.copies.size(), full), -1);
+  list.copies[0] = pages_[list.pages[0]].copy;  // The cache may have swapped that page.
+  for (; list.open_from < full; ++list.open_from) drop_copy(list.copies[list.open_from]);
+  lent_copies_ += borrowed_by(list);
+}
+
+int32_t PagePool::take_copy() {
+  if (free_copies_.empty()) {
+    if (fresh_copy_ < options_.copies()) return fresh_copy_++;
+    // Seats and spares account for the copies of held pages, so an idle first page has this one.
+    const auto idle =
+        std::ranges::find_if(idle_, [&](int32_t page) { return pages_[page].copy >= 0; });
+    assert(idle != idle_.end());
+    free_.push(*idle);
+    evict(*idle);
+  }
+  const int32_t copy = free_copies_.top();
+  free_copies_.pop();
+  return copy;
+}
+
+void PagePool::drop_copy(int32_t& copy) {
+  if (copy >= 0) free_copies_.push(std::exchange(copy, -1));
 }
 
 }  // namespace tare

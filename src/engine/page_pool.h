@@ -23,8 +23,16 @@ constexpr int pages_for(int tokens) { return tokens / kPageTokens + (tokens % kP
 struct PageList {
   std::vector<int32_t> pages;
   int shared = 0;  ///< This many of the first are full, and in the cache. Nobody writes to them.
+  /// With a lossy cache, the exact copy of each page that has been opened. Those after the first
+  /// and before number `open_from` are full, and have given theirs up.
+  std::vector<int32_t> copies = {};
+  int open_from = 1;
 
   [[nodiscard]] int size() const { return static_cast<int>(pages.size()); }
+  /// What a Segment that ends after so many tokens takes.
+  [[nodiscard]] std::span<const int32_t> copies_for(int tokens) const {
+    return std::span(copies).first(copies.empty() ? 0 : pages_for(tokens));
+  }
 };
 
 /// The first tokens of a sequence.
@@ -38,6 +46,12 @@ struct PoolOptions {
   /// A page that was never used is taken only while fewer than this many lie idle in the cache:
   /// that bounds the memory that is committed for the cache's sake. Zero turns the cache off.
   int cached_pages = 0;
+  /// With a lossy cache, only so many lists may hold pages. Each is sure of two exact copies: one
+  /// for its first page, and one for the page that it is filling.
+  int seats = 0;
+  int spare_copies = 0;  ///< For steps that write to several pages of a list.
+
+  [[nodiscard]] int copies() const { return 2 * seats + spare_copies; }
 };
 
 class PagePool {
@@ -48,15 +62,22 @@ class PagePool {
   [[nodiscard]] int used() const { return used_; }
   [[nodiscard]] int cached() const { return static_cast<int>(idle_.size()); }
   [[nodiscard]] int available() const { return total() - used_; }
+  /// Whether the list may keep its pages, or take its first.
+  [[nodiscard]] bool has_seat(const PageList& list) const {
+    return options_.seats == 0 || lists_ + (list.size() == 0 ? 1 : 0) <= options_.seats;
+  }
 
-  /// Extends the list to `size` pages. The missing ones must be available.
+  /// Extends the list to `size` pages. The missing ones must be available, and it must have a seat.
   void grow(PageList& list, int size);
+  /// Readies its pages for writing, up to token `end`. Returns how far it could: at least to the
+  /// end of the first page that is not full.
+  int open(PageList& list, int end);
   /// Gives back its pages after the first `size`, none of which is shared.
   void shrink(PageList& list, int size);
   /// Extends the list's shared pages by those of `prefix` that are cached.
   void adopt(PageList& list, Prefix prefix);
   /// Caches the full pages of `prefix`, all of which has been computed. Where an equal page is
-  /// cached already, the list takes that one instead.
+  /// cached already, the list takes that one instead. From now on they are read only encoded.
   void publish(PageList& list, Prefix prefix);
   /// Empties the list. Its shared pages stay cached until their room is needed.
   void release(PageList& list);
@@ -71,12 +92,14 @@ class PagePool {
     auto operator<=>(const Key&) const = default;
   };
   using Cache = std::map<Key, int32_t>;
+  using LowestFirst = std::priority_queue<int32_t, std::vector<int32_t>, std::greater<>>;
 
   struct Page {
     int holders = 0;
     uint64_t serial = 0;    ///< Names its contents, and is never used twice. Zero if not cached.
     Cache::iterator entry;  ///< Valid while it is cached.
     std::list<int32_t>::iterator idle_place;  ///< Valid while it is cached and has no holder.
+    int32_t copy = -1;  ///< A first page keeps its exact copy for as long as its contents.
   };
 
   /// Whether `prefix` fills the page after the list's shared ones, and that page's key.
@@ -86,14 +109,24 @@ class PagePool {
   void share(PageList& list, int32_t page);
   int32_t take_unheld();
   void drop(int32_t page);
+  /// Takes an idle page out of the cache.
+  void evict(int32_t page);
+  /// Keeps only the copies that the list needs once its first `full` pages are full.
+  void close(PageList& list, int full);
+  int32_t take_copy();
+  void drop_copy(int32_t& copy);
 
   PoolOptions options_;
   std::vector<Page> pages_;  ///< Those that have ever been used.
-  std::priority_queue<int32_t, std::vector<int32_t>, std::greater<>> free_;
+  LowestFirst free_;
   std::list<int32_t> idle_;  ///< Cached and not held, least recently used first.
   Cache cache_;
   uint64_t last_serial_ = 0;
   int used_ = 0;
+  int lists_ = 0;  ///< Those that hold pages.
+  LowestFirst free_copies_;
+  int fresh_copy_ = 0;   ///< The first that has never been used.
+  int lent_copies_ = 0;  ///< Of the spare ones.
 };
 
 }  // namespace tare

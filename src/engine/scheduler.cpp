@@ -35,9 +35,9 @@ std::span<Chunk> Scheduler::plan() {
 
     const bool is_free = sequence.backlog() == 1;
     const auto tokens = sequence.chunk(is_free ? Budget{.tokens = 1, .scores = 1} : budget);
-    chunks_.push_back({&sequence, tokens});
+    const int count = sequence.open_pages(static_cast<int>(tokens.size()), pool_);
+    chunks_.push_back({&sequence, tokens.first(count)});
     if (is_free) continue;
-    const auto count = static_cast<int>(tokens.size());
     budget.tokens -= count;
     budget.scores -= std::max(sequence.draw_count(count) - 1, 0);
   }
@@ -59,10 +59,11 @@ bool Scheduler::provide_pages(size_t index, int spare) {
   if (sequence.backlog() > 1) sequence.adopt_cached(pool_);
 
   const int needed = sequence.missing_pages() + (is_newcomer ? spare : 0);
-  for (size_t later = sequences_.size() - 1; pool_.available() < needed && later > index; --later) {
+  const auto fits = [&] { return pool_.available() >= needed && pool_.has_seat(sequence.pages()); };
+  for (size_t later = sequences_.size() - 1; !fits() && later > index; --later) {
     if (holds_pages(*sequences_[later])) preempt(*sequences_[later]);
   }
-  if (pool_.available() < needed) {
+  if (!fits()) {
     if (is_newcomer) sequence.release_pages(pool_);
     return false;
   }

@@ -85,7 +85,7 @@ int Sequence::draft_room() const {
 
 int Sequence::take_draft_pages(int count, PagePool& pool) {
   pool.grow(pages_, std::min(pages_for(size() + count), pages_.size() + pool.available()));
-  return std::min(count, pages_.size() * kPageTokens - size());
+  return open_pages(1 + std::min(count, pages_.size() * kPageTokens - size()), pool) - 1;
 }
 
 bool Sequence::add_draft(Token token) {

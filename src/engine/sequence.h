@@ -52,6 +52,10 @@ class Sequence {
   void adopt_cached(PagePool& pool);
   [[nodiscard]] int missing_pages() const { return pages_for(goal()) - pages_.size(); }
   void take_missing_pages(PagePool& pool) { pool.grow(pages_, pages_for(goal())); }
+  /// Readies the pages for the next `count` tokens, and returns for how many it could: one or more.
+  int open_pages(int count, PagePool& pool) {
+    return pool.open(pages_, computed_ + count) - computed_;
+  }
   /// What they held has to be computed again.
   void release_pages(PagePool& pool);
 

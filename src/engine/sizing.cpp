@@ -20,7 +20,8 @@ int wanted_context(const EngineOptions& options, int model_context) {
 }
 
 /// The bytes that the pool may take.
-int64_t allowance(const EngineOptions& options, int64_t context_bytes, const Memory& memory) {
+int64_t allowance(const EngineOptions& options, int64_t context_bytes, int64_t spare_bytes,
+                  const Memory& memory) {
   if (options.kv_bytes > memory.room) {
     fail("a KV pool of {} does not fit in the {} of memory that the model leaves",
          describe_bytes(options.kv_bytes), describe_bytes(std::max<int64_t>(memory.room, 0)));
@@ -34,7 +35,21 @@ int64_t allowance(const EngineOptions& options, int64_t context_bytes, const Mem
   // Half is left for others, unless a context that was asked for needs more.
   const int64_t asked = options.max_context > 0 ? context_bytes : 0;
   const int64_t share = std::max(memory.room / 2, std::min(asked, memory.room / 10 * 9));
-  return std::min(share, context_bytes * options.max_sequences);
+  return std::min(share, context_bytes * options.max_sequences + spare_bytes);
+}
+
+/// The seats and spare copies of a lossy pool of `bytes`. If memory is short they take an eighth of
+/// it, or less if a context needs that.
+PoolOptions share_out_copies(int sequences, int spare, int context, int64_t bytes,
+                             const Memory& memory) {
+  if (memory.copy_bytes == 0) return {};
+  const int64_t context_bytes = pages_for(context) * memory.page_bytes;
+  const int64_t share =
+      std::min(std::max(bytes / 8, bytes - sequences * context_bytes), bytes - context_bytes);
+  const auto copies =
+      static_cast<int>(std::clamp<int64_t>(share / memory.copy_bytes, 2, 2 * sequences + spare));
+  const int seats = std::clamp((copies - std::min(spare, copies / 3)) / 2, 1, sequences);
+  return {.seats = seats, .spare_copies = copies - 2 * seats};
 }
 
 }  // namespace
@@ -50,6 +65,9 @@ void check_options(const EngineOptions& options, int model_context) {
   if (options.step_tokens < 0 || options.step_tokens > kMaxStepTokens) {
     fail("step_tokens must be from 0 to {}, but is {}", kMaxStepTokens, options.step_tokens);
   }
+  if (!options.kv_calibration.empty() && options.kv != KvFormat::kPq) {
+    fail("kv_calibration is for the codebooks of kv pq, and no other format has any");
+  }
   if (options.kv_bytes < 0) fail("kv_bytes must be at least 0, but is {}", options.kv_bytes);
   if (!(options.memory_fraction >= 0 && options.memory_fraction <= 1)) {
     fail("memory_fraction must be from 0 to 1, but is {}", options.memory_fraction);
@@ -64,13 +82,19 @@ StepLimits step_limits(const EngineOptions& options, int piece_rows, int model_c
           .budget = {.tokens = tokens, .scores = std::min(tokens, kScoresPerStep)}};
 }
 
-PoolSize size_pool(const EngineOptions& options, int model_context, const Memory& memory) {
+PoolSize size_pool(const EngineOptions& options, int model_context, const Memory& memory,
+                   int step_tokens) {
   const int wanted = wanted_context(options, model_context);
-  const int64_t context_bytes = pages_for(wanted) * memory.page_bytes;
-  const int64_t bytes = std::max<int64_t>(allowance(options, context_bytes, memory), 0);
-  const int64_t pages = std::min(bytes / memory.page_bytes, kMaxPages);
+  const int64_t context_bytes = memory.sequence_bytes(wanted);
+  const int spare = pages_for(step_tokens);
+  const int64_t bytes =
+      std::max<int64_t>(allowance(options, context_bytes, spare * memory.copy_bytes, memory), 0);
+  const PoolOptions pool = share_out_copies(options.max_sequences, spare, wanted, bytes, memory);
+  const int64_t pages = std::clamp<int64_t>(
+      (bytes - pool.copies() * memory.copy_bytes) / memory.page_bytes, 0, kMaxPages);
 
-  PoolSize size{.context = static_cast<int>(std::min<int64_t>(wanted, pages * kPageTokens))};
+  PoolSize size{.pool = pool,
+                .context = static_cast<int>(std::min<int64_t>(wanted, pages * kPageTokens))};
   if (size.context < wanted) {
     const std::string cause =
         fmt::format("a context of {} tokens needs {} of KV cache, and there is room for {}", wanted,
@@ -84,8 +108,8 @@ PoolSize size_pool(const EngineOptions& options, int model_context, const Memory
     const int64_t cache_bytes = std::min(memory.room / 8, kMaxHostCacheBytes);
     cached = std::clamp<int64_t>(cache_bytes / memory.page_bytes, 1, pages);
   }
-  size.pool = {.pages = static_cast<int>(pages),
-               .cached_pages = options.prefix_cache ? static_cast<int>(cached) : 0};
+  size.pool.pages = static_cast<int>(pages);
+  size.pool.cached_pages = options.prefix_cache ? static_cast<int>(cached) : 0;
   return size;
 }
 

@@ -22,6 +22,12 @@ struct Memory {
   int64_t before_loading = 0;  ///< What was free then.
   int64_t room = 0;            ///< What is free beside the weights and the workspace.
   int64_t page_bytes = 0;
+  int64_t copy_bytes = 0;  ///< Of a page's exact copy, if the cache is lossy.
+
+  /// What a sequence of so many tokens holds between steps.
+  [[nodiscard]] int64_t sequence_bytes(int tokens) const {
+    return pages_for(tokens) * page_bytes + 2 * copy_bytes;
+  }
 };
 
 struct PoolSize {
@@ -31,6 +37,7 @@ struct PoolSize {
 };
 
 /// Throws if what the options ask for does not fit, or if not even one page does.
-PoolSize size_pool(const EngineOptions& options, int model_context, const Memory& memory);
+PoolSize size_pool(const EngineOptions& options, int model_context, const Memory& memory,
+                   int step_tokens = 0);
 
 }  // namespace tare

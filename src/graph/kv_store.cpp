@@ -28,7 +28,8 @@ KvStore::KvStore(Backend& backend, const std::vector<Node>& nodes, const KvOptio
     layers_[layer < 0 ? layer + layers() : layer].format = KvFormat::kExact;
   }
   for (Entry& entry : entries_) {
-    entry.offset = (is_coded(entry.layer) ? copies_ : pages_).claim(backend.page_bytes(entry.shape));
+    entry.offset =
+        (is_coded(entry.layer) ? copies_ : pages_).claim(backend.page_bytes(entry.shape));
   }
   for (int layer = 0; layer < layers(); ++layer) {
     if (!is_coded(layer)) continue;

@@ -78,6 +78,8 @@ bool Runner::is_resident() const { return state_->model.weights().is_resident();
 
 int64_t Runner::page_bytes() const { return state_->model.kv()->page_bytes(); }
 
+KvStore& Runner::kv() { return *state_->model.kv(); }
+
 int Runner::vocabulary() const { return state_->model.plan().nodes.back().width; }
 
 int Runner::piece_rows() const { return state_->model.plan().piece_rows(); }
@@ -94,7 +96,7 @@ void Runner::reserve(const Capacity& capacity) {
   State& state = *state_;
   state.model.reserve(capacity.tokens, capacity.outputs);
   if (state.draft) state.draft->reserve(capacity.outputs, capacity.outputs);
-  state.model.kv()->reserve(capacity.pages);
+  state.model.kv()->reserve(capacity.pages, capacity.copies);
   state.picks = state.backend.allocate(capacity.outputs * int64_t{sizeof(Pick)});
   state.step.emplace(state.backend, capacity, vocabulary());
 }

@@ -11,11 +11,14 @@
 
 namespace tare {
 
+class KvStore;
+
 /// The most that one step may hold, and the size of the KV pool.
 struct Capacity {
   int tokens = 0;
   int outputs = 0;
   int pages = 0;
+  int copies = 0;  ///< With a lossy cache, the exact copies of pages. See KvStore.
 };
 
 /// Consecutive tokens of one sequence.
@@ -28,6 +31,9 @@ struct Segment {
   bool is_prompt = false;
   /// One for each of the last tokens, whose logits are computed. They point to host memory.
   std::span<const Draw> draws;
+  /// With a lossy cache, the exact copy of each page. Only the first page needs one, and those that
+  /// these tokens lie in.
+  std::span<const int32_t> copies = {};
 };
 
 /// One thread at a time may use a runner.
@@ -51,6 +57,7 @@ class Runner {
   [[nodiscard]] bool is_resident() const;
   /// The bytes of one KV page, over all layers.
   [[nodiscard]] int64_t page_bytes() const;
+  [[nodiscard]] KvStore& kv();
   /// The bytes that `reserve` takes besides those of the pages.
   [[nodiscard]] int64_t workspace_bytes(const Capacity& capacity) const;
   [[nodiscard]] int vocabulary() const;

@@ -27,8 +27,8 @@ void Step::Parcel::send(Backend& backend) {
 
 Step::Step(Backend& backend, const Capacity& capacity, int vocabulary)
     : backend_(backend), capacity_(capacity), mask_words_(ceil_div(vocabulary, 32)) {
-  const size_t bytes = capacity.tokens * (sizeof(int32_t) + sizeof(Place) + sizeof(Run)) +
-                       capacity.outputs * (sizeof(int32_t) + sizeof(Draw)) + 5 * kAlignment;
+  const size_t bytes = capacity.tokens * (sizeof(int32_t) + 2 * sizeof(Place) + sizeof(Run)) +
+                       capacity.outputs * (sizeof(int32_t) + sizeof(Draw)) + 6 * kAlignment;
   arrays_.device = backend.allocate(static_cast<int64_t>(bytes));
 }
 
@@ -41,12 +41,14 @@ void Step::upload(std::span<const Segment> segments) {
     const int count = static_cast<int>(segment.tokens.size());
     if (!segment.is_prompt && size.prompt_tokens > 0) fail("a step's prompts must come last");
     if (segment.draws.size() > segment.tokens.size() ||
-        std::ssize(segment.pages) * kPageTokens < segment.position + count) {
+        std::ssize(segment.pages) * kPageTokens < segment.position + count ||
+        segment.copies.size() != (capacity_.copies > 0 ? segment.pages.size() : 0)) {
       fail("a segment has more draws than tokens, or too few pages");
     }
     ids_.insert(ids_.end(), segment.tokens.begin(), segment.tokens.end());
-    for (int i = 0; segment.is_prompt && i < count; i += kRunTokens) {
-      runs_.push_back({size.tokens + i, std::min(kRunTokens, count - i)});
+    for (int i = 0; segment.is_prompt && i < count; i += runs_.back().count) {
+      runs_.push_back(
+          {size.tokens + i, run_length(segment.position + i, count - i, capacity_.copies > 0)});
     }
     size.tokens += count;
     size.prompt_tokens += segment.is_prompt ? count : 0;
@@ -63,6 +65,7 @@ void Step::upload(std::span<const Segment> segments) {
   upload_referents(segments);
   ids = arrays_.add<int32_t>(ids_);
   places = arrays_.add<Place>(places_);
+  copy_places = arrays_.add<Place>(copy_places_);
   runs = arrays_.add<Run>(runs_);
   output_rows = arrays_.add<int32_t>(output_rows_);
   draws = arrays_.add<Draw>(draws_);
@@ -72,7 +75,7 @@ void Step::upload(std::span<const Segment> segments) {
 void Step::upload_referents(std::span<const Segment> segments) {
   size_t bytes = 0;
   for (const Segment& segment : segments) {
-    bytes += segment.pages.size_bytes() + kAlignment;
+    bytes += segment.pages.size_bytes() + segment.copies.size_bytes() + 2 * kAlignment;
     for (const Draw& draw : segment.draws) {
       bytes += draw.adjustment_count * sizeof(Adjustment) + 2 * kAlignment;
       bytes += draw.mask != nullptr ? mask_words_ * sizeof(uint32_t) : 0;
@@ -82,11 +85,14 @@ void Step::upload_referents(std::span<const Segment> segments) {
     referents_.device = backend_.allocate(static_cast<int64_t>(2 * bytes));
   }
   places_.clear();
+  copy_places_.clear();
   draws_.clear();
   for (const Segment& segment : segments) {
     const int32_t* pages = referents_.add(segment.pages);
+    const int32_t* copies = referents_.add(segment.copies);
     for (int i = 0; i < std::ssize(segment.tokens); ++i) {
       places_.push_back({pages, segment.position + i});
+      if (!segment.copies.empty()) copy_places_.push_back({copies, segment.position + i});
     }
     for (Draw draw : segment.draws) {
       draw.adjustments = referents_.add(std::span(draw.adjustments, draw.adjustment_count));

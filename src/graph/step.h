@@ -40,6 +40,7 @@ class Step : public Batch {
   Parcel referents_;  // Grows, and so moves, as steps need.
   std::vector<int32_t> ids_;
   std::vector<Place> places_;
+  std::vector<Place> copy_places_;
   std::vector<Run> runs_;
   std::vector<int32_t> output_rows_;
   std::vector<Draw> draws_;

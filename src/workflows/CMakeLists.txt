@@ -1,3 +1,3 @@
 target_sources(tare_rooms PRIVATE
   archive.cpp archive_plan.cpp tensor_file.cpp bench_decode.cpp bench_matmul.cpp eval.cpp
-  calibration.cpp convert.cpp inspect.cpp probe.cpp explain.cpp tune.cpp)
+  bench_attention.cpp calibration.cpp convert.cpp inspect.cpp probe.cpp explain.cpp tune.cpp)

@@ -88,7 +88,7 @@ Rates measure(LoadedModel& model, const DecodeBenchOptions& options) {
   LoopOptions plain = model.loop_options();
   plain.draft = Draft::kNone;
   Loop engine(model, plain);
-  if (engine.stats().total_pages / options.batch < pages_for(info.context)) {
+  if (engine.stats().total_pages / options.batch < pages_for(info.context) || (plain.pool.seats > 0 && plain.pool.seats < options.batch)) {
     fail("the KV pool has no room for {} requests of {} tokens at once", options.batch,
          info.context);
   }
@@ -115,8 +115,15 @@ double time_step(LoadedModel& model, const DecodeBenchOptions& options, int coun
   const std::vector<Token> tokens(count);
   const std::vector<Draw> draws(count);
   std::vector<Segment> segments;
-  for (std::span<const int32_t> left = pages; !left.empty(); left = left.subspan(own)) {
-    segments.push_back({tokens, options.prompt_tokens, left.first(own), false, draws});
+  // With a lossy cache, a request has one exact copy for its first page, and one for all others.
+  const size_t copied = model.loop_options().pool.seats > 0 ? own : 0;
+  std::vector<int32_t> copies(copied * options.batch);
+  for (size_t i = 0; i < copies.size(); ++i) {
+    copies[i] = static_cast<int32_t>(i / own * 2 + (i % own > 0 ? 1 : 0));
+  }
+  for (size_t i = 0; i < pages.size() / own; ++i) {
+    segments.push_back({tokens, options.prompt_tokens, std::span(pages).subspan(i * own, own), false,
+                        draws, std::span(copies).subspan(i * copied, copied)});
   }
   return seconds_of([&] { is_draft ? model.draft(segments) : model.step(segments); });
 }

@@ -57,7 +57,7 @@ inline LoopOptions fake_options(int pages = 64, int context = 256) {
 class FakeModel : public Executor {
  public:
   explicit FakeModel(const LoopOptions& options)
-      : limits_(options.step), slots_(size_t{kPageTokens} * options.pool.pages) {}
+      : limits_(options.step), slots_(size_t{kPageTokens} * options.pool.pages), copies_(size_t{kPageTokens} * options.pool.copies()) {}
 
   /// Called on the engine's thread after each step. It may change the picks, block or throw.
   std::function<void(std::span<const Segment>, std::span<Pick>)> on_step;
@@ -73,7 +73,12 @@ class FakeModel : public Executor {
     for (const Segment& segment : segments) {
       tokens += segment.tokens.size();
       for (int position = segment.position; const Token token : segment.tokens) {
-        slot(segment, position++) = token;
+        slot(segment, position) = token;
+        if (!copies_.empty() && ends_coded_page(position)) {
+          std::copy_n(&slot(segment, position + 1 - kPageTokens), kPageTokens,
+                      &slot(segment, position + 1 - kPageTokens, true));
+        }
+        ++position;
       }
     }
     for (const Segment& segment : segments) attend(segment);
@@ -102,8 +107,11 @@ class FakeModel : public Executor {
   }
 
  private:
-  Token& slot(const Segment& segment, int position) {
-    return slots_.at(segment.pages[position / kPageTokens] * kPageTokens + position % kPageTokens);
+  /// With seats in the pool it has a lossy cache, whose codes are the tokens themselves.
+  Token& slot(const Segment& segment, int position, bool coded = false) {
+    const bool in_copy = !copies_.empty() && !coded;
+    const int32_t page = (in_copy ? segment.copies : segment.pages)[position / kPageTokens];
+    return (in_copy ? copies_ : slots_).at(page * kPageTokens + position % kPageTokens);
   }
 
   void attend(const Segment& segment) {
@@ -113,7 +121,8 @@ class FakeModel : public Executor {
     EXPECT_EQ(segment.pages.size(), pages_for(end));
     uint64_t hash = 0;
     for (int position = 0; position < end; ++position) {
-      hash = extend_hash(hash, slot(segment, position));
+      const bool coded = reads_coded(segment.position, position / kPageTokens);
+      hash = extend_hash(hash, slot(segment, position, coded));
       if (position < first_drawn) continue;
       const Draw& draw = segment.draws[position - first_drawn];
       picks_.push_back({.token = draw.forced >= 0 ? draw.forced : fake_pick(hash, draw.mask),
@@ -123,6 +132,7 @@ class FakeModel : public Executor {
 
   StepLimits limits_;
   std::vector<Token> slots_;
+  std::vector<Token> copies_;
   std::vector<Token*> drafted_;
   std::vector<Pick> picks_;
 };

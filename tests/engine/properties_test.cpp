@@ -135,9 +135,13 @@ TEST(Scheduler, AnswersEveryMixOfRequestsAsIfEachWereAlone) {
   int64_t cached_tokens = 0;
   int64_t drafted = 0;
   int64_t accepted = 0;
-  check_property(200, [&] {
+  check_property(300, [&] {
     LoopOptions options = fake_options(any(5, 12), 5 * kPageTokens);
     options.pool.cached_pages = any(0, options.pool.pages);
+    if (any(0, 1) == 1) {
+      options.pool.seats = any(1, 5);
+      options.pool.spare_copies = any(0, 3);
+    }
     options.step = {.sequences = any(1, 5), .budget = {.tokens = any(1, 70), .scores = any(1, 9)}};
     options.draft = static_cast<Draft>(any(0, 3));
     FakeEngine engine(options);

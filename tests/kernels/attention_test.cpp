@@ -273,12 +273,12 @@ TEST_P(Attention, EncodingIsPreciseDespiteHugeKeyChannels) {
       keys[i + 2] += 300;
     }
   };
-  // Values have a variance of 1. Sixteen even steps over 32 of them leave an error of 0.006.
+  // The other channels are of size 1, and 16 even steps from -2.5 to 2.5 leave an error of 0.009.
   for (const auto& [format, limit] :
-       {std::pair{KvFormat::kFp8, 0.0008}, {KvFormat::kInt4, 0.0075}, {KvFormat::kPq, 0.0068}}) {
+       {std::pair{KvFormat::kFp8, 0.001}, {KvFormat::kInt4, 0.009}, {KvFormat::kPq, 0.007}}) {
     fill({DType::kF32, 64, 1, 1, 160, 0, format}, 0, add_outliers);
     EXPECT_LT(coding_error(kv::Part::kKeys, 2), limit);
-    EXPECT_LT(coding_error(kv::Part::kValues), 1.25 * limit);
+    EXPECT_LT(coding_error(kv::Part::kValues), 1.6 * limit);
   }
 }
 

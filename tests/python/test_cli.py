@@ -124,7 +124,7 @@ def test_bench_matmul_times_shapes_and_a_models_layer(ids_folder):
     [
         ([], 2, "Missing command"),
         (["run"], 2, "Missing argument"),
-        (["run", "MODEL", "--kv", "int4"], 2, "int4"),
+        (["run", "MODEL", "--kv", "int3"], 2, "int3"),
         (["run", "MODEL", "--speed"], 2, "--speed"),
         (["run", "./absent\x1b[2J\n", "Hi"], 1, "./absent\\x1b[2J\\x0a: no such folder"),
         (["run", "MODEL", "ab", "--device", "cuda"], 1, "cuda"),

@@ -192,7 +192,7 @@ def test_a_bad_request_gets_one_line_and_harms_nothing(tiny, prompt, options, ca
 
 
 @pytest.mark.parametrize(
-    "options", [{"kv": "fp8"}, {"draft": "medusa"}, {"threads": "2"}], ids=json.dumps
+    "options", [{"kv": "fp6"}, {"draft": "medusa"}, {"threads": "2"}], ids=json.dumps
 )
 def test_a_bad_engine_option_is_named(ids_folder, options):
     [(name, value)] = options.items()

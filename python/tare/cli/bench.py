@@ -13,9 +13,9 @@ from tare.cli.output import describe_saving, say_notes, write_json, write_table
 from tare.errors import TareError
 from tare.files import read_json
 from tare.job import Job, stderr_is_terminal
-from tare.options import EngineSettings, assign, engine_options, model_source
+from tare.options import EngineSettings, assign, engine_options, model_source, read_calibration
 
-app = typer.Typer(help="Time decoding, the matrix product, packing, or collectives.")
+app = typer.Typer(help="Time decoding, the matrix product, attention, packing, or collectives.")
 app.command()(bench_collectives.collectives)
 app.command()(bench_pack.pack)
 
@@ -46,6 +46,7 @@ def decode(
     options.engine = engine_options(**engine)
     assign(options, batch=batch, prompt_tokens=prompt_tokens, tokens=tokens, repeats=repeats)
     source = model_source(model, progress=stderr_is_terminal())
+    read_calibration(options.engine, engine, source)
     report = _measure(lambda watcher: _native.bench_decode(source, options, watcher), bar="Loading")
     if json:
         write_json({"model": model, **report})
@@ -106,7 +107,60 @@ def matmul(
     if json:
         write_json(report)
         return
-    rows = [_matmul_row(timing) for timing in report["timings"]]
+    _write_timings(report, [_matmul_row(timing) for timing in report["timings"]])
+
+
+@app.command()
+def attention(
+    loads: Annotated[
+        list[str] | None,
+        typer.Argument(help="SEQUENCESxTOKENS. By default, 1x32768, 1x131072 and 16x8192."),
+    ] = None,
+    heads: Annotated[int, typer.Option(help="Query heads.", min=1)] = 32,
+    kv_heads: Annotated[int, typer.Option(help="Heads of keys and values.", min=1)] = 8,
+    head_size: Annotated[int, typer.Option(help="Elements in a head.", min=1)] = 128,
+    working_set_mb: Annotated[
+        int, typer.Option(help="Cycle through copies that take this much, to defeat caches.", min=1)
+    ] = 400,
+    json: flags.Json = False,
+    device: flags.Device = "auto",
+    threads: flags.Threads = None,
+) -> None:
+    """Time one layer's attention in a step of decoding, with each format of KV cache."""
+    options = _native.AttentionBenchOptions()
+    options.device = engine_options(device=device, threads=threads).device
+    assign(options, heads=heads, kv_heads=kv_heads, head_size=head_size)
+    assign(options, loads=[_load(each) for each in loads or ()] or None)
+    assign(options, working_set_bytes=working_set_mb * 10**6)
+    report = _measure(lambda _: _native.bench_attention(options), bar=None)
+    if json:
+        write_json(report)
+        return
+    rows = []
+    for timing in report["timings"]:
+        if timing["kv"] == "exact":
+            exact_seconds = timing["seconds"]
+        rows.append(
+            {
+                "load": f"{timing['sequences']} x {timing['tokens']}",
+                "kv": timing["kv"],
+                "bits": f"{timing['bits_per_value']:.2f}",
+                "us": f"{timing['seconds'] * 1e6:.1f}",
+                "of limit": f"{timing['fraction_of_limit']:.0%}",
+                "vs exact": f"{exact_seconds / timing['seconds']:.2f}x",
+                "error": f"{timing['error']:.1%}",
+            }
+        )
+    _write_timings(report, rows)
+
+
+def _load(text: str) -> _native.AttentionLoad:
+    if match := re.fullmatch(r"(\d{1,9})x(\d{1,9})", text):
+        return _native.AttentionLoad(int(match[1]), int(match[2]))
+    raise typer.BadParameter(f"expected SEQUENCESxTOKENS, such as 16x8192, not {text!r}")
+
+
+def _write_timings(report: Mapping[str, Any], rows: list[dict[str, str]]) -> None:
     print(
         f"{report['device_description']}, reading {report['read_bytes_per_second'] / 1e9:.1f} GB/s"
     )

@@ -30,6 +30,10 @@ def evaluate(
     max_tokens: Annotated[
         int | None, typer.Option(help="Take only this many of the text's tokens.", min=1)
     ] = None,
+    retrieval: Annotated[
+        int | None,
+        typer.Option(help="Also hide so many numbers in a window, and ask for each.", min=1),
+    ] = None,
     json: flags.Json = False,
     base: flags.Base = None,
     against: Annotated[
@@ -46,10 +50,13 @@ def evaluate(
     engine: EngineSettings,
 ) -> None:
     """Measure the perplexity of a text, and KL divergence from another model or setting."""
+    from tare.retrieval import retrieval_rate
     from tare.text.corpus import read_corpus
 
     corpus = read_corpus(text)
     engine |= EngineSettings(max_context=max_context, max_sequences=1)
+    if engine["kv"] != "exact":
+        engine["deterministic"] = True  # A GPU then reads the text with the kernels of decoding.
     llm = LLM(model, base=base, **engine)
     reference = None
     if against is None and (against_device or against_weights):
@@ -59,16 +66,23 @@ def evaluate(
             device=against_device or engine["device"],
             weights=against_weights or "lossless",
             kv="exact",
+            kv_calibration=None,
             draft="none",
         )
         reference = LLM(against, base=base if against == model else None, **engine)
     quality = llm.evaluate(
         corpus, against=reference, context=context, unscored=unscored, max_tokens=max_tokens
     )
+    rates = {
+        key: retrieval_rate(each, corpus, context=quality.context, trials=retrieval)
+        for key, each in (("retrieval", llm), ("reference_retrieval", reference))
+        if retrieval and each
+    }
     if json:
-        write_json({"model": model, "against": against, **asdict(quality)})
+        write_json({"model": model, "against": against, **asdict(quality), **rates})
     else:
-        write_table(_rows(quality), text_columns=2)
+        found = [[key.replace("_", " "), f"{rate:.0%}"] for key, rate in rates.items()]
+        write_table(_rows(quality) + found, text_columns=2)
 
 
 def _rows(quality: Quality) -> list[list[str]]:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
@@ -31,8 +32,22 @@ _ENGINE_FLAGS: dict[str, tuple[Any, object]] = {
     "threads": (Threads, None),
     "weights": (Weights, "lossless"),
     "kv": (
-        Annotated[Literal["exact"], _engine("How the KV cache is held.")],
+        Annotated[
+            Literal["exact", "fp8", "int4", "pq"],
+            _engine("How the KV cache is held. All but exact lose a little."),
+        ],
         "exact",
+    ),
+    "kv_exact_layers": (
+        Annotated[
+            list[int] | None,
+            _engine("A layer whose KV cache stays exact. May be repeated.", "--kv-exact-layer"),
+        ],
+        None,
+    ),
+    "kv_calibration": (
+        Annotated[Path | None, _engine("A text to train --kv pq on. By default, the model's own.")],
+        None,
     ),
     "draft": (
         Annotated[

@@ -25,9 +25,8 @@ struct BlockShare {
   uint4 words[kRowWords];
 
   __device__ __forceinline__ void load(const Head& head, int block) {
-    const uint32_t* first =
-        head.word<Code>(0, block * kBlockSide) +
-        (lane_id() % 4 * kRowWords * kBlockSide + lane_id() / 4 * 4);
+    const uint32_t* first = head.word<Code>(0, block * kBlockSide) +
+                            (lane_id() % 4 * kRowWords * kBlockSide + lane_id() / 4 * 4);
 #pragma unroll
     for (int64_t i = 0; i < kRowWords; ++i) {
       words[i] = *reinterpret_cast<const uint4*>(first + i * kBlockSide);

@@ -45,7 +45,8 @@ __global__ void __launch_bounds__(kWarps* kWarp) attend_runs(AttentionCall call)
   const int written = place.position + run.count;
   for (int index = first_visible(place.position, call.window) / kPageTokens;
        index * kPageTokens < written; ++index) {
-    attention.add_page(call, page_of<Coded>(call, run.first, place, index), kv_head, index, written);
+    attention.add_page(call, page_of<Coded>(call, run.first, place, index), kv_head, index,
+                       written);
   }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {

@@ -180,7 +180,8 @@ struct WarpAttention {
     head.with_code([&](auto code) {
       kv::BlockShare<decltype(code)> shares[kBlocks];
 #pragma unroll
-      for (int block = 0; block < kBlocks; ++block) shares[block].load(head, held_block(head, block));
+      for (int block = 0; block < kBlocks; ++block)
+        shares[block].load(head, held_block(head, block));
 #pragma unroll
       for (int i = 0; i < 4 * kBlocks; ++i) use(i / 4, i % 4, shares[i / 4].row(code, i % 4));
     });

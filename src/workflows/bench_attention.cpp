@@ -1,0 +1,223 @@
+#include "tare/bench_attention.h"
+
+#include <algorithm>
+#include <cmath>
+#include <deque>
+#include <numeric>
+
+#include "core/error.h"
+#include "core/random_tensor.h"
+#include "formats/kv/codebook.h"
+#include "kernels/device_rows.h"
+#include "workflows/contender.h"
+
+namespace tare {
+namespace {
+
+constexpr std::array kFormats = {KvFormat::kExact, KvFormat::kFp8, KvFormat::kInt4, KvFormat::kPq};
+constexpr int kRounds = 7;
+constexpr int kMaxHeads = 1024;
+constexpr int64_t kMaxTokens = 1 << 24;
+constexpr int64_t kMaxCopies = 256;
+/// Keys and values repeat after so many pages, which are all the exact ones that a lossy cache has.
+constexpr int kPeriod = 8;
+constexpr int kPeriodTokens = kPeriod * kPageTokens;
+
+DeviceRows random_rows(Backend& backend, const char* name, DType dtype, int count, int width) {
+  return {backend, dtype, read_floats(random_tensor({name, DType::kBF16, {count, width}, 0, 1})),
+          width};
+}
+
+/// Copies of one layer's cache for a load. Their sequences lie end to end in one table of pages.
+class Caches {
+ public:
+  Caches(Backend& backend, const AttentionBenchOptions& options, AttentionLoad load,
+         KvFormat format)
+      : backend_(backend),
+        load_(load),
+        keys_{nullptr, DType::kBF16, options.kv_heads, options.head_size},
+        coded_{format},
+        sequence_pages_(round_up(ceil_div(load.tokens, kPageTokens), kPeriod)) {
+    keys_.page_stride = 2 * backend.page_bytes(keys_);
+    coded_.page_stride = int64_t{keys_.heads} * coded_.head_bytes(keys_);
+    const int64_t copy_pages = int64_t{sequence_pages_} * load.sequences;
+    copies_ = static_cast<int>(
+        std::clamp<int64_t>(ceil_div(options.working_set_bytes, copy_pages * page_bytes()), 1,
+                            std::min(kMaxCopies, ceil_div(kMaxTokens, copy_pages * kPageTokens))));
+    const auto pages = static_cast<int>(copies_ * copy_pages);
+    if (2 * pages * page_bytes() > backend.available_bytes()) {
+      fail("caches for {} x {} tokens do not fit in {}", load.sequences, load.tokens,
+           describe_bytes(backend.available_bytes()));
+    }
+    store(pages);
+    if (is_coded()) encode(pages);
+  }
+
+  [[nodiscard]] int64_t page_bytes() const {
+    return is_coded() ? coded_.page_stride : keys_.page_stride;
+  }
+
+  /// One for each copy.
+  std::vector<Launch> launches(const Rows& queries, const Rows& out) {
+    std::vector<Launch> all;
+    all.reserve(copies_);
+    for (int copy = 0; copy < copies_; ++copy) {
+      AttentionCall call{queries, out, keys_, values_};
+      call.scale = 1 / std::sqrt(static_cast<float>(keys_.head_size));
+      call.places = last_places(exact_table_, copy);
+      call.coded = coded_;
+      if (is_coded()) call.coded.places = last_places(coded_table_, copy);
+      all.emplace_back([this, call] {
+        if (is_coded()) backend_.encode({keys_, values_, call.coded, call.places, load_.sequences});
+        backend_.attention(call);
+      });
+    }
+    return all;
+  }
+
+ private:
+  [[nodiscard]] bool is_coded() const { return coded_.format != KvFormat::kExact; }
+
+  std::byte* allocate(int64_t bytes) { return kept_.emplace_back(backend_.allocate(bytes)).as(); }
+
+  template <class T>
+  const T* upload(const std::vector<T>& values) {
+    const auto bytes = std::as_bytes(std::span(values));
+    std::byte* copy = allocate(std::ssize(bytes));
+    backend_.upload(copy, bytes);
+    return reinterpret_cast<const T*>(copy);
+  }
+
+  /// Page i is number i % period.
+  const int32_t* table(int pages, int period) {
+    std::vector<int32_t> numbers(pages);
+    for (int i = 0; i < pages; ++i) numbers[i] = i % period;
+    return upload(numbers);
+  }
+
+  /// Those of the last token of each `step` in a table.
+  const Place* places(const int32_t* pages, int count, int step) {
+    std::vector<Place> all(count);
+    for (int i = 0; i < count; ++i) all[i] = {pages, (i + 1) * step - 1};
+    return upload(all);
+  }
+
+  /// Those of the last token of each sequence. Only one step in 32 fills a page, and this is none.
+  const Place* last_places(const int32_t* pages, int copy) {
+    std::vector<Place> all(load_.sequences);
+    const int last = load_.tokens - 1;
+    for (int64_t sequence = int64_t{copy} * load_.sequences; Place & place : all) {
+      place = {pages + sequence++ * sequence_pages_, ends_coded_page(last) ? last - 1 : last};
+    }
+    return upload(all);
+  }
+
+  void store(int pages) {
+    const int held = is_coded() ? kPeriod : pages;
+    keys_.data = allocate(held * keys_.page_stride);
+    values_ = keys_;
+    values_.data = static_cast<std::byte*>(keys_.data) + keys_.page_stride / 2;
+    exact_table_ = table(pages, held);
+    const Place* all = places(exact_table_, held * kPageTokens, 1);
+    for (const auto target : {GroupsCall::Target::kKeys, GroupsCall::Target::kValues}) {
+      const bool is_keys = target == GroupsCall::Target::kKeys;
+      const DeviceRows rows = random_rows(backend_, is_keys ? "keys" : "values", DType::kF32,
+                                          kPeriodTokens, keys_.heads * keys_.head_size);
+      for (int first = 0; first < held * kPageTokens; first += kPeriodTokens) {
+        backend_.groups(std::array{GroupsCall{.x = *rows,
+                                              .group_size = keys_.head_size,
+                                              .target = target,
+                                              .cache = is_keys ? keys_ : values_,
+                                              .places = all + first}});
+      }
+    }
+  }
+
+  /// Encodes two periods, and repeats the second, since a first page is left out.
+  void encode(int pages) {
+    constexpr int kEncoded = 2 * kPeriod;
+    const int64_t period_bytes = kPeriod * coded_.page_stride;
+    coded_.data = allocate(std::max(pages, kEncoded) * coded_.page_stride);
+    coded_.books = upload(std::vector(2, kv::make_codebook(kv::grid_centroids())));
+    coded_.places = places(table(kEncoded, kEncoded), kEncoded, kPageTokens);
+    backend_.encode({keys_, values_, coded_,
+                     places(table(kEncoded, kPeriod), kEncoded, kPageTokens), kEncoded});
+    std::vector<std::byte> period(period_bytes);
+    backend_.download(period, coded_.data + period_bytes);
+    for (int i = 0; i < pages / kPeriod; ++i)
+      backend_.upload(coded_.data + i * period_bytes, period);
+    coded_table_ = table(pages, pages);
+  }
+
+  Backend& backend_;
+  AttentionLoad load_;
+  Cache keys_;
+  Cache values_;
+  CodedCache coded_;
+  int sequence_pages_;
+  int copies_ = 0;
+  const int32_t* exact_table_ = nullptr;
+  const int32_t* coded_table_ = nullptr;
+  std::vector<Buffer> kept_;
+};
+
+double relative_distance(std::span<const float> found, std::span<const float> exact) {
+  const auto square_of_gap = [](double a, double b) { return (a - b) * (a - b); };
+  return std::sqrt(std::inner_product(found.begin(), found.end(), exact.begin(), 0.0, std::plus(),
+                                      square_of_gap) /
+                   std::inner_product(exact.begin(), exact.end(), exact.begin(), 0.0));
+}
+
+void time_load(Backend& backend, const AttentionBenchOptions& options, AttentionLoad load,
+               AttentionBenchResult& result) {
+  const int width = options.heads * options.head_size;
+  const DeviceRows queries =
+      random_rows(backend, "queries", backend.operand_type(DType::kBF16), load.sequences, width);
+  const DeviceRows out(backend, DType::kF32, load.sequences, width);
+  std::deque<Caches> caches;
+  std::vector<Contender> contenders;
+  std::vector<std::vector<float>> outputs;
+  for (const KvFormat format : kFormats) {
+    caches.emplace_back(backend, options, load, format);
+    contenders.emplace_back(backend, caches.back().launches(*queries, *out));
+    outputs.push_back(out.download());
+  }
+  for (int round = 0; round < kRounds; ++round) {
+    for (Contender& contender : contenders) contender.time_once();
+  }
+  for (size_t i = 0; i < kFormats.size(); ++i) {
+    const double error = relative_distance(outputs[i], outputs[0]);
+    if (!(error < 0.5)) fail("a result is off by {} of the exact one's length", error);
+    const double token_bytes = static_cast<double>(caches[i].page_bytes()) / kPageTokens;
+    const double seconds = contenders[i].seconds();
+    result.timings.push_back(
+        {load, kFormats[i], 4 * token_bytes / options.kv_heads / options.head_size, seconds,
+         token_bytes * load.tokens * load.sequences / seconds / result.read_bytes_per_second,
+         error});
+  }
+}
+
+}  // namespace
+
+AttentionBenchResult bench_attention(const AttentionBenchOptions& options) {
+  if (options.kv_heads < 1 || options.heads < 1 || options.heads > kMaxHeads ||
+      options.heads % options.kv_heads != 0) {
+    fail("{} heads cannot share {} KV heads; expected a multiple, of at most {}", options.heads,
+         options.kv_heads, kMaxHeads);
+  }
+  if (options.head_size < 1 || options.head_size > kMaxHeadSize) {
+    fail("the head size is {}; expected 1 to {}", options.head_size, kMaxHeadSize);
+  }
+  for (const auto [sequences, tokens] : options.loads) {
+    if (sequences < 1 || sequences > 4096 || tokens < 1 || tokens > kMaxTokens / sequences) {
+      fail("cannot time {} x {} tokens; expected 1 to 4096 sequences, and 1 to {} tokens in all",
+           sequences, tokens, kMaxTokens);
+    }
+  }
+  const auto [backend, notes] = open_backend(options.device);
+  AttentionBenchResult result{backend->description(), notes, backend->read_bandwidth()};
+  for (const AttentionLoad load : options.loads) time_load(*backend, options, load, result);
+  return result;
+}
+
+}  // namespace tare
