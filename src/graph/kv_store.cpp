@@ -11,10 +11,6 @@ namespace {
 /// Codes end on any multiple of 32 bytes, and what follows them is read in whole vectors.
 constexpr int kAlignment = 64;
 
-std::byte* page_in(const Cache& cache, int page) {
-  return static_cast<std::byte*>(cache.data) + page * cache.page_stride;
-}
-
 }  // namespace
 
 KvStore::KvStore(Backend& backend, const std::vector<Node>& nodes, const KvOptions& options)
@@ -33,7 +29,9 @@ KvStore::KvStore(Backend& backend, const std::vector<Node>& nodes, const KvOptio
   }
   for (int layer = 0; layer < layers(); ++layer) {
     if (!is_coded(layer)) continue;
-    layers_[layer].offset = pages_.claim(round_up(code_bytes(layer), kAlignment));
+    const Cache& shape = entries_[index_of(layer, kv::Part::kKeys)].shape;
+    const int64_t bytes = int64_t{shape.heads} * CodedCache{options.format}.head_bytes(shape);
+    layers_[layer].offset = pages_.claim(round_up(bytes, kAlignment));
   }
   if (options.format == KvFormat::kPq) {
     books_ = backend.allocate(int64_t{sizeof(kv::Codebook)} * 2 * layers());
@@ -83,51 +81,18 @@ void KvStore::set_codebook(int layer, kv::Part part, const kv::Centroids& centro
                   std::as_bytes(std::span(&book, 1)));
 }
 
-template <class Copy>
-void KvStore::for_each_element(const Cache& cache, kv::Part part, const Copy& copy) const {
-  const int64_t head_bytes = backend_.page_bytes(cache) / cache.heads;
-  with_type(cache.dtype, [&]<class T>(T) {
-    for (int token = 0; token < kPageTokens; ++token) {
-      for (int element = 0; element < cache.head_size; ++element) {
-        const size_t within = backend_.index_in_head(cache, part, token, element) * sizeof(T);
-        for (int head = 0; head < cache.heads; ++head) {
-          copy(head * head_bytes + within,
-               ((token * cache.heads + head) * cache.head_size + element) * sizeof(T), sizeof(T));
-        }
-      }
-    }
-  });
-}
-
 void KvStore::read(int layer, kv::Part part, int page, std::span<std::byte> into) const {
   const Cache held = cache(layer, part);
   std::vector<std::byte> laid_out(backend_.page_bytes(held));
-  backend_.download(laid_out, page_in(held, page));
-  for_each_element(held, part, [&](size_t in_page, size_t plain, size_t bytes) {
-    std::memcpy(&into[plain], &laid_out[in_page], bytes);
-  });
-}
-
-void KvStore::write(int layer, kv::Part part, int page, std::span<const std::byte> from) {
-  const Cache held = cache(layer, part);
-  std::vector<std::byte> laid_out(backend_.page_bytes(held));
-  for_each_element(held, part, [&](size_t in_page, size_t plain, size_t bytes) {
-    std::memcpy(&laid_out[in_page], &from[plain], bytes);
-  });
-  backend_.upload(page_in(held, page), laid_out);
-}
-
-int64_t KvStore::code_bytes(int layer) const {
-  const Cache& shape = entries_[index_of(layer, kv::Part::kKeys)].shape;
-  return int64_t{shape.heads} * CodedCache{layers_[layer].format}.head_bytes(shape);
-}
-
-void KvStore::read_codes(int layer, int page, std::span<std::byte> into) const {
-  backend_.download(into.first(code_bytes(layer)), coded(layer).data + page * page_bytes());
-}
-
-void KvStore::write_codes(int layer, int page, std::span<const std::byte> from) {
-  backend_.upload(coded(layer).data + page * page_bytes(), from.first(code_bytes(layer)));
+  backend_.download(laid_out, static_cast<std::byte*>(held.data) + page * held.page_stride);
+  const size_t size = bytes_of(held.dtype);
+  for (int i = 0; i < kPageTokens * held.heads; ++i) {
+    const std::byte* head = &laid_out[i % held.heads * laid_out.size() / held.heads];
+    for (int element = 0; element < held.head_size; ++element, into = into.subspan(size)) {
+      const int index = backend_.index_in_head(held, part, i / held.heads, element);
+      std::memcpy(into.data(), head + index * size, size);
+    }
+  }
 }
 
 void KvStore::fill_page(int page, std::byte value) {

@@ -40,11 +40,6 @@ class KvStore {
 
   /// One page of cache(layer, part), as [token][head][element] in that cache's type.
   void read(int layer, kv::Part part, int page, std::span<std::byte> into) const;
-  void write(int layer, kv::Part part, int page, std::span<const std::byte> from);
-  /// A coded layer's share of a page, which is the same on every device: see CodedCache.
-  [[nodiscard]] int64_t code_bytes(int layer) const;
-  void read_codes(int layer, int page, std::span<std::byte> into) const;
-  void write_codes(int layer, int page, std::span<const std::byte> from);
 
   void fill_page(int page, std::byte value);
 
@@ -71,9 +66,6 @@ class KvStore {
   [[nodiscard]] int index_of(int layer, kv::Part part) const {
     return layers_[layer].caches[static_cast<int>(part)];
   }
-  /// Calls copy(offset in the page, offset in the plain form, bytes) for each element.
-  template <class Copy>
-  void for_each_element(const Cache& cache, kv::Part part, const Copy& copy) const;
 
   Backend& backend_;
   std::vector<Entry> entries_;

@@ -88,7 +88,8 @@ Rates measure(LoadedModel& model, const DecodeBenchOptions& options) {
   LoopOptions plain = model.loop_options();
   plain.draft = Draft::kNone;
   Loop engine(model, plain);
-  if (engine.stats().total_pages / options.batch < pages_for(info.context) || (plain.pool.seats > 0 && plain.pool.seats < options.batch)) {
+  if (engine.stats().total_pages / options.batch < pages_for(info.context) ||
+      (plain.pool.seats > 0 && plain.pool.seats < options.batch)) {
     fail("the KV pool has no room for {} requests of {} tokens at once", options.batch,
          info.context);
   }
@@ -122,8 +123,8 @@ double time_step(LoadedModel& model, const DecodeBenchOptions& options, int coun
     copies[i] = static_cast<int32_t>(i / own * 2 + (i % own > 0 ? 1 : 0));
   }
   for (size_t i = 0; i < pages.size() / own; ++i) {
-    segments.push_back({tokens, options.prompt_tokens, std::span(pages).subspan(i * own, own), false,
-                        draws, std::span(copies).subspan(i * copied, copied)});
+    segments.push_back({tokens, options.prompt_tokens, std::span(pages).subspan(i * own, own),
+                        false, draws, std::span(copies).subspan(i * copied, copied)});
   }
   return seconds_of([&] { is_draft ? model.draft(segments) : model.step(segments); });
 }

@@ -57,7 +57,9 @@ inline LoopOptions fake_options(int pages = 64, int context = 256) {
 class FakeModel : public Executor {
  public:
   explicit FakeModel(const LoopOptions& options)
-      : limits_(options.step), slots_(size_t{kPageTokens} * options.pool.pages), copies_(size_t{kPageTokens} * options.pool.copies()) {}
+      : limits_(options.step),
+        slots_(size_t{kPageTokens} * options.pool.pages),
+        copies_(size_t{kPageTokens} * options.pool.copies()) {}
 
   /// Called on the engine's thread after each step. It may change the picks, block or throw.
   std::function<void(std::span<const Segment>, std::span<Pick>)> on_step;
