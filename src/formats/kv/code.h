@@ -186,7 +186,7 @@ struct Head {
 };
 
 /// The plain decoder.
-inline float decode(const Head& head, int token, int element) {
+TARE_HOST_DEVICE float decode(const Head& head, int token, int element) {
   const int row = head.has_keys() ? token : element;
   const int column = head.has_keys() ? element : token;
   float level = 0;
