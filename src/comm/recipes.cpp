@@ -138,6 +138,7 @@ namespace {
 std::vector<int64_t> whole_groups(int64_t count, int64_t ranks) {
   const int64_t most = round_up(ceil_div(count, ranks), kExactGroup);
   std::vector<int64_t> counts;
+  counts.reserve(ranks);
   for (int64_t rank = 0; rank < ranks; ++rank) {
     counts.push_back(std::clamp<int64_t>(count - rank * most, 0, most));
   }
