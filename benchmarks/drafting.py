@@ -3,13 +3,15 @@
 python benchmarks/drafting.py MODEL --settings none auto ngram --tasks edit quote
 python benchmarks/drafting.py MODEL --settings dense none self --tasks prose code
 
-Speeds are relative to the first setting. `dense` is --weights dense --draft none.
+Speeds are those of one request, and relative to the first setting.
+`dense` is --weights dense --draft none.
 """
 
 import argparse
 import random
 import statistics
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import tare
@@ -58,26 +60,30 @@ TASKS = {
 }
 
 
-def requests_for(task: str, llm: tare.LLM, args: argparse.Namespace) -> list[_native.Request]:
-    options: Any = {"max_tokens": args.tokens, "temperature": args.temperature, "seed": 1}
+def crowds_for(task: str, llm: tare.LLM, args: argparse.Namespace) -> list[list[_native.Request]]:
+    """For each prompt, a request from each client, with a seed of its own."""
+    options: Any = {"max_tokens": args.tokens, "temperature": args.temperature}
     if task == "random":
         ids = random.Random(0).choices(range(llm.info.vocabulary), k=128)
+        prompts = [ids[:64], ids[64:]]
         options |= {"temperature": 2, "top_k": 0, "ignore_eos": True}
-        return [make_request(prompt, options) for prompt in (ids[:64], ids[64:])]
-    chats = [[{"role": "user", "content": text}] for text in TASKS[task]]
-    return [make_request(llm.chat_format.encode(chat), options) for chat in chats]
+    else:
+        prompts = [llm.chat_format.encode([{"role": "user", "content": t}]) for t in TASKS[task]]
+    seeds = range(1, args.clients + 1)
+    return [[make_request(each, options | {"seed": seed}) for seed in seeds] for each in prompts]
 
 
 def run_task(task: str, engines: dict[str, tare.LLM], args: argparse.Namespace) -> None:
     first = next(iter(engines))
     usages: dict[str, list[_native.Usage]] = defaultdict(list)
     for turn in range(args.rounds):
-        for request in requests_for(task, engines[first], args):
+        for crowd in crowds_for(task, engines[first], args):
             answers = set()
             for name in list(engines)[:: -1 if turn % 2 else 1]:
-                output = engines[name].engine.generate(request)
-                usages[name].append(output.usage)
-                answers.add(tuple(output.tokens))
+                with ThreadPoolExecutor(len(crowd)) as pool:
+                    outputs = list(pool.map(engines[name].engine.generate, crowd))
+                usages[name] += [output.usage for output in outputs]
+                answers.add(tuple(tuple(output.tokens) for output in outputs))
             if len(answers) != 1:
                 raise RuntimeError(f"the settings give different answers for {task}")
 
@@ -109,6 +115,7 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", choices=tasks, default=tasks)
     parser.add_argument("--tokens", type=int, default=96, help="the most in an answer")
     parser.add_argument("--temperature", type=float, default=0)
+    parser.add_argument("--clients", type=int, default=1, help="requests that run at once")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     engines = {
