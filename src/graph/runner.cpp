@@ -10,6 +10,7 @@
 namespace tare {
 namespace {
 
+const Graph& ending_in_logits(const Graph&& graph) = delete;
 const Graph& ending_in_logits(const Graph& graph) {
   if (graph.nodes().empty() || !graph.nodes().back().outputs_only) {
     fail("a graph must end in a value that comes after keep_outputs");
