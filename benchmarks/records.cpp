@@ -1,5 +1,6 @@
 // What recording costs an operation, and how long the records of 10,000 ranks take to diagnose.
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include <chrono>
 #include <cstdlib>
@@ -50,6 +51,7 @@ void time_diagnosis(const std::filesystem::path& folder, bool hangs) {
     for (int i = 0; i < 100; ++i) record_operation(recorder, rank + 1, kRanks, 16);
     if (hangs && rank != 7777) recorder.fail(recorder.enter(kSum));
   }
+  sync();  // Or writing them would be timed too.
   const Clock::time_point start = Clock::now();
   const Diagnosis found = diagnose(folder);
   fmt::print("{} records in {:.2f} s: {}\n", found.records, seconds_since(start), found.summary);

@@ -25,18 +25,21 @@ def with_ddp(model, hook, **options):
     ddp = DistributedDataParallel(model, gradient_as_bucket_view=True, **options)
     if hook == "bf16_compress_hook":
         # DDP refuses this hook, by its name, on anything but NCCL.
-        ddp.register_comm_hook(None, lambda *call: default_hooks.bf16_compress_hook(*call))
+        ddp.register_comm_hook(
+            None, lambda state, bucket: default_hooks.bf16_compress_hook(state, bucket)
+        )
     elif hook == "powerSGD_hook":
         state = powerSGD_hook.PowerSGDState(None, 4, start_powerSGD_iter=2)
-        # Its callbacks start all-reduces, which Gloo's threads would order differently on each
-        # rank if two buckets were under way.
-        ddp.register_comm_hook(state, lambda *call: finished(powerSGD_hook.powerSGD_hook(*call)))
+        ddp.register_comm_hook(state, power_sgd_hook)
     elif hook != "plain":
         ddp.register_comm_hook(*tare.torch.ddp_hook(codec=hook))
     return ddp
 
 
-def finished(future):
+def power_sgd_hook(state, bucket):
+    # Its callbacks start all-reduces, which Gloo's threads would order differently on each rank if
+    # two buckets were under way.
+    future = powerSGD_hook.powerSGD_hook(state, bucket)
     future.wait()
     return future
 

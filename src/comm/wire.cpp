@@ -193,6 +193,10 @@ void Wire::post(Round& round, bool on_host) {
   for (const Message& message : receives) {
     if (with_peer(round.sends, message.peer).empty()) start_leg(message.peer);
   }
+  // A rank's own delays count against the peer that it waits for first, so no two share that peer.
+  std::ranges::sort(round.legs_, {}, [&](const Round::Leg& leg) {
+    return (leg.peer - rank() + traits_.size) % traits_.size;
+  });
 }
 
 void Wire::wait(Round& round, bool on_host) {
