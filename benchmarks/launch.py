@@ -3,14 +3,16 @@
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 
 @contextmanager
-def tare_server(*arguments: object) -> Iterator[tuple[str, "subprocess.Popen[str]"]]:
-    """Gives its URL and its process."""
-    command = [sys.executable, "-m", "tare", "serve", "--port", "0", *map(str, arguments)]
+def tare_server(
+    *arguments: object, within: Sequence[str] = ()
+) -> Iterator[tuple[str, "subprocess.Popen[str]"]]:
+    """Gives its URL and its process. `within` is a command that runs the rest."""
+    command = [*within, sys.executable, "-m", "tare", "serve", "--port", "0", *map(str, arguments)]
     environment = {name: value for name, value in os.environ.items() if name != "TARE_API_KEY"}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
         try:

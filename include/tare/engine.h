@@ -100,6 +100,8 @@ struct EngineStats {
   std::string failure;
 };
 
+class PrefixHost;
+
 /// A loaded model, and a thread that batches all requests to it. Any thread may call any method.
 class TARE_API Engine {
  public:
@@ -120,7 +122,11 @@ class TARE_API Engine {
   Output generate(Request request);
 
   /// Writes the logits that follow each token, or each of the last few: [rows, vocabulary].
-  void logits(std::span<const Token> tokens, std::span<float> into);
+  void logits(std::span<const Token> tokens, std::span<float> into,
+              KvProfile kv_floor = KvProfile::kLossless);
+
+  /// For Tare's own use: see tare/prefix.h.
+  [[nodiscard]] PrefixHost& prefix_host();
 
  private:
   struct State;

@@ -39,6 +39,7 @@ struct Progress {
 
 void bind_requests(nb::module_& module);
 void bind_engine(nb::module_& module);
+void bind_prefixes(nb::module_& module);
 void bind_guest_matrix(nb::module_& module);
 void bind_archives(nb::module_& module);
 void bind_conversion(nb::module_& module);

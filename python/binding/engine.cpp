@@ -30,6 +30,10 @@ void bind_options(nb::module_& module) {
       .value("auto", Device::kAuto)
       .value("cpu", Device::kCpu)
       .value("cuda", Device::kCuda);
+  nb::enum_<KvProfile> profiles(module, "KvProfile");
+  for (int index = 0; const std::string_view name : kKvProfileNames) {
+    profiles.value(std::string(name).c_str(), static_cast<KvProfile>(index++));
+  }
   nb::enum_<Weights>(module, "Weights")
       .value("lossless", Weights::kLossless)
       .value("dense", Weights::kDense);
@@ -77,6 +81,7 @@ void bind_state(nb::module_& module) {
       .def_ro("kv_bytes_per_token", &EngineInfo::kv_bytes_per_token)
       .def_ro("context", &EngineInfo::context)
       .def_ro("vocabulary", &EngineInfo::vocabulary)
+      .def_ro("page_tokens", &EngineInfo::page_tokens)
       .def_ro("end_tokens", &EngineInfo::end_tokens)
       .def_ro("load_seconds", &EngineInfo::load_seconds);
   nb::class_<EngineStats>(module, "EngineStats")
@@ -124,6 +129,7 @@ void bind_requests(nb::module_& module) {
       .def_rw("logprobs", &Request::logprobs)
       .def_rw("prompt_logprobs", &Request::prompt_logprobs)
       .def_rw("cache_salt", &Request::cache_salt)
+      .def_rw("kv_floor", &Request::kv_floor)
       .def_rw("masked", &Request::masked)
       .def_rw("open_prompt", &Request::open_prompt)
       .def_rw("notify_seconds", &Request::notify_seconds)
@@ -187,10 +193,11 @@ void bind_engine(nb::module_& module) {
       .def("generate", &Engine::generate, WithoutGil())
       .def(
           "logits",
-          [](Engine& self, const std::vector<Token>& tokens, const Logits& into) {
-            self.logits(tokens, {into.data(), into.size()});
+          [](Engine& self, const std::vector<Token>& tokens, const Logits& into, KvProfile floor) {
+            self.logits(tokens, {into.data(), into.size()}, floor);
           },
-          nb::arg("tokens"), nb::arg("into").noconvert(), WithoutGil());
+          nb::arg("tokens"), nb::arg("into").noconvert(),
+          nb::arg("kv_floor") = KvProfile::kLossless, WithoutGil());
 }
 
 }  // namespace tare::python

@@ -38,6 +38,7 @@ NB_MODULE(_native, module) {
 
   tare::python::bind_requests(module);
   tare::python::bind_engine(module);
+  tare::python::bind_prefixes(module);
   tare::python::bind_guest_matrix(module);
   tare::python::bind_archives(module);
   tare::python::bind_conversion(module);

@@ -9,6 +9,7 @@ from tare.archive import load_file, safe_open, save_file
 from tare.conversion import Conversion, convert
 from tare.errors import TareError
 from tare.llm import LLM
+from tare.prefix import Prefix
 from tare.quality import Quality
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "Completion",
     "Conversion",
     "Piece",
+    "Prefix",
     "Quality",
     "TareError",
     "__version__",

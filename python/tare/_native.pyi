@@ -87,6 +87,7 @@ class Request:
     logprobs: int | None
     prompt_logprobs: int | None
     cache_salt: str
+    kv_floor: KvProfile
     masked: bool
     open_prompt: bool
     notify_seconds: float
@@ -143,6 +144,7 @@ class EngineInfo:
     kv_bytes_per_token: int
     context: int
     vocabulary: int
+    page_tokens: int
     end_tokens: list[int]
     load_seconds: float
 
@@ -170,7 +172,9 @@ class Engine:
     def stats(self) -> EngineStats: ...
     def submit(self, request: Request, /) -> Generation: ...
     def generate(self, request: Request, /) -> Output: ...
-    def logits(self, tokens: Sequence[int], into: NDArray[np.float32]) -> None: ...
+    def logits(
+        self, tokens: Sequence[int], into: NDArray[np.float32], kv_floor: KvProfile = ...
+    ) -> None: ...
 
 _Rows = tuple[int, int, int]  # Address, count and stride.
 _Executor = tuple[int, int, int]  # Threads, the address of GOMP_parallel, and the CUDA stream.
@@ -370,3 +374,63 @@ def record_folder() -> os.PathLike[str]: ...
 def diagnose(
     folder: _Path, patience: float, timeline: _Path | None, replace: bool, /
 ) -> dict[str, Any]: ...
+
+class KvProfile(enum.Enum):
+    raw = 0
+    lossless = 1
+    high = 2
+    medium = 3
+    low = 4
+
+class PrefixReport:
+    tokens: int
+    bytes: int
+    raw_bytes: int
+    profile: KvProfile
+
+class ProfileCost:
+    profile: KvProfile
+    ratio: float
+    speed: float
+    def __init__(self, profile: KvProfile, ratio: float, speed: float, /) -> None: ...
+
+class ExportOptions:
+    profile: KvProfile
+    cache_salt: str
+    held_tokens: int
+
+class PrefixExport:
+    def __init__(
+        self, engine: Engine, prompt: Sequence[int], options: ExportOptions, /
+    ) -> None: ...
+    def next(self) -> bytes: ...
+    def cancel(self) -> None: ...
+    def report(self) -> PrefixReport: ...
+
+class PrefixImport:
+    held_tokens: int
+    arrived_tokens: int
+    was_recalled: bool
+    def __init__(self, engine: Engine, request: Request, origin: str, /) -> None: ...
+    def feed(self, piece: bytes, /) -> None: ...
+    def finish(self) -> PrefixReport: ...
+    def cancel(self) -> None: ...
+
+def is_within(profile: KvProfile, floor: KvProfile, /) -> bool: ...
+def cached_tokens(engine: Engine, request: Request, /) -> int: ...
+def save_prefix(
+    engine: Engine,
+    prompt: Sequence[int],
+    file: str | os.PathLike[str],
+    options: ExportOptions,
+    overwrite: bool,
+    progress: Progress,
+    /,
+) -> PrefixReport: ...
+def load_prefix(
+    engine: Engine, file: str | os.PathLike[str], kv_floor: KvProfile, /
+) -> PrefixReport: ...
+def measure_profiles(engine: Engine, /) -> list[ProfileCost]: ...
+def choose_profile(
+    costs: Sequence[ProfileCost], link_speed: float, kv_floor: KvProfile, /
+) -> KvProfile: ...

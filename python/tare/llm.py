@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast, overload
 
-from tare import _native, hub
+from tare import _native, hub, prefix
 from tare.answer import Answer, Completion, Piece, cancel_all, follow
 from tare.chain import Call, Chain
 from tare.errors import TareError
@@ -160,14 +160,8 @@ class LLM:
         **options: Unpack[GenerationOptions],
     ) -> Generator[Piece, None, None]:
         """Yields the answer to one prompt or conversation. Closing it cancels the request."""
-        variables = {"tools": tools, **(chat_template_kwargs or {})}
+        ids = self._encode(prompt, tools, chat_template_kwargs)
         is_chat = isinstance(_first(prompt), Mapping)
-        if is_chat:
-            ids: Sequence[int] = self.chat_format.encode(cast(Conversation, prompt), variables)
-        elif tools or chat_template_kwargs:
-            raise TareError("tools and chat_template_kwargs need a conversation, not a raw prompt")
-        else:
-            ids = self._ids(prompt)
         notifier = _native.Notifier()
         answer = self.submit(ids, options, notifier, continues_text=not is_chat)
         return self._stream(answer, notifier)
@@ -195,6 +189,30 @@ class LLM:
             )
 
         return Chain(calls, encode, submit).run(notifier)
+
+    def save_prefix(
+        self,
+        prompt: Prompt | Conversation,
+        path: str | os.PathLike[str],
+        *,
+        profile: str = "lossless",
+        cache_salt: str | None = None,
+        overwrite: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> prefix.Prefix:
+        """Reads a prompt or conversation, and writes its keys and values to a file."""
+        ids = self._encode(prompt, tools, chat_template_kwargs)
+        options = prefix.export_options(profile, cache_salt)
+        return prefix.save(
+            self.engine, ids, path, options, overwrite=overwrite, progress=self._progress
+        )
+
+    def load_prefix(
+        self, path: str | os.PathLike[str], *, kv_floor: str = "lossless"
+    ) -> prefix.Prefix:
+        """Puts a saved prefix in the cache, for requests with its salt and this `kv_floor`."""
+        return prefix.load(self.engine, path, kv_floor)
 
     def logits(self, prompt: Prompt) -> NDArray[np.float32]:
         """The logits that follow each token of the prompt: [tokens, vocabulary]."""
@@ -257,6 +275,19 @@ class LLM:
                 request.stop_tokens = [*request.stop_tokens, end]
         unprinted = {*request.stop_tokens, *([] if request.ignore_eos else self.info.end_tokens)}
         return Answer(self.engine.submit(request), text, unprinted)
+
+    def _encode(
+        self,
+        prompt: Prompt | Conversation,
+        tools: Sequence[Mapping[str, Any]] | None,
+        chat_template_kwargs: Mapping[str, Any] | None,
+    ) -> Sequence[int]:
+        if isinstance(_first(prompt), Mapping):
+            variables = {"tools": tools, **(chat_template_kwargs or {})}
+            return self.chat_format.encode(cast(Conversation, prompt), variables)
+        if tools or chat_template_kwargs:
+            raise TareError("tools and chat_template_kwargs need a conversation, not a raw prompt")
+        return self._ids(prompt)
 
     def _ids(self, prompt: Any) -> Sequence[int]:
         if isinstance(prompt, bytes | bytearray):

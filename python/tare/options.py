@@ -7,13 +7,15 @@ import os
 import reprlib
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
 from tare import _native, hub
 from tare.errors import TareError
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+Choice = TypeVar("Choice", bound=enum.Enum)
 
 _MAX_CALIBRATION_TOKENS = 1 << 16
 
@@ -55,6 +57,7 @@ class GenerationOptions(TypedDict, total=False):
     stop_tokens: Sequence[int] | None
     ignore_eos: bool | None
     cache_salt: str | None
+    kv_floor: str | None
 
 
 def model_source(model: str | os.PathLike[str], *, progress: bool) -> Path | _native.RandomModel:
@@ -73,7 +76,7 @@ def engine_options(**settings: Unpack[EngineSettings]) -> _native.EngineOptions:
             continue
         struct = options.device if hasattr(options.device, name) else options
         if isinstance(default := getattr(struct, name), enum.Enum):
-            value = _choose(type(default), name, value)
+            value = choose(type(default), name, value)
         assign(struct, **{name: value})
     return options
 
@@ -95,7 +98,7 @@ def read_calibration(
     )
 
 
-def _choose(kind: type[enum.Enum], name: str, value: object) -> enum.Enum:
+def choose(kind: type[Choice], name: str, value: object) -> Choice:
     if not isinstance(value, str) or value not in kind.__members__:
         raise TareError(f"{name} must be {' or '.join(kind.__members__)}, not {value!r}")
     return kind[value]
@@ -116,7 +119,9 @@ def make_request(prompt: Sequence[int], options: GenerationOptions) -> _native.R
         raise TareError(f"a prompt is text or token ids, not {reprlib.repr(prompt)}") from None
     _require_known(options, GenerationOptions.__annotations__)
     for name, value in options.items():
-        if name != "stop":
+        if name == "kv_floor" and value is not None:
+            request.kv_floor = choose(_native.KvProfile, name, value)
+        elif name != "stop":
             assign(request if hasattr(request, name) else request.sampling, **{name: value})
     return request
 

@@ -4,20 +4,26 @@
 
 #include "engine/loaded_model.h"
 #include "engine/loop.h"
+#include "engine/prefix/host.h"
 #include "engine/source.h"
 
 namespace tare {
 
 struct Engine::State {
-  State(const Model& source, const EngineOptions& options)
-      : model(source, options), loop(model, model.loop_options()) {}
+  State(const ModelSource& source, const Model& opened, const EngineOptions& options)
+      : digest(opened, source),
+        model(opened, options),
+        prefixes(digest, model, loop),
+        loop(model, model.loop_options()) {}
 
+  ModelDigest digest;
   LoadedModel model;
+  PrefixHost prefixes;
   Loop loop;
 };
 
 Engine::Engine(const ModelSource& model, const EngineOptions& options)
-    : state_(std::make_unique<State>(open_source(model, options.base), options)) {}
+    : state_(std::make_unique<State>(model, open_source(model, options.base), options)) {}
 
 Engine::Engine(Engine&&) noexcept = default;
 Engine& Engine::operator=(Engine&&) noexcept = default;
@@ -40,8 +46,10 @@ Output Engine::generate(Request request) {
   return submit(std::move(request)).wait();
 }
 
-void Engine::logits(std::span<const Token> tokens, std::span<float> into) {
-  state_->loop.logits(tokens, into);
+void Engine::logits(std::span<const Token> tokens, std::span<float> into, KvProfile kv_floor) {
+  state_->loop.logits(tokens, into, kv_floor);
 }
+
+PrefixHost& Engine::prefix_host() { return state_->prefixes; }
 
 }  // namespace tare

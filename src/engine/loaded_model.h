@@ -26,6 +26,10 @@ class LoadedModel : public Executor {
   }
   void read_logits(int first, std::span<float> into) override { runner_->read_logits(first, into); }
 
+  // For the engine's thread.
+  [[nodiscard]] Backend& backend() { return *backend_; }
+  [[nodiscard]] const KvStore& kv() { return runner_->kv(); }
+
  protected:
   Runner& runner() { return *runner_; }
 

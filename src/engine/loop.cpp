@@ -48,14 +48,15 @@ Generation Loop::submit(Request request, std::unique_ptr<Tap> tap) {
   return std::move(enqueue(std::move(one)).front());
 }
 
-void Loop::logits(std::span<const Token> tokens, std::span<float> into) {
+void Loop::logits(std::span<const Token> tokens, std::span<float> into, KvProfile kv_floor) {
   const size_t rows = std::max<size_t>(into.size() / terms_->vocabulary, 1);
   if (into.size() != std::min(rows, tokens.size()) * terms_->vocabulary) {
     fail("the logits are {} x {} floats, but there is room for {}", tokens.size(),
          terms_->vocabulary, into.size());
   }
   std::vector<Job> one;
-  one.push_back(make_job({.prompt = {tokens.begin(), tokens.end()}, .max_tokens = 0}, into));
+  one.push_back(make_job(
+      {.prompt = {tokens.begin(), tokens.end()}, .max_tokens = 0, .kv_floor = kv_floor}, into));
   if (enqueue(std::move(one)).front().wait().finish_reason == FinishReason::kCancelled) {
     fail("the engine was destroyed before it had computed the logits");
   }

@@ -41,6 +41,13 @@ class KvStore {
   /// One page of cache(layer, part), as [token][head][element] in that cache's type.
   void read(int layer, kv::Part part, int page, std::span<std::byte> into) const;
 
+  /// Where a page begins on the device, and where an exact copy does.
+  [[nodiscard]] std::byte* page(int index) const {
+    return pages_.memory.as() + index * pages_.stride;
+  }
+  [[nodiscard]] std::byte* copy(int index) const {
+    return copies_.memory.as() + index * copies_.stride;
+  }
   void fill_page(int page, std::byte value);
 
  private:

@@ -70,6 +70,8 @@ TEST(Mutations, OfConvertedHeadersAreReadOrRefused) { mutate_corpus("converted",
 
 TEST(Mutations, OfRecordsAreDiagnosedOrRefused) { mutate_corpus("record", records); }
 
+TEST(Mutations, OfKvStreamsAreReadOrRefused) { mutate_corpus(TARE_GOLDEN "/prefixes", prefix); }
+
 TEST(Mutations, OfConfigurationsAreBuiltOrRefused) { mutate_corpus("config", config); }
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include "core/error.h"
 #include "formats/archive/checksum.h"
 #include "formats/encodings.h"
+#include "formats/prefix/stream.h"
 #include "io/archive_reader.h"
 #include "io/archive_writer.h"
 #include "io/converted.h"
@@ -169,6 +170,38 @@ bool records(std::string_view input) {
       require(std::ranges::all_of(line, [](char byte) { return byte >= ' ' && byte <= '~'; }));
     }
     record::format_timeline(job);
+  });
+}
+
+bool prefix(std::string_view input) {
+  std::vector<uint8_t> stream(input.begin(), input.end());
+  uint64_t seal = 0;
+  for (size_t at = tare::prefix::kPreambleBytes; at + 12 <= stream.size(); at += 8) {
+    const size_t size = archive::FieldReader(std::span(stream).subspan(at)).take<uint32_t>();
+    if (size > stream.size() - at - 12) break;
+    seal = tare::prefix::chain(seal, std::span(stream).subspan(at + 4, size));
+    at += 4 + size;
+    archive::FieldWriter{&stream[at]}.put(seal);
+  }
+  int next = 0;
+  int end = 0;
+  const auto on_header = [&](const tare::prefix::Header& header) {
+    int64_t channels = 0;
+    for (const auto& layer : header.identity.layers) channels += layer.channels();
+    if (channels > 4096) fail("no engine has this shape");
+    next = header.first_page;
+    end = header.pages();
+  };
+  const auto on_run = [&](const tare::prefix::Run& run) {
+    require(run.extent.first == next);
+    next = run.extent.end();
+  };
+  return accepts([&] {
+    tare::prefix::Reader reader({"fuzz", on_header, on_run});
+    reader.feed(std::span(stream).first(stream.size() / 2));
+    reader.feed(std::span(stream).subspan(stream.size() / 2));
+    reader.finish();
+    require(next == end);
   });
 }
 

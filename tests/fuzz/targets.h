@@ -17,5 +17,7 @@ bool converted(std::string_view input);
 bool config(std::string_view input);
 /// Three records of equal size, their checksums put right, through to a diagnosis and a timeline.
 bool records(std::string_view input);
+/// A KV stream, whose seals are first put right.
+bool prefix(std::string_view input);
 
 }  // namespace tare::fuzz

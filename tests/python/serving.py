@@ -14,13 +14,18 @@ from tare.serve.settings import Settings
 
 @contextmanager
 def serving(llm, **settings):
-    """Gives OpenAI's client, with the server's `url` and `service`."""
+    """Gives OpenAI's client, with the server's `url` and `service`, and the lines that it `said`."""
     service = Service(llm, Settings(names=["m"], drain_seconds=0, **settings))
-    started, state = threading.Event(), SimpleNamespace()
+    started, state, said = threading.Event(), SimpleNamespace(), []
+
+    def say(line):
+        said.append(line)
+        if line.startswith("Serving "):
+            started.set()
 
     async def main():
         state.loop, state.signals = asyncio.get_running_loop(), asyncio.Semaphore(0)
-        await server.run(service, listener, state.signals, lambda _: started.set())
+        await server.run(service, listener, state.signals, say)
 
     with server.bind("127.0.0.1", 0) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -29,7 +34,7 @@ def serving(llm, **settings):
         assert started.wait(30)
         try:
             with connect(url, settings.get("api_key", "none")) as client:
-                client.service = service
+                client.service, client.said = service, said
                 yield client
         finally:
             state.loop.call_soon_threadsafe(state.signals.release)

@@ -2,16 +2,18 @@
 
 import contextlib
 import dataclasses
+import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from tare import _native
 from tare.answer import Completion, follow
-from tare.cli import flags
+from tare.cli import flags, prefixes
 from tare.cli.output import describe_saving, say, write, write_json
 from tare.errors import TareError
 from tare.llm import LLM
@@ -42,6 +44,13 @@ def run(
     repetition_penalty: Annotated[float | None, _sampling("1 is none.", min=0)] = None,
     seed: Annotated[int | None, _sampling("Makes the answer repeatable.", min=0)] = None,
     stop: Annotated[list[str] | None, _sampling("End before this text. May be repeated.")] = None,
+    load_prefix: prefixes.Load = None,
+    save_prefix: Annotated[
+        Path | None, prefixes.option("Save the prompt's keys and values.", metavar="FILE")
+    ] = None,
+    prefix_profile: Annotated[prefixes.Profile, prefixes.option("How to code them.")] = "lossless",
+    force: Annotated[bool, prefixes.option("Replace that file.", "--force")] = False,
+    kv_floor: prefixes.Floor = "lossless",
     max_context: flags.MaxContext = None,
     base: flags.Base = None,
     *,
@@ -50,6 +59,10 @@ def run(
     """Answer a prompt, or chat in the terminal."""
     if system is not None and (raw or ids):
         raise typer.BadParameter("a raw prompt has no system message", param_hint="--system")
+    if save_prefix is not None and prompt is None:
+        raise typer.BadParameter("there is no PROMPT to save", param_hint="--save-prefix")
+    if save_prefix is not None and os.path.lexists(save_prefix) and not force:
+        raise TareError(f"{save_prefix} already exists; --force replaces it")
     if prompt == "-":
         prompt = "".join(_piped_lines())
     engine["max_context"] = max_context
@@ -66,8 +79,14 @@ def run(
         repetition_penalty=repetition_penalty,
         seed=seed,
         stop=stop,
+        kv_floor=kv_floor,
     )
     session = Session(llm, options, raw=raw or ids, ids=ids, json=json, system=system)
+    prefixes.load_all(llm, load_prefix, kv_floor)
+    if save_prefix is not None and prompt is not None:
+        tokens = session.encode(prompt)
+        saved = llm.save_prefix(tokens, save_prefix, profile=prefix_profile, overwrite=force)
+        prefixes.report("saved", saved, save_prefix)
     if prompt is None:
         _chat(session)
     elif session.answer(prompt).finish_reason == "cancelled":
@@ -88,7 +107,7 @@ class Session:
 
     def answer(self, prompt: str) -> Completion:
         """Ctrl-C ends the answer where it is."""
-        tokens = self._encode(prompt)
+        tokens = self.encode(prompt)
         notifier = _native.Notifier()
         answer = self.llm.submit(tokens, self.options, notifier, continues_text=self.raw)
         try:
@@ -105,7 +124,7 @@ class Session:
         self._report(completion)
         return completion
 
-    def _encode(self, prompt: str) -> Sequence[int]:
+    def encode(self, prompt: str) -> Sequence[int]:
         if self.ids:
             if not re.fullmatch(r"[\s,\[]*(\d{1,9}([\s,\]]+|$))*", prompt, re.ASCII):
                 raise TareError("with --ids, a prompt is numbers with spaces or commas between")

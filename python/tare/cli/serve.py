@@ -5,15 +5,16 @@ import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 import typer
 
-from tare.cli import flags
+from tare.cli import flags, prefixes
 from tare.cli.output import describe_saving, say
 from tare.files import read_text
 from tare.llm import LLM
 from tare.options import EngineSettings
-from tare.serve.settings import Settings
+from tare.serve.settings import Prefill, Settings
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 
@@ -77,6 +78,28 @@ def serve(
     shutdown_timeout: Annotated[
         float, _option("Capacity", "Seconds for requests to finish after SIGTERM.", min=0)
     ] = Settings.drain_seconds,
+    load_prefix: prefixes.Load = None,
+    kv_floor: prefixes.Floor = "lossless",
+    serve_kv: Annotated[
+        bool, prefixes.option("Read prompts for other servers, at /v1/kv.", "--serve-kv")
+    ] = False,
+    prefill_url: Annotated[
+        list[str] | None,
+        prefixes.option("A server with --serve-kv, to read long prompts. May be repeated."),
+    ] = None,
+    prefill_api_key: Annotated[
+        str | None, prefixes.option("Its key. By default, $TARE_PREFILL_API_KEY.")
+    ] = None,
+    prefill_min_tokens: Annotated[
+        int, prefixes.option("Fewer uncached tokens are read here.", min=1)
+    ] = Prefill.min_tokens,
+    prefill_timeout: Annotated[
+        float, prefixes.option("Seconds to wait for each 256 tokens.", min=0.01, max=86400)
+    ] = Prefill.timeout,
+    prefill_profile: Annotated[
+        Literal["auto", "raw", "lossless", "high", "medium", "low"],
+        prefixes.option("auto picks the fastest within the floor."),
+    ] = "auto",
     base: flags.Base = None,
     # vLLM needs this for what is always on here.
     enable_auto_tool_choice: Annotated[
@@ -91,6 +114,17 @@ def serve(
     api_key = os.environ.get("TARE_API_KEY") if api_key is None else api_key
     if api_key is not None and not api_key.strip():
         raise typer.BadParameter("the key is empty", param_hint="--api-key or TARE_API_KEY")
+    if not enable_prefix_caching and (load_prefix or serve_kv or prefill_url):
+        why = "prefixes are loaded, sent and received through that cache"
+        raise typer.BadParameter(why, param_hint="--no-enable-prefix-caching")
+    prefixes.require_within(prefill_profile, kv_floor, "--prefill-profile")
+    prefill = Prefill(
+        urls=[_peer_url(url) for url in dict.fromkeys(prefill_url or ())],
+        api_key=_peer_key(prefill_api_key),
+        min_tokens=prefill_min_tokens,
+        timeout=prefill_timeout,
+        profile=prefill_profile,
+    )
     settings = Settings(
         names=served_model_name or [model],
         host=host,
@@ -101,6 +135,9 @@ def serve(
         tool_call_parser=tool_call_parser,
         stream_seconds=stream_interval_ms / 1000,
         drain_seconds=shutdown_timeout,
+        kv_floor=kv_floor,
+        serves_kv=serve_kv,
+        prefill=prefill,
     )
     engine |= EngineSettings(
         max_context=max_model_len,
@@ -118,7 +155,28 @@ def serve(
         info = llm.info
         saving = describe_saving(info.weight_bytes, info.dense_bytes)
         say(f"[{info.device_description}; context {info.context}; weights {saving}]")
+        prefixes.load_all(llm, load_prefix, kv_floor)
         server.serve(llm, settings, listener, say)
+
+
+def _peer_url(url: str) -> str:
+    """Without the /v1 that clients of OpenAI's API end it with."""
+    try:
+        parts = urlsplit(url)
+        is_plain = "@" not in parts.netloc and not (parts.query or parts.fragment)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and is_plain:
+            return url.rstrip("/").removesuffix("/v1")
+    except ValueError:
+        pass
+    why = "it must be like http://HOST:PORT, with no password or query"
+    raise typer.BadParameter(why, param_hint="--prefill-url")
+
+
+def _peer_key(key: str | None) -> str | None:
+    key = (os.environ.get("TARE_PREFILL_API_KEY", "") if key is None else key).strip()
+    if not key.isprintable():
+        raise typer.BadParameter("the key has a control character", param_hint="--prefill-api-key")
+    return key or None
 
 
 def _template(value: str | None) -> str | None:

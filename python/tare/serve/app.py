@@ -15,6 +15,7 @@ from tare.serve.chat import ChatTask
 from tare.serve.completions import CompletionTask
 from tare.serve.errors import as_api_error
 from tare.serve.guard import Guard, is_preflight
+from tare.serve.kv import KvEndpoints
 from tare.serve.service import Service
 from tare.serve.settings import MAX_BODY_BYTES
 
@@ -52,6 +53,8 @@ def make_app(service: Service, guard: Guard) -> web.Application:
             web.get("/", _page()),
         ]
     )
+    if service.settings.serves_kv:
+        KvEndpoints(service).add_to(app)
     return app
 
 

@@ -68,7 +68,11 @@ async def answer(
         task = await read(request, service, lambda fields: kind(service.model, fields))
         feed.reserve(len(task.choices))
         for index, choice in enumerate(task.choices):
-            task.submit(index, task.prompts[index // task.n], service.notifier, watched=task.stream)
+            prompt = task.prompts[index // task.n]
+            # A prompt that is scored has to be read here, whatever is cached.
+            if index % task.n == 0 and task.prompt_logprobs is None:
+                await service.split.prefetch(prompt, task.options)
+            task.submit(index, prompt, service.notifier, watched=task.stream)
             feed.follow(choice)
 
         async def chunks() -> AsyncIterator[Json]:

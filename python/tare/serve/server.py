@@ -78,6 +78,7 @@ async def run(
     await runner.setup()
     loop.add_reader(service.notifier.fileno(), service.dispatch)
     try:
+        await service.split.connect(say)
         site = web.SockSite(runner, listener, backlog=2048)
         await site.start()
         if settings.api_key is None and not is_loopback(host):
@@ -99,6 +100,7 @@ async def run(
         service.draining = True
         service.cancel_all()
         await runner.cleanup()
+        await service.split.close()
         loop.remove_reader(service.notifier.fileno())
         for pool in (service.readers, service.compilers):
             pool.shutdown(cancel_futures=True)

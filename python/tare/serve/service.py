@@ -9,6 +9,7 @@ from tare.llm import LLM
 from tare.serve.metrics import Metrics
 from tare.serve.model import Model
 from tare.serve.settings import Settings
+from tare.serve.split import Split
 
 # llguidance follows a schema's $refs by recursion, with several kilobytes for each key on the way.
 _STACK_BYTES = 128 << 20
@@ -20,6 +21,7 @@ class Service:
     def __init__(self, llm: LLM, settings: Settings) -> None:
         self.model, self.settings = Model(llm, settings), settings
         self.metrics = Metrics(llm)
+        self.split = Split(llm.engine, settings.prefill, self.metrics.registry)
         self.notifier = _native.Notifier()
         #: Whom to tell when the generation of an id has news, and how to cancel it.
         self.listeners: dict[int, tuple[Callable[[int], None], Callable[[], None]]] = {}

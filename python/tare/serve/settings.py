@@ -1,7 +1,7 @@
 """What the operator decides, and the limits that nobody does."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 MAX_BODY_BYTES = 16 << 20
 MAX_HELD_BYTES = 512 << 20  # Of all the requests in progress.
@@ -17,6 +17,19 @@ MAX_SCHEMA_PATTERNS = 256
 MAX_CHARACTERS_PER_TOKEN = 64
 # For a body to arrive, and for a client to read anything once its buffers are full.
 PATIENCE_SECONDS = 60
+MAX_EXPORTS = 16  # KV streams being sent at once.
+MAX_NOISE_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class Prefill:
+    """The servers that read long prompts for this one."""
+
+    urls: Sequence[str] = ()
+    api_key: str | None = None
+    min_tokens: int = 256
+    timeout: float = 10
+    profile: str = "auto"
 
 
 @dataclass(frozen=True)
@@ -32,3 +45,7 @@ class Settings:
     tool_call_parser: str = "auto"
     stream_seconds: float = 0.03
     drain_seconds: float = 30
+    #: For requests that name none.
+    kv_floor: str = "lossless"
+    serves_kv: bool = False
+    prefill: Prefill = field(default_factory=Prefill)

@@ -1,0 +1,123 @@
+"""/v1/kv: reads a prompt for another server, and streams its keys and values meanwhile."""
+
+import asyncio
+import contextlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from aiohttp import web
+from prometheus_client import Counter
+
+from tare import _native
+from tare.prefix import export_options
+from tare.serve import respond
+from tare.serve.chat import Prompter
+from tare.serve.errors import ApiError
+from tare.serve.fields import Fields
+from tare.serve.model import Model
+from tare.serve.sampling import token_ids
+from tare.serve.service import Service
+from tare.serve.settings import MAX_EXPORTS, MAX_NOISE_BYTES
+
+_BINARY = {"Content-Type": "application/octet-stream"}
+
+
+class KvEndpoints:
+    """Making them reads the weights again, and times the profiles."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._costs = _native.measure_profiles(service.model.llm.engine)
+        self._noise = memoryview(os.urandom(1 << 20))
+        self._exports = 0
+        self._threads = ThreadPoolExecutor(MAX_EXPORTS, "tare-export")
+        self._sent_tokens, self._sent_bytes = (
+            Counter(
+                f"tare_kv_sent_{unit}",
+                f"The {unit} of the KV streams that were sent whole.",
+                ["profile"],
+                registry=service.metrics.registry,
+            )
+            for unit in ("tokens", "bytes")
+        )
+
+    def add_to(self, app: web.Application) -> None:
+        app.router.add_post("/v1/kv", self._export)
+        app.router.add_get("/v1/kv/profiles", self._profiles)
+        app.router.add_get("/v1/kv/noise", self._send_noise, allow_head=False)
+
+    async def _profiles(self, _: web.Request) -> web.Response:
+        return web.json_response(
+            {cost.profile.name: {"ratio": cost.ratio, "speed": cost.speed} for cost in self._costs}
+        )
+
+    async def _send_noise(self, request: web.Request) -> web.StreamResponse:
+        """Bytes by which to time the link, which nothing on the way can compress."""
+        asked = request.query.get("bytes", "")
+        if not (asked.isdecimal() and len(asked) < 16 and int(asked) <= MAX_NOISE_BYTES):
+            raise ApiError(f"bytes must be from 0 to {MAX_NOISE_BYTES}", "bytes")
+        response = web.StreamResponse(headers=_BINARY)
+        response.content_length = size = int(asked)
+        with contextlib.suppress(ConnectionError):
+            await response.prepare(request)
+            for left in range(size, 0, -len(self._noise)):
+                await response.write(self._noise[:left])
+        return response
+
+    async def _export(self, request: web.Request) -> web.StreamResponse:
+        with respond.admit(request, self._service):
+            parse = partial(_read_export, self._service.model)
+            prompt, options = await respond.read(request, self._service, parse)
+            if self._exports == MAX_EXPORTS:
+                message = f"{MAX_EXPORTS} prompts are being sent already; try again soon"
+                raise ApiError(message, status=429, code="queue_full")
+            stream = _native.PrefixExport(self._service.model.llm.engine, prompt, options)
+            self._exports += 1
+            try:
+                return await self._send(request, stream)
+            finally:
+                self._exports -= 1
+                stream.cancel()
+
+    async def _send(self, request: web.Request, stream: _native.PrefixExport) -> web.StreamResponse:
+        """Each run is coded while the one before it is on the link."""
+        response = web.StreamResponse(headers=_BINARY)
+        code_next = partial(asyncio.get_running_loop().run_in_executor, self._threads, stream.next)
+        coding = code_next()
+        try:
+            await response.prepare(request)
+            while piece := await coding:
+                coding = code_next()
+                await response.write(piece)
+        except Exception:
+            # It is too late for a status, and the stream must not seem to have ended well.
+            if request.transport is not None:
+                request.transport.abort()
+            return response
+        finally:
+            if not coding.cancel() and not coding.cancelled():
+                coding.exception()  # Or asyncio would report that nobody saw it.
+        report = stream.report()
+        self._sent_tokens.labels(report.profile.name).inc(report.tokens)
+        self._sent_bytes.labels(report.profile.name).inc(report.bytes)
+        return response
+
+
+def _read_export(model: Model, fields: Fields) -> tuple[list[int], _native.ExportOptions]:
+    model.name_in(fields)
+    if (messages := fields.take("messages", list)) is not None:
+        prompt = list(Prompter(model, fields).encode(messages))
+    elif isinstance(given := fields.need("prompt", object), str):
+        model.check_characters(len(given), "prompt")
+        prompt = list(model.llm.tokenizer.encode(given))
+    elif isinstance(given, list):
+        prompt = token_ids(given, fields, "prompt")
+    else:
+        fields.refuse("prompt", "must be a string or an array of token ids")
+    options = export_options(
+        fields.take("profile", str, "lossless"), fields.take("cache_salt", str)
+    )
+    options.held_tokens = fields.ranged("held_tokens", int, 0, len(prompt)) or 0
+    fields.finish()
+    return prompt, options

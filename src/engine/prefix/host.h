@@ -1,0 +1,48 @@
+// What exports and imports need of an engine.
+#pragma once
+
+#include <mutex>
+#include <optional>
+
+#include "engine/loaded_model.h"
+#include "engine/prefix/model_digest.h"
+#include "graph/page_images.h"
+
+namespace tare {
+
+/// Any thread may use it.
+class PrefixHost {
+ public:
+  /// It must outlive the loop's thread, so `loop` may be yet to be constructed.
+  PrefixHost(const ModelDigest& digest, LoadedModel& model, Loop& loop)
+      : digest_(digest), model_(model), loop_(loop) {}
+
+  /// Throws if the prefix cache is off. The first call reads the weights again.
+  static PrefixHost& of(Engine& engine);
+
+  [[nodiscard]] const prefix::Identity& identity() const { return identity_; }
+  [[nodiscard]] const PageConverter& converter() const { return *converter_; }
+  [[nodiscard]] const Terms& terms() const { return model_.loop_options().terms; }
+  [[nodiscard]] Loop& loop() const { return loop_; }
+
+ private:
+  void prepare();
+
+  const ModelDigest& digest_;
+  LoadedModel& model_;
+  Loop& loop_;
+  std::mutex mutex_;  ///< Guards the making of the next two.
+  prefix::Identity identity_;
+  std::optional<PageConverter> converter_;
+};
+
+inline PageTable table_of(const PageList& list) {
+  return {list.pages, list.copies.empty() ? -1 : list.copies[0]};
+}
+
+/// The whole pages before a prompt's last token.
+inline std::span<const Token> movable_part(std::span<const Token> prompt) {
+  return prompt.first(prompt.empty() ? 0 : (prompt.size() - 1) / kPageTokens * kPageTokens);
+}
+
+}  // namespace tare
