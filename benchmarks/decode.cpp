@@ -14,7 +14,7 @@
 namespace {
 
 constexpr std::string_view kUsage =
-    "usage: bench_decode FOLDER|llama-1b|llama-8b [device=auto|cpu|cuda] [weights=lossless|dense]\n"
+    "usage: bench_decode FOLDER|SHAPE [device=auto|cpu|cuda] [weights=lossless|dense]\n"
     "                    [batch=N] [prompt=N] [tokens=N] [repeats=N] [threads=N] [deterministic]\n"
     "                    [draft=self]";
 

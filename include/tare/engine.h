@@ -72,7 +72,7 @@ struct EngineInfo {
   std::int64_t weight_bytes = 0;  ///< As held, metadata and padding included.
   std::int64_t draft_bytes = 0;   ///< The part of that which is the copy for Draft::kSelf.
   std::int64_t dense_bytes = 0;   ///< As the checkpoint has them.
-  std::int64_t step_bytes = 0;    ///< The weights that a step reads: all but an untied embedding.
+  std::int64_t step_bytes = 0;    ///< Read for one token: no untied embedding, no idle experts.
   /// Of a sequence that fills the context: metadata, padding and exact pages included.
   std::int64_t kv_bytes_per_token = 0;
   int context = 0;

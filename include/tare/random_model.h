@@ -9,7 +9,7 @@
 
 namespace tare {
 
-/// "llama-1b" (the shape of Llama 3.2 1B) and "llama-8b" (that of Llama 3.1 8B).
+/// "llama-1b" (the shape of Llama 3.2 1B), "llama-8b" (that of Llama 3.1 8B) and "qwen3-30b-a3b".
 TARE_API std::vector<std::string_view> random_model_shapes();
 
 /// Writes config.json and model.safetensors into a new folder, which appears only when it is whole.

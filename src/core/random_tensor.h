@@ -8,7 +8,7 @@ namespace tare {
 struct RandomTensor {
   std::string name;  ///< Seeds the values too.
   DType dtype = DType::kBF16;
-  std::vector<int64_t> shape;  ///< Of one or two dimensions.
+  std::vector<int64_t> shape;  ///< Rows run along the last dimension.
   float mean = 0;
   float deviation = 0.02F;
 };

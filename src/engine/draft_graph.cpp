@@ -5,6 +5,7 @@
 
 #include "formats/encodings.h"
 #include "formats/integer/quantise.h"
+#include "graph/experts.h"
 
 namespace tare {
 namespace {
@@ -35,9 +36,12 @@ void coarsen(TensorSource& matrix, Encoding::Kind kind) {
 
 struct DraftGraph : TokenGraph {
   explicit DraftGraph(const TokenGraph& graph) {
+    const std::set<std::string> routers = routers_in(graph.nodes());
     for (Node node : graph.nodes()) {
       if (auto* embed = std::get_if<op::Embed>(&node.op)) coarsen(embed->table, kInt8);
-      if (auto* matmul = std::get_if<op::Matmul>(&node.op)) {
+      if (auto* stack = std::get_if<op::ExpertMatmul>(&node.op)) coarsen(stack->weights, kInt4);
+      auto* matmul = std::get_if<op::Matmul>(&node.op);
+      if (matmul != nullptr && !routers.contains(matmul->weights.name)) {
         coarsen(matmul->weights, node.outputs_only ? kInt8 : kInt4);
       }
       append(std::move(node));

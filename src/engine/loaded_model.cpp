@@ -90,21 +90,21 @@ LoadedModel::LoadedModel(const Model& model, const EngineOptions& options) {
                    .step = step,
                    .draft = options.draft};
   const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
-  info_ = {
-      .device = memory.device,
-      .device_description = backend_->description(),
-      .notes = std::move(notes),
-      .weight_bytes = runner_->weight_bytes() + runner_->draft_bytes(),
-      .draft_bytes = runner_->draft_bytes(),
-      .dense_bytes = runner_->dense_bytes(),
-      .step_bytes = runner_->weight_bytes() - lookup_only_bytes(model.graph, *backend_, weights),
-      .kv_bytes_per_token =
-          ceil_div(memory.sequence_bytes(size.context), round_up(size.context, kPageTokens)),
-      .context = size.context,
-      .vocabulary = runner_->vocabulary(),
-      .page_tokens = kPageTokens,
-      .end_tokens = model.end_tokens,
-      .load_seconds = seconds.count()};
+  info_ = {.device = memory.device,
+           .device_description = backend_->description(),
+           .notes = std::move(notes),
+           .weight_bytes = runner_->weight_bytes() + runner_->draft_bytes(),
+           .draft_bytes = runner_->draft_bytes(),
+           .dense_bytes = runner_->dense_bytes(),
+           .step_bytes = runner_->weight_bytes() - runner_->idle_bytes() -
+                         lookup_only_bytes(model.graph, *backend_, weights),
+           .kv_bytes_per_token =
+               ceil_div(memory.sequence_bytes(size.context), round_up(size.context, kPageTokens)),
+           .context = size.context,
+           .vocabulary = runner_->vocabulary(),
+           .page_tokens = kPageTokens,
+           .end_tokens = model.end_tokens,
+           .load_seconds = seconds.count()};
 }
 
 }  // namespace tare

@@ -29,6 +29,14 @@ bool extend(Node& node, const op::Elementwise& then) {
     matmul->then = *both;
     return true;
   }
+  if (auto* mix = std::get_if<op::Mix>(&node.op)) {
+    const auto both = compose(mix->then, then);
+    if (!both || both->combine == Combine::kMultiply || both->activation != Activation::kNone) {
+      return false;
+    }
+    mix->then = *both;
+    return true;
+  }
   if (auto* first = std::get_if<op::Elementwise>(&node.op)) {
     const auto both = compose(*first, then);
     if (both) *first = *both;
@@ -41,7 +49,7 @@ bool extend(Node& node, const op::Elementwise& then) {
     return true;
   }
   return then == op::Elementwise{} &&
-         (groups != nullptr || std::holds_alternative<op::Attention>(node.op));
+         (groups != nullptr || is_product(node) || std::holds_alternative<op::Attention>(node.op));
 }
 
 /// Row i of `gates` becomes row 2i, and row i of `values` row 2i + 1.
@@ -68,8 +76,8 @@ class Absorber {
 
   std::vector<Node> run() && {
     for (Node& node : nodes_) {
-      for (const auto rule :
-           {&Absorber::bias, &Absorber::gate, &Absorber::elementwise, &Absorber::groups}) {
+      for (const auto rule : {&Absorber::bias, &Absorber::gate, &Absorber::expert_gate,
+                              &Absorber::elementwise, &Absorber::groups}) {
         if (auto fused = (this->*rule)(node)) {
           fused->dtype = node.dtype;
           node = std::move(*fused);
@@ -91,6 +99,11 @@ class Absorber {
   template <class Op>
   [[nodiscard]] const Op* sole(Value value) const {
     return is_absorbable(value) ? std::get_if<Op>(&at(value).op) : nullptr;
+  }
+
+  [[nodiscard]] bool are_interleavable(const TensorSource& a, const TensorSource& b) const {
+    return a.dtype == b.dtype && a.encoding == b.encoding && !shared_.contains(a.name) &&
+           !shared_.contains(b.name);
   }
 
   static bool only_combines(const Node& node, Combine how) {
@@ -120,9 +133,8 @@ class Absorber {
       const auto* b = sole<op::Matmul>(values);
       if (a == nullptr || b == nullptr || a->gate != Activation::kNone || a->then.scale != 1 ||
           a->then.activation == Activation::kNone || !b->is_linear() ||
-          at(gates).inputs != at(values).inputs || a->weights.dtype != b->weights.dtype ||
-          a->weights.encoding != b->weights.encoding || a->bias.size() != b->bias.size() ||
-          shared_.contains(a->weights.name) || shared_.contains(b->weights.name)) {
+          at(gates).inputs != at(values).inputs || a->bias.size() != b->bias.size() ||
+          !are_interleavable(a->weights, b->weights)) {
         continue;
       }
       Node fused = at(gates);
@@ -130,6 +142,29 @@ class Absorber {
       return fused;
     }
     return std::nullopt;
+  }
+
+  /// The same for two stacks of experts, whose padding keeps each expert's rows together.
+  [[nodiscard]] std::optional<Node> expert_gate(const Node& node) const {
+    if (!only_combines(node, Combine::kMultiply)) return std::nullopt;
+    const auto* gate = sole<op::Elementwise>(node.inputs[0]);
+    if (gate == nullptr || gate->activation == Activation::kNone ||
+        *gate != op::Elementwise{.activation = gate->activation}) {
+      return std::nullopt;
+    }
+    const Value gates = at(node.inputs[0]).inputs[0];
+    const auto* a = sole<op::ExpertMatmul>(gates);
+    const auto* b = sole<op::ExpertMatmul>(node.inputs[1]);
+    if (a == nullptr || b == nullptr || a->gate != Activation::kNone || b->gate != a->gate ||
+        at(gates).inputs != at(node.inputs[1]).inputs || a->experts != b->experts ||
+        !are_interleavable(a->weights, b->weights)) {
+      return std::nullopt;
+    }
+    Node fused = at(gates);
+    auto& both = std::get<op::ExpertMatmul>(fused.op);
+    both.weights = interleave({a->weights}, {b->weights}).weights;
+    both.gate = gate->activation;
+    return fused;
   }
 
   /// A scale, an activation, a sum, a product or a rounding joins the kernel before it.

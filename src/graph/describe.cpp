@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 
+#include "graph/experts.h"
 #include "graph/plan.h"
 #include "graph/weights.h"
 
@@ -42,6 +43,18 @@ Words steps_of(const op::Matmul& op, const Node& node) {
   return words;
 }
 
+Words steps_of(const op::Route& /*op*/, const Node& /*node*/) { return {"route"}; }
+
+Words steps_of(const op::ExpertMatmul& op, const Node& /*node*/) {
+  return {"experts", word_for(op.gate), word_if(op.gate != Activation::kNone, "gate")};
+}
+
+Words steps_of(const op::Mix& op, const Node& node) {
+  Words words = steps_of(op.then, node);
+  words.insert(words.begin(), "mix");
+  return words;
+}
+
 Words steps_of(const op::Groups& op, const Node& node) {
   return {word_if(!op.norm_weights.empty(), "norm"),
           word_if(node.inputs.size() > 1, op.adds_residual ? "add" : "rotate"),
@@ -51,7 +64,7 @@ Words steps_of(const op::Groups& op, const Node& node) {
 class Describer {
  public:
   Describer(const Plan& plan, const Backend& backend, const Workload& work)
-      : plan_(plan), backend_(backend), work_(work) {}
+      : plan_(plan), backend_(backend), work_(work), rows_per_token_(rows_per_token(plan.nodes)) {}
 
   [[nodiscard]] PlanReport report() const {
     PlanReport report{.buffer_bytes = plan_.slot_bytes(work_.size.tokens, work_.size.outputs)};
@@ -60,7 +73,7 @@ class Describer {
       const Node& node = plan_.nodes[launch.nodes[0]];
       const bool has_prompts = !node.outputs_only && work_.size.prompt_tokens > 0;
       if (launch.prologue && !plan_.fuses_prologue(launch, rows_of(node), has_prompts)) {
-        report.launches.push_back(describe({*launch.prologue}));
+        if (!launch.repeats_prologue) report.launches.push_back(describe({*launch.prologue}));
         members.erase(members.begin());
       }
       report.launches.push_back(describe(members));
@@ -108,7 +121,7 @@ class Describer {
         } else if (std::holds_alternative<op::Constant>(from.op)) {
           add_weights(from, report);
         } else if (read.insert(input.node).second) {
-          report.activation_bytes += bytes_in(from, rows_of(node));
+          report.activation_bytes += rows_per_token_[input.node] * bytes_in(from, rows_of(node));
         }
       }
     }
@@ -116,7 +129,7 @@ class Describer {
       const Node& node = plan_.nodes[index];
       if (inside.contains(index)) continue;
       (is_cache(node) ? report.cache_bytes : report.activation_bytes) +=
-          bytes_in(node, rows_of(node));
+          rows_per_token_[index] * bytes_in(node, rows_of(node));
     }
     report.work = fmt::format("{}", fmt::join(words, ", "));
     return report;
@@ -127,7 +140,10 @@ class Describer {
     const TensorSource* matrix = matrix_of(node);
     if (matrix == nullptr) return;
     report.matrix = matrix->name;
-    const int64_t bytes = backend_.estimate_bytes(*matrix, work_.weights);
+    int64_t bytes = backend_.estimate_bytes(*matrix, work_.weights);
+    if (const auto* experts = std::get_if<op::ExpertMatmul>(&node.op)) {
+      bytes = bytes_read(*experts, bytes, rows_of(node));
+    }
     const bool is_looked_up = std::holds_alternative<op::Embed>(node.op);
     report.weight_bytes += is_looked_up ? bytes / matrix->shape[0] * rows_of(node) : bytes;
   }
@@ -135,6 +151,7 @@ class Describer {
   const Plan& plan_;
   const Backend& backend_;
   const Workload& work_;
+  std::vector<int> rows_per_token_;
 };
 
 }  // namespace

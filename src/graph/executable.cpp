@@ -29,25 +29,45 @@ class Executable::Launcher {
   void run(const op::Embed& /*op*/) { owner_.weights_.matrix(index_)->gather(batch_.ids, out()); }
 
   void run(const op::Matmul& op) {
-    MatmulCall call{.x = input(index_, 0),
-                    .out = out(),
-                    .bias = vector(index_),
-                    .gate = op.gate,
-                    .residual = input(index_, 1),
-                    .prompt_rows = prompt_rows(),
-                    .scale = op.then.scale,
-                    .activation = op.then.activation,
-                    .heads = groups_calls(launch_.epilogue)};
+    multiply({.x = input(index_, 0),
+              .out = out(),
+              .bias = vector(index_),
+              .gate = op.gate,
+              .residual = input(index_, 1),
+              .prompt_rows = prompt_rows(),
+              .scale = op.then.scale,
+              .activation = op.then.activation,
+              .heads = groups_calls(launch_.epilogue)});
+  }
+
+  void run(const op::Route& op) {
+    backend_.route({input(index_, 0), out(), op.normalises, vector(index_)});
+  }
+
+  void run(const op::ExpertMatmul& op) {
+    multiply({.x = input(index_, 0),
+              .out = out(),
+              .gate = op.gate,
+              .prompt_rows = prompt_rows(),
+              .routing = {input(index_, 1), op.experts}});
+  }
+
+  void run(const op::Mix& op) {
+    backend_.mix(
+        {input(index_, 0), {input(index_, 1), op.experts}, out(), op.then.scale, input(index_, 2)});
+  }
+
+  void multiply(MatmulCall call) {
     if (launch_.prologue) {
       const GroupsCall norm = groups_call(*launch_.prologue);
       if (owner_.plan_.fuses_prologue(launch_, call.x.count, call.prompt_rows > 0)) {
         call.x = norm.x;
         call.norm = {norm.norm_weights, norm.epsilon};
-      } else {
+      } else if (!launch_.repeats_prologue) {
         backend_.groups({&norm, 1});
       }
     }
-    if (owner_.observer_) owner_.observer_(op.weights, call.x);
+    if (owner_.observer_) owner_.observer_(*matrix_of(node_), call.x, call.routing);
     const auto matrix = owner_.weights_.matrix(index_);
     call.variant = owner_.tuning_.variant_for(*matrix, call.x.count);
     matrix->multiply(call);
@@ -167,7 +187,8 @@ Rows Executable::rows(Value value, const Batch::Size& size) const {
   }
   const int slot = plan_.slot_of[value.node];
   if (slot < 0) return {nullptr, node.dtype, count, node.width};
-  return {slots_[slot].as(), node.dtype, count, node.width, plan_.slots[slot].stride()};
+  return {slots_[slot].as(), node.dtype, count * plan_.slots[slot].rows_per_token, node.width,
+          plan_.slots[slot].stride()};
 }
 
 }  // namespace tare

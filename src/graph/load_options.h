@@ -8,6 +8,7 @@
 
 #include "core/buffer.h"
 #include "core/tensor_source.h"
+#include "kernels/routing.h"
 #include "tare/device.h"
 
 namespace tare {
@@ -25,9 +26,10 @@ struct LoadOptions {
   std::function<void(int64_t done, int64_t total)> on_progress = {};
   /// If set, matrices past so many bytes are packed whenever a step uses them, and then dropped.
   std::optional<int64_t> resident_bytes = {};
-  /// Called before each matmul with its matrix and its input, which is on the device. Fusion stacks
-  /// matrices under new names. It may throw, which spoils the step.
-  std::function<void(const TensorSource& matrix, const Rows& x)> observer = {};
+  /// Called before each matmul with its matrix, its input and any routing, which are on the device.
+  /// Fusion stacks matrices under new names. It may throw, which spoils the step.
+  std::function<void(const TensorSource& matrix, const Rows& x, const Routing& routing)> observer =
+      {};
   KvOptions kv = {};
 };
 

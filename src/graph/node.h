@@ -48,6 +48,28 @@ struct Matmul {
   }
 };
 
+/// Input: the scores. Its value is Routing::choices.
+struct Route {
+  bool normalises = true;
+  std::vector<float> expert_scales = {};
+};
+
+/// Inputs: x, then the choices. Its value has a row for each choice of each token, as x may too.
+struct ExpertMatmul {
+  TensorSource weights = {};  ///< The experts in its range, each padded to kExpertRowMultiple rows.
+  ExpertRange experts;
+  int total = 0;  ///< The experts here and elsewhere.
+  int chosen = 0;
+  std::vector<std::string> expert_names = {};  ///< Those of the matrices of all `total`.
+  Activation gate = Activation::kNone;
+};
+
+/// Inputs: a row for each choice, the choices, then what `then` adds, if it does.
+struct Mix {
+  ExpertRange experts = {0, kMaxExperts};
+  Elementwise then = {};  ///< It neither activates nor multiplies.
+};
+
 struct Rotations {
   std::vector<float> frequencies;
   float amplitude = 1;
@@ -82,7 +104,8 @@ struct Columns {
 
 struct Node {
   using Op = std::variant<op::Input, op::Embed, op::Constant, op::Matmul, op::Elementwise,
-                          op::Rotations, op::Groups, op::Attention, op::KeepOutputs, op::Columns>;
+                          op::Rotations, op::Groups, op::Attention, op::KeepOutputs, op::Columns,
+                          op::Route, op::ExpertMatmul, op::Mix>;
 
   Op op;
   std::vector<Value> inputs;
@@ -95,7 +118,14 @@ struct Node {
 inline const TensorSource* matrix_of(const Node& node) {
   if (const auto* embed = std::get_if<op::Embed>(&node.op)) return &embed->table;
   if (const auto* matmul = std::get_if<op::Matmul>(&node.op)) return &matmul->weights;
+  if (const auto* experts = std::get_if<op::ExpertMatmul>(&node.op)) return &experts->weights;
   return nullptr;
+}
+
+/// Whether a node multiplies its first input by its matrix.
+inline bool is_product(const Node& node) {
+  return std::holds_alternative<op::Matmul>(node.op) ||
+         std::holds_alternative<op::ExpertMatmul>(node.op);
 }
 
 /// Whether a node's value is a KV cache rather than rows.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "graph/experts.h"
 #include "graph/rewrite.h"
 
 namespace tare {
@@ -19,14 +20,22 @@ bool joins(const std::vector<Node>& nodes, const Plan::Launch& launch, const Nod
          first.outputs_only == node.outputs_only && std::ranges::none_of(node.inputs, is_in_launch);
 }
 
-/// Whether a node is a norm of whole rows, which one matmul reads as its x and nothing else does.
+/// Whether a node is a norm of whole rows, which only matmuls read, as their x. There may be
+/// several only where experts are among them: those must wait for their router, so they cannot be
+/// stacked.
 bool is_prologue(const std::vector<Node>& nodes, const std::vector<int>& readers, int index) {
   const Node& node = nodes[index];
   const auto* norm = std::get_if<op::Groups>(&node.op);
+  const auto is_routed = [&](int i) {
+    return std::holds_alternative<op::ExpertMatmul>(nodes[i].op);
+  };
+  const auto takes_as_x = [&](int i) {
+    return is_product(nodes[i]) && nodes[i].inputs[0].node == index &&
+           std::ranges::count(readers, i) == 1;
+  };
   return norm != nullptr && norm->size == node.width && node.inputs.size() == 1 &&
-         !is_cache(node) && readers.size() == 1 &&
-         std::holds_alternative<op::Matmul>(nodes[readers[0]].op) &&
-         nodes[readers[0]].inputs[0].node == index;
+         !is_cache(node) && (readers.size() == 1 || std::ranges::any_of(readers, is_routed)) &&
+         std::ranges::all_of(readers, takes_as_x);
 }
 
 std::vector<Plan::Launch> order_launches(const std::vector<Node>& nodes, bool fused) {
@@ -52,6 +61,7 @@ std::vector<Plan::Launch> order_launches(const std::vector<Node>& nodes, bool fu
     launch_of[i] = launches.size() - 1;
     if (!node.inputs.empty() && waits(node.inputs[0].node)) {
       launches.back().prologue = node.inputs[0].node;
+      launches.back().repeats_prologue = readers[node.inputs[0].node][0] != i;
     }
   }
   return launches;
@@ -70,10 +80,11 @@ void assign_slots(Plan& plan) {
   last_read[owner_of(plan.nodes, {static_cast<int>(plan.nodes.size()) - 1})] = count;
 
   plan.slot_of.assign(plan.nodes.size(), -1);
+  const std::vector<int> rows = rows_per_token(plan.nodes);
   std::vector<int> busy_until;
   const auto assign = [&](int index, int launch) {
     const Node& node = plan.nodes[index];
-    const Plan::Slot wanted{node.width, node.dtype, node.outputs_only};
+    const Plan::Slot wanted{node.width, node.dtype, node.outputs_only, rows[index]};
     int slot = 0;
     while (slot < std::ssize(plan.slots) &&
            (plan.slots[slot] != wanted || busy_until[slot] >= launch)) {
@@ -93,7 +104,8 @@ void assign_slots(Plan& plan) {
     const Plan::Launch& launch = plan.launches[at];
     for (const int index : launch.members()) {
       const bool is_consumed = !launch.epilogue.empty() && index == launch.nodes[0];
-      if (!is_consumed && !is_cache(plan.nodes[index])) assign(index, at);
+      if (!is_consumed && !is_cache(plan.nodes[index]) && plan.slot_of[index] < 0)
+        assign(index, at);
     }
   }
 }

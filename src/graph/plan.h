@@ -16,20 +16,23 @@ struct Plan {
     int width;
     DType dtype;
     bool outputs_only;
+    int rows_per_token = 1;
 
     bool operator==(const Slot&) const = default;
     [[nodiscard]] int64_t stride() const;
-    [[nodiscard]] int64_t row_bytes() const { return stride() * bytes_of(dtype); }
+    /// Of all the rows of one token.
+    [[nodiscard]] int64_t row_bytes() const { return rows_per_token * stride() * bytes_of(dtype); }
   };
 
   struct Launch {
     /// One node, or several independent Groups nodes.
     std::vector<int> nodes;
-    /// A norm that only this matmul reads. Unless `fuses_prologue`, it is a launch of its own
-    /// first.
+    /// A norm that only this matmul reads, or only a router and its experts. Unless
+    /// `fuses_prologue`, it is a launch of its own before the first of them.
     std::optional<int> prologue = {};
     /// The Groups nodes that this matmul does, in the order of its columns.
     std::vector<int> epilogue = {};
+    bool repeats_prologue = false;  ///< Whether an earlier launch has the same one.
 
     /// All of those, in an order in which they could run.
     [[nodiscard]] std::vector<int> members() const;

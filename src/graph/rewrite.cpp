@@ -43,8 +43,8 @@ std::vector<Node> insert_roundings(const std::vector<Node>& nodes,
   for (size_t i = 0; i < nodes.size(); ++i) {
     Node node = out.renumbered(nodes[i]);
     DType wanted = DType::kF32;
-    if (const auto* matmul = std::get_if<op::Matmul>(&node.op)) {
-      wanted = operand_type(matmul->weights.dtype);
+    if (is_product(node)) {
+      wanted = operand_type(matrix_of(node)->dtype);
     } else if (std::holds_alternative<op::Attention>(node.op)) {
       wanted = operand_type(out.nodes[node.inputs[1].node].dtype);
     }

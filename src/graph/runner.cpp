@@ -75,6 +75,8 @@ int64_t Runner::weight_bytes() const { return state_->model.weights().bytes(); }
 
 int64_t Runner::dense_bytes() const { return state_->model.weights().dense_bytes(); }
 
+int64_t Runner::idle_bytes() const { return state_->model.weights().idle_bytes(); }
+
 bool Runner::is_resident() const { return state_->model.weights().is_resident(); }
 
 int64_t Runner::page_bytes() const { return state_->model.kv()->page_bytes(); }

@@ -53,6 +53,8 @@ class Runner {
   /// BF16. A matrix that is not resident is estimated until its first use.
   [[nodiscard]] int64_t weight_bytes() const;
   [[nodiscard]] int64_t dense_bytes() const;
+  /// The bytes of the experts that one token does not choose.
+  [[nodiscard]] int64_t idle_bytes() const;
   /// Whether every matrix stays on the device.
   [[nodiscard]] bool is_resident() const;
   /// The bytes of one KV page, over all layers.

@@ -14,8 +14,7 @@ std::vector<std::vector<size_t>> find_siblings(const std::vector<Node>& nodes) {
   std::vector<bool> whole(nodes.size());
   whole.back() = true;
   for (const Node& node : nodes) {
-    if (std::holds_alternative<op::Matmul>(node.op) ||
-        std::holds_alternative<op::Attention>(node.op)) {
+    if (is_product(node) || std::holds_alternative<op::Attention>(node.op)) {
       whole[node.inputs[0].node] = true;
     }
   }

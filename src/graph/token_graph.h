@@ -1,6 +1,7 @@
 // A graph whose rows are the tokens of sequences.
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "graph/node.h"
@@ -12,6 +13,12 @@ struct AttentionOptions {
   float scale = 1;
   int window = 0;  ///< A token sees this many tokens, itself included. Zero sees all.
   DType cache_type = DType::kF32;
+};
+
+struct RoutingOptions {
+  int chosen = 1;          ///< The experts that each token gets.
+  bool normalises = true;  ///< Whether their weights are a softmax over them, rather than over all.
+  std::vector<float> expert_scales = {};  ///< If there are any, each multiplies an expert's weight.
 };
 
 class TokenGraph : public Graph {
@@ -26,6 +33,15 @@ class TokenGraph : public Graph {
   Value attention(Value queries, Value keys, Value values, const AttentionOptions& options);
   /// Drops the rows of the tokens whose result nobody asked for.
   Value keep_outputs(Value x);
+
+  /// Each token's choices: the experts with the highest scores, and their weights.
+  Value route(Value scores, RoutingOptions options);
+  /// x * W^T for the matrix of each chosen expert, which gives a row for each choice. Only
+  /// operations on single elements, `expert_linear` and `mix` take such rows. `name` is the
+  /// stack's.
+  Value expert_linear(Value x, Value choices, std::string name, std::vector<TensorSource> experts);
+  /// The weighted sum of each token's rows.
+  Value mix(Value x, Value choices);
 };
 
 }  // namespace tare

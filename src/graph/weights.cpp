@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "graph/experts.h"
 
 namespace tare {
 
@@ -11,6 +12,7 @@ std::span<const float> vector_in(const Node& node) {
   if (const auto* groups = std::get_if<op::Groups>(&node.op)) return groups->norm_weights;
   if (const auto* rotations = std::get_if<op::Rotations>(&node.op)) return rotations->frequencies;
   if (const auto* constant = std::get_if<op::Constant>(&node.op)) return constant->row;
+  if (const auto* route = std::get_if<op::Route>(&node.op)) return route->expert_scales;
   return {};
 }
 
@@ -25,7 +27,8 @@ LoadedWeights::LoadedWeights(Backend& backend, const std::vector<Node>& nodes,
     const TensorSource* source = matrix_of(node);
     Entry* entry = entry_of_.emplace_back(source != nullptr ? &entries_[source->name] : nullptr);
     if (entry == nullptr || entry->source != nullptr) continue;
-    *entry = {source, backend.estimate_bytes(*source, weights_)};
+    *entry = {source, backend.estimate_bytes(*source, weights_),
+              std::get_if<op::ExpertMatmul>(&node.op)};
     dtype = source->dtype;
     bytes_ += entry->bytes;
     dense_bytes_ += source->elements() * bytes_of(dtype);
@@ -55,6 +58,14 @@ LoadedWeights::LoadedWeights(Backend& backend, const std::vector<Node>& nodes,
   bytes_ += vectors_.bytes();
   // Vectors are held as F32, whatever their sources were. Those are taken to be like the matrices.
   dense_bytes_ += vectors_.bytes() / 4 * bytes_of(dtype);
+}
+
+int64_t LoadedWeights::idle_bytes() const {
+  int64_t idle = 0;
+  for (const auto& [name, entry] : entries_) {
+    if (entry.experts != nullptr) idle += entry.bytes - bytes_read(*entry.experts, entry.bytes, 1);
+  }
+  return idle;
 }
 
 std::shared_ptr<const PackedMatrix> LoadedWeights::matrix(int node) {

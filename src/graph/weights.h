@@ -12,7 +12,7 @@
 
 namespace tare {
 
-/// A node's bias, norm weights, frequencies or constant row, if it has any.
+/// A node's bias, norm weights, frequencies, experts' scales or constant row, if it has any.
 std::span<const float> vector_in(const Node& node);
 
 class LoadedWeights {
@@ -27,12 +27,15 @@ class LoadedWeights {
 
   [[nodiscard]] int64_t bytes() const { return bytes_; }
   [[nodiscard]] int64_t dense_bytes() const { return dense_bytes_; }
+  /// Those of the experts that one token does not choose.
+  [[nodiscard]] int64_t idle_bytes() const;
   [[nodiscard]] bool is_resident() const { return is_resident_; }
 
  private:
   struct Entry {
     const TensorSource* source = nullptr;
     int64_t bytes = 0;  ///< An estimate, until it has been packed.
+    const op::ExpertMatmul* experts = nullptr;
     std::shared_ptr<const PackedMatrix> resident = {};
   };
 

@@ -1,5 +1,6 @@
 target_sources(tare_rooms PRIVATE
-  backend.cpp device_rows.cpp guest_matrix.cpp matrix.cpp cpu/backend.cpp cpu/encode.cpp cpu/guest.cpp)
+  backend.cpp device_rows.cpp guest_matrix.cpp matrix.cpp cpu/backend.cpp cpu/experts.cpp
+  cpu/encode.cpp cpu/guest.cpp)
 
 # Compiled once for each SIMD target: AVX-512, AVX2 and SSSE3 on x86, NEON on Arm. The layouts need
 # vectors of a size known when compiling, and a byte shuffle.
@@ -17,7 +18,8 @@ set_source_files_properties(${simd_sources} TARGET_DIRECTORY tare_rooms
 
 # The GPU back end: the kernels, which the tests compile for the host too, and what talks to CUDA.
 set(kernel_sources ../core/uploader.cpp ../formats/lossless/tiles.cu ../comm/codecs/cuda.cu
-    cuda/attention.cu cuda/backend.cpp cuda/encode.cu cuda/guest.cpp
+    cuda/attention.cu cuda/backend.cpp cuda/experts.cu
+    cuda/encode.cu cuda/guest.cpp
     cuda/matmul.cu cuda/rows.cu cuda/sample.cu)
 if(TARE_HAS_CUDA)
   # tools/gpu-check runs the second on any later GPU, to test the code for Ampere.

@@ -108,6 +108,8 @@ class Backend {
   virtual void groups(std::span<const GroupsCall> calls) = 0;
   virtual void encode(const EncodeCall& call) = 0;
   virtual void attention(const AttentionCall& call) = 0;
+  virtual void route(const RouteCall& call) = 0;
+  virtual void mix(const MixCall& call) = 0;
   virtual void sample(const SampleCall& call) = 0;
 
   /// Returns a function with the effect of `launches`, which calls only kernels, and has been run

@@ -9,6 +9,7 @@
 
 #include "core/buffer.h"
 #include "kernels/attention_call.h"
+#include "kernels/routing.h"
 #include "kernels/sampling.h"
 #include "tare/activation.h"
 
@@ -108,6 +109,9 @@ struct MatmulCall {
   GroupsCalls heads = {};
   /// An index into PackedMatrix::variants. The kernel makes its own choice if it is negative.
   int variant = -1;
+  /// If it is set, the matrix is a stack of the experts in its range, and `out` has a row for each
+  /// pair. Those of experts that are elsewhere stay as they are. There are no bias and no heads.
+  Routing routing = {};
 };
 
 /// Such heads are whole panels or strips of a matrix, and no cache pads them.

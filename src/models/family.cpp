@@ -9,10 +9,12 @@
 namespace tare {
 
 extern const Family kLlama, kMistral, kMinistral, kQwen2, kQwen3, kGemma3;
+extern const Family kMixtral, kQwen3Moe, kGraniteMoe;
 
 namespace {
 
-constexpr std::array kFamilies = {&kLlama, &kMistral, &kMinistral, &kQwen2, &kQwen3, &kGemma3};
+constexpr std::array kFamilies = {&kLlama,  &kMistral, &kMinistral, &kQwen2,     &kQwen3,
+                                  &kGemma3, &kMixtral, &kQwen3Moe,  &kGraniteMoe};
 
 const Family& find_family(const Config& config) {
   const std::string type = config.text("model_type");

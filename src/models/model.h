@@ -39,9 +39,10 @@ struct Model {
 /// except to compare a tied head that is stored twice. Archives of differences need their `base`.
 Model open_model(const std::filesystem::path& folder, const std::filesystem::path& base = {});
 
-/// A model with made-up weights, which are the same every time. `shape` is "llama-1b", "llama-8b",
-/// or the text of a config.json, whose `dtype` (BF16 if it has none) the weights take. That
-/// text may set their deviation (`initializer_range`), `eos_token_id` and generation defaults.
+/// A model with made-up weights, which are the same every time. `shape` is one of
+/// random_model_shapes, or the text of a config.json, whose `dtype` (BF16 if it has none) the
+/// weights take. That text may set their deviation (`initializer_range`), `eos_token_id` and
+/// generation defaults.
 Model random_model(std::string_view shape);
 
 }  // namespace tare

@@ -39,6 +39,15 @@ constexpr auto kShapes = std::to_array<Shape>({
                    "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 }
 )"},
+    {"qwen3-30b-a3b", R"({
+  "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "torch_dtype": "bfloat16",
+  "vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 48,
+  "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "rms_norm_eps": 1e-06,
+  "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
+  "norm_topk_prob": true, "tie_word_embeddings": false, "max_position_embeddings": 40960,
+  "rope_theta": 1000000.0
+}
+)"},
 });
 
 std::string_view config_text(std::string_view shape) {

@@ -42,6 +42,17 @@ TensorSource CheckpointWeights::get(const WeightRequest& request) {
   return take(prefix_ + request.name, request.shape);
 }
 
+std::vector<TensorSource> CheckpointWeights::get_stack(const WeightRequest& request) {
+  if (!checkpoint_.is_converted) return WeightStore::get_stack(request);
+  const std::vector<int64_t>& shape = request.shape;
+  std::vector<TensorSource> parts;
+  parts.reserve(shape[0]);
+  for (int64_t i = 0; i < shape[0]; ++i) {
+    parts.push_back(get({part_name(request.name, i), {shape[1], shape[2]}}));
+  }
+  return parts;
+}
+
 TensorSource CheckpointWeights::embedding(const std::vector<int64_t>& shape, bool tied) {
   const std::string name = prefix_ + kEmbeddingName;
   return take(tied && !has(name) && has(head_name_) ? head_name_ : name, shape);

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "core/tensor_source.h"
+#include "core/slices.h"
 #include "io/checkpoint.h"
 
 namespace tare {
@@ -23,6 +23,12 @@ class WeightStore {
 
   /// An F32, F16 or BF16 tensor of that very shape. Throws if there is none.
   virtual TensorSource get(const WeightRequest& request) = 0;
+  /// The matrices of a tensor of three dimensions.
+  virtual std::vector<TensorSource> get_stack(const WeightRequest& request) {
+    return unstack(get(request));
+  }
+  /// Whether it has a weight under that name, rather than making one up.
+  [[nodiscard]] virtual bool contains(const std::string& /*name*/) const { return false; }
   // The two matrices [vocabulary, hidden] at the ends of a model. If tied, they may be one source.
   virtual TensorSource embedding(const std::vector<int64_t>& shape, bool tied) = 0;
   virtual TensorSource head(const std::vector<int64_t>& shape, bool tied) = 0;
@@ -38,6 +44,11 @@ class CheckpointWeights final : public WeightStore {
   CheckpointWeights(Checkpoint checkpoint, std::string origin);
 
   TensorSource get(const WeightRequest& request) override;
+  /// A converted model has each matrix under a name of its own.
+  std::vector<TensorSource> get_stack(const WeightRequest& request) override;
+  [[nodiscard]] bool contains(const std::string& name) const override {
+    return has(prefix_ + name) || has(prefix_ + part_name(name, 0));
+  }
   /// Either of two tied matrices stands in for the other.
   TensorSource embedding(const std::vector<int64_t>& shape, bool tied) override;
   /// As in transformers, tied matrices that are both stored count as one only if they are equal.

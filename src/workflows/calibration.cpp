@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "core/error.h"
+#include "kernels/device_rows.h"
 
 namespace tare {
 namespace {
@@ -13,6 +14,13 @@ constexpr int kMaxPrefix = 8;
 constexpr int kSampledTokens = 128;
 /// A sampled text begins with any of so many tokens. Vocabularies list their common ones first.
 constexpr int kOpeningTokens = 8192;
+constexpr double kPriorRows = 8;
+
+double median_of(std::vector<double> values) {
+  const auto median = values.begin() + std::ssize(values) / 2;
+  std::ranges::nth_element(values, median);
+  return *median;
+}
 
 void check_count(const char* name, int count) {
   if (count < 0 || count > CalibrationOptions::kMaxTokens) {
@@ -86,7 +94,9 @@ void Calibration::run() {
   if (options_.calibration.tokens == 0 && options_.calibration.held_out_tokens == 0) return;
   LoadOptions load = load_options();
   load.fuse = false;  // Matrices keep their names.
-  load.observer = [this](const TensorSource& matrix, const Rows& x) { observe(matrix, x); };
+  load.observer = [this](const TensorSource& matrix, const Rows& x, const Routing& routing) {
+    observe(matrix, x, routing);
+  };
   source_.emplace(backend_, model_.graph, load);
   if (options_.calibration.text) {
     Stage stage(options_, "Calibrating", tokens_in(seen_));
@@ -96,6 +106,7 @@ void Calibration::run() {
     sample_text();
   }
   observed_rows_ = 0;
+  credit_experts();
 }
 
 void Calibration::sample_text() {
@@ -122,21 +133,59 @@ void Calibration::sample_text() {
   held_out_.assign(windows.begin() + seen, windows.end());
 }
 
-void Calibration::observe(const TensorSource& matrix, const Rows& x) {
+void Calibration::observe(const TensorSource& matrix, const Rows& x, const Routing& routing) {
   if (observed_rows_ == 0) return;
-  std::vector<double>& squares = squares_[matrix.name];
-  squares.resize(x.width);
-  const Rows rows = x.slice(0, std::min(x.count, observed_rows_));
-  with_type(rows.dtype, [&]<class T>(T) {
-    std::vector<T> values((rows.count - 1) * rows.stride + rows.width);
-    backend_.download(std::as_writable_bytes(std::span(values)), rows.data);
-    for (int row = 0; row < rows.count; ++row) {
-      for (int i = 0; i < rows.width; ++i) {
-        const double value = widen(values[row * rows.stride + i]);
-        squares[i] += value * value;
-      }
+  std::vector<float> values(int64_t{x.count} * x.width);
+  download_rows(backend_, values, x);
+  const auto add_squares = [&](int64_t row, std::vector<double>& squares) {
+    squares.resize(x.width);
+    for (int i = 0; i < x.width; ++i) {
+      const double value = values[row * x.width + i];
+      squares[i] += value * value;
     }
-  });
+  };
+  std::vector<double>& of_all = squares_[matrix.name];
+  if (!routing.is_set()) {
+    for (int row = 0; row < std::min(x.count, observed_rows_); ++row) add_squares(row, of_all);
+    return;
+  }
+  Routing on_host = routing;
+  std::vector<float> choices(int64_t{2} * routing.pairs());
+  download_rows(backend_, choices, routing.choices);
+  on_host.choices.data = choices.data();
+  on_host.choices.stride = routing.choices.width;
+  ExpertInputs& inputs = experts_[matrix.name];
+  inputs.squares.resize(routing.experts.count);
+  const int pairs = std::min(routing.choices.count, observed_rows_) * routing.chosen();
+  for (int pair = 0; pair < pairs; ++pair) {
+    add_squares(routing.row_in(x, pair), of_all);
+    add_squares(routing.row_in(x, pair), inputs.squares[on_host.expert_of(pair)]);
+  }
+  inputs.rows += pairs;
+}
+
+/// Each expert gets its own inputs, and kPriorRows typical ones, which decide for an expert that
+/// was seldom or never chosen.
+void Calibration::credit_experts() {
+  const std::vector<Node>& nodes = model_.graph.nodes();
+  for (const Node& node : nodes) {
+    const auto* stack = std::get_if<op::ExpertMatmul>(&node.op);
+    if (stack == nullptr) continue;
+    auto seen = experts_.extract(stack->weights.name);
+    if (!seen) continue;
+    std::vector<double> typical = squares_.at(seen.key());
+    // The channels of one expert's gated product have nothing to do with another's.
+    if (std::holds_alternative<op::Elementwise>(nodes[node.inputs[0].node].op)) {
+      typical.assign(typical.size(), median_of(typical));
+    }
+    const double share = kPriorRows / static_cast<double>(seen.mapped().rows);
+    for (int expert = 0; expert < stack->total; ++expert) {
+      std::vector<double>& squares = seen.mapped().squares[expert];
+      squares.resize(typical.size());
+      for (size_t i = 0; i < squares.size(); ++i) squares[i] += share * typical[i];
+      squares_[stack->expert_names[expert]] = std::move(squares);
+    }
+  }
 }
 
 Importance Calibration::importance_of(const TensorSource& matrix) const {
@@ -144,11 +193,9 @@ Importance Calibration::importance_of(const TensorSource& matrix) const {
   Importance importance(matrix.shape[1], 1);
   const auto found = squares_.find(matrix.name);
   if (found == squares_.end()) return importance;
-  std::vector<double> order = found->second;
-  const auto median = order.begin() + std::ssize(order) / 2;
-  std::ranges::nth_element(order, median);
+  const double median = median_of(found->second);
   for (size_t i = 0; i < importance.size(); ++i) {
-    const double relative = found->second[i] / (*median + std::numeric_limits<float>::min());
+    const double relative = found->second[i] / (median + std::numeric_limits<float>::min());
     if (!std::isfinite(relative)) fail("the inputs of {} are not finite", matrix.name);
     importance[i] = static_cast<float>(std::clamp(relative, 1e-6, 1e12));
   }

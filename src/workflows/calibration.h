@@ -44,9 +44,15 @@ class Calibration {
   void measure(const TokenGraph& converted, ConvertReport& report);
 
  private:
+  struct ExpertInputs {
+    std::vector<std::vector<double>> squares;  ///< For each expert. Those of an idle one are empty.
+    int64_t rows = 0;                          ///< Of all experts together.
+  };
+
   void cut_text(std::span<const Token> text);
   void sample_text();
-  void observe(const TensorSource& matrix, const Rows& x);
+  void observe(const TensorSource& matrix, const Rows& x, const Routing& routing);
+  void credit_experts();
   [[nodiscard]] LoadOptions load_options() const;
 
   Backend& backend_;
@@ -57,6 +63,7 @@ class Calibration {
   std::vector<Window> held_out_;
   int observed_rows_ = 0;                               // Of each step, from the first on.
   std::map<std::string, std::vector<double>> squares_;  // For each input channel of each matrix.
+  std::map<std::string, ExpertInputs> experts_;         // For each stack.
 };
 
 }  // namespace tare

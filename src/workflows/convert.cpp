@@ -6,9 +6,11 @@
 #include <set>
 
 #include "core/error.h"
+#include "core/slices.h"
 #include "formats/binary/binarise.h"
 #include "formats/integer/quantise.h"
 #include "formats/sparse/prune.h"
+#include "graph/experts.h"
 #include "io/archive_writer.h"
 #include "io/converted.h"
 #include "io/file.h"
@@ -67,21 +69,56 @@ ArchivePlan plan_files(const fs::path& source) {
 
 /// The names of a graph's matrices, by the part they play.
 struct Roles {
-  explicit Roles(const TokenGraph& graph) {
+  /// Matrices that multiply one input.
+  struct Readers {
+    const TensorSource* first = nullptr;  ///< As the graph has it: a matrix, or a stack of experts.
+    std::vector<std::string> names;
+  };
+
+  explicit Roles(const TokenGraph& graph) : routers(routers_in(graph.nodes())) {
     for (const Node& node : graph.nodes()) {
       const TensorSource* matrix = matrix_of(node);
-      if (matrix == nullptr || !all.insert(matrix->name).second) continue;
-      const bool is_end = node.inputs.empty() || node.outputs_only;
-      (is_end ? ends : by_input[node.inputs[0].node]).push_back(matrix->name);
-      weights += matrix->elements();
+      if (const auto* stack = std::get_if<op::ExpertMatmul>(&node.op)) {
+        for (const std::string& name : stack->expert_names) add(node, name);
+        weights += matrix->shape[1] * node.width * stack->total;
+      } else if (matrix != nullptr && add(node, matrix->name)) {
+        weights += matrix->elements();
+      }
     }
   }
 
+  /// Returns whether the name is new.
+  bool add(const Node& node, const std::string& name) {
+    if (!all.insert(name).second) return false;
+    if (node.inputs.empty() || node.outputs_only) {
+      ends.push_back(name);
+    } else if (!routers.contains(name)) {
+      Readers& readers = by_input[node.inputs[0].node];
+      if (readers.first == nullptr) readers.first = matrix_of(node);
+      readers.names.push_back(name);
+    }
+    return true;
+  }
+
   std::set<std::string> all;
-  std::vector<std::string> ends;                     ///< The embedding and the head.
-  std::map<int, std::vector<std::string>> by_input;  ///< The others.
+  std::set<std::string> routers;
+  std::vector<std::string> ends;    ///< The embedding and the head.
+  std::map<int, Readers> by_input;  ///< The others.
   int64_t weights = 0;
 };
+
+/// Gives each of the experts that are stored fused a matrix of its own.
+void split_experts(Tensors& tensors, const Roles& roles) {
+  std::vector<TensorSource> stacks;
+  for (const auto& [name, tensor] : tensors) {
+    if (tensor.shape.size() == 3 && roles.all.contains(part_name(name, 0)))
+      stacks.push_back(tensor);
+  }
+  for (const TensorSource& stack : stacks) {
+    tensors.erase(stack.name);
+    for (const TensorSource& expert : unstack(stack)) tensors[expert.name] = expert;
+  }
+}
 
 /// Reads every vector and matrix once, and throws unless all their values are finite.
 Sums survey(const Tensors& tensors, const ConvertOptions& options, int threads) {
@@ -116,12 +153,13 @@ Sums survey(const Tensors& tensors, const ConvertOptions& options, int threads) 
 void binarise_layers(Tensors& tensors, const Roles& roles, const Sums& sums,
                      const Calibration& calibration, double sparsity) {
   std::vector<Siblings> all;
-  for (const auto& [input, names] : roles.by_input) {
+  for (const auto& [input, readers] : roles.by_input) {
     Siblings& siblings = all.emplace_back();
-    siblings.importance = calibration.importance_of(tensors.at(names[0]));
-    for (const std::string& name : names) {
+    siblings.importance = calibration.importance_of(*readers.first);
+    for (const std::string& name : readers.names) {
       siblings.matrices.push_back(tensors.at(name));
       siblings.sums.push_back(sums.at(name));
+      siblings.own_importance.push_back(calibration.importance_of(tensors.at(name)));
     }
   }
   const std::vector<int> kept = allot_kept(all, sparsity);
@@ -131,7 +169,8 @@ void binarise_layers(Tensors& tensors, const Roles& roles, const Sums& sums,
 }
 
 /// Replaces each matrix by one that converts it as it is read. The embedding and the head suffer
-/// most from coarse weights, so they are never pruned, and get no fewer than 8 bits.
+/// most from coarse weights, so they are never pruned, and get no fewer than 8 bits. Routers stay
+/// as they are.
 void recode_matrices(Tensors& tensors, const Roles& roles, const Sums& sums,
                      const Calibration& calibration, LossyFormat format, const Pruning& pruning) {
   using enum Encoding::Kind;
@@ -141,6 +180,7 @@ void recode_matrices(Tensors& tensors, const Roles& roles, const Sums& sums,
     return entry.second.shape == end_shape && !roles.all.contains(entry.first);
   });
   for (const std::string& name : roles.all) {
+    if (roles.routers.contains(name)) continue;
     TensorSource& matrix = tensors.at(name);
     const bool is_end = std::ranges::count(roles.ends, name) > 0;
     const Importance importance = calibration.importance_of(matrix);
@@ -221,6 +261,7 @@ ConvertReport convert(const fs::path& source, const fs::path& destination,
   report.notes.insert(report.notes.end(), model.notes.begin(), model.notes.end());
   for (const auto& [name, tensor] : checkpoint.tensors) report.source_bytes += tensor.bytes();
 
+  split_experts(checkpoint.tensors, roles);
   const Sums sums = survey(checkpoint.tensors, options, backend->threads());
   calibration.run();
   recode_matrices(checkpoint.tensors, roles, sums, calibration, options.format, pruning);

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "core/error.h"
+#include "core/slices.h"
 #include "io/checkpoint.h"
 #include "io/untrusted_text.h"
 #include "kernels/backend.h"
@@ -11,12 +12,18 @@
 namespace tare {
 namespace {
 
+/// Convolutions have three dimensions too, but rows far too short to pack.
+bool is_stack_of_experts(const TensorSource& tensor) {
+  return tensor.shape.size() == 3 && tensor.shape[0] <= kMaxExperts && tensor.shape[2] >= 32 &&
+         tensor.shape[1] <= kMaxMatrixSide / std::max<int64_t>(tensor.shape[0], 1);
+}
+
 bool is_computable_matrix(const TensorSource& tensor) {
   const auto fits = [](int64_t size) {
     return size > 0 && size <= std::numeric_limits<int>::max();
   };
-  return is_computable(tensor.dtype) && tensor.shape.size() == 2 &&
-         std::ranges::all_of(tensor.shape, fits);
+  return is_computable(tensor.dtype) && (tensor.shape.size() == 2 || is_stack_of_experts(tensor)) &&
+         std::ranges::all_of(flatten(tensor).shape, fits);
 }
 
 TensorReport report_on(const TensorSource& tensor, Backend& backend, Weights weights) {
@@ -26,13 +33,14 @@ TensorReport report_on(const TensorSource& tensor, Backend& backend, Weights wei
                       "stored",
                       {tensor.elements(), tensor.bytes(), tensor.bytes()}};
   if (!is_computable_matrix(tensor)) return report;
-  const int64_t needed = backend.estimate_bytes(tensor, weights);
+  const TensorSource matrix = flatten(tensor);
+  const int64_t needed = backend.estimate_bytes(matrix, weights);
   // Asking for the free memory takes longer than packing a small matrix.
   if (needed > 1 << 24 && needed > backend.available_bytes()) {
     fail("packing {} takes {}, but only {} are free", quote(tensor.name), describe_bytes(needed),
          describe_bytes(backend.available_bytes()));
   }
-  const PackedMatrix::Info info = backend.pack(for_products(tensor), weights)->info();
+  const PackedMatrix::Info info = backend.pack(for_products(matrix), weights)->info();
   report.format = info.format;
   report.footprint.held_bytes = info.bytes;
   return report;

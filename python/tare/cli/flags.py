@@ -20,7 +20,10 @@ MaxContext = Annotated[
     int | None, _engine("Most tokens in a prompt and its answer. By default, the model's.", min=0)
 ]
 ModelOrShape = Annotated[
-    str, typer.Argument(help="A Hugging Face id or folder, or a shape: llama-1b or llama-8b.")
+    str,
+    typer.Argument(
+        help="A Hugging Face id or folder, or a shape: llama-1b, llama-8b or qwen3-30b-a3b."
+    ),
 ]
 Base = Annotated[str | None, typer.Option(help="The model whose differences an archive holds.")]
 

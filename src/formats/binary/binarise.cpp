@@ -234,7 +234,8 @@ std::vector<TensorSource> binarise(const Siblings& siblings, int kept) {
   std::vector<Pruner> pruners;
   Sample sample;
   for (size_t i = 0; i < siblings.matrices.size(); ++i) {
-    pruners.emplace_back(siblings.sums[i], importance, kept);
+    const bool has_own = i < siblings.own_importance.size() && !siblings.own_importance[i].empty();
+    pruners.emplace_back(siblings.sums[i], has_own ? siblings.own_importance[i] : importance, kept);
     sample_rows(siblings.matrices[i], pruners[i], salient, sample);
   }
   const GroupCoder code(sample, salient, importance);

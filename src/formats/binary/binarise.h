@@ -14,6 +14,8 @@ struct Siblings {
   std::vector<TensorSource> matrices;
   std::vector<ColumnSums> sums;  ///< Of each matrix.
   Importance importance;         ///< If empty, all columns count alike.
+  /// If the matrices see different rows of the input, as experts do, each is pruned by its own.
+  std::vector<Importance> own_importance = {};
 };
 
 /// The N for each: about 1 - `sparsity` of a block, with one more for those whose weights are

@@ -5,6 +5,7 @@
 #include "core/machine.h"
 #include "core/timing.h"
 #include "kernels/cpu/cache.h"
+#include "kernels/cpu/experts.h"
 #include "kernels/cpu/kernels.h"
 
 namespace tare::cpu {
@@ -78,6 +79,8 @@ class CpuBackend final : public Backend {
   void groups(std::span<const GroupsCall> calls) override { cpu::groups(workers_, calls); }
   void encode(const EncodeCall& call) override { cpu::encode(workers_, call); }
   void attention(const AttentionCall& call) override { cpu::attention(workers_, call); }
+  void route(const RouteCall& call) override { cpu::route(workers_, call); }
+  void mix(const MixCall& call) override { cpu::mix(workers_, call); }
   void sample(const SampleCall& call) override { cpu::sample(workers_, call); }
 
   std::function<void()> record(std::function<void()> launches) override { return launches; }

@@ -2,7 +2,7 @@
 #include <cstring>
 
 #include "formats/encodings.h"
-#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/experts.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/matmul.cpp"
@@ -21,6 +21,7 @@ namespace {
 
 // A task is one panel and at most this many rows of x.
 constexpr int kTaskRows = 264;
+static_assert(kExpertRowMultiple % kPanelRows == 0);
 
 template <class Format>
 class Matrix final : public PackedMatrix {
@@ -32,19 +33,20 @@ class Matrix final : public PackedMatrix {
   }
 
   void multiply(const MatmulCall& call) const override {
-    const int panels = shape().panels();
+    const Routing& routing = call.routing;
+    const int panels = shape().panels() / (routing.is_set() ? routing.experts.count : 1);
+    const cpu::Shares shares(call, kTaskRows);
     Operands<Format> operands(workers_, call);
-    workers_.pool.run(
-        panels * ceil_div(call.x.count, kTaskRows), [&](int task, int worker) HWY_ATTR {
-          const int panel = task % panels;
-          const int first = task / panels * kTaskRows;
-          const int count = std::min(kTaskRows, call.x.count - first);
-          HWY_ALIGN float sums[kTaskRows][kPanelRows];
-          std::memset(sums, 0, count * sizeof sums[0]);
-          operands.of(worker).multiply(reader_of(format_, panel), shape().padded_columns(), first,
-                                       count, sums[0], call.variant);
-          for (int row = 0; row < count; ++row) finish(call, first + row, panel, sums[row]);
-        });
+    workers_.pool.run(panels * shares.count(), [&](int task, int worker) HWY_ATTR {
+      const cpu::Share& share = shares[task / panels];
+      const int panel = task % panels;
+      HWY_ALIGN float sums[kTaskRows][kPanelRows];
+      std::memset(sums, 0, share.count * sizeof sums[0]);
+      const auto [operand, first] = operands.of(worker, share);
+      operand.multiply(reader_of(format_, share.expert * panels + panel), shape().padded_columns(),
+                       first, share.count, sums[0], call.variant);
+      for (int i = 0; i < share.count; ++i) finish(call, share.out_row(i), panel, sums[i]);
+    });
   }
 
   [[nodiscard]] std::span<const std::string_view> variants() const override {

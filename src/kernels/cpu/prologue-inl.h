@@ -8,10 +8,11 @@
 
 #include <array>
 #include <utility>
+#include <vector>
 
+#include "kernels/cpu/experts.h"
 #include "kernels/cpu/groups-inl.h"
 #include "kernels/cpu/integer_product-inl.h"
-#include "kernels/cpu/kernels.h"
 #include "kernels/cpu/product-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -67,38 +68,53 @@ struct Operand<GroupPanels<Code>> {
   float* memory;
 };
 
-/// A call's operand, for each worker. Without a norm they share one. With one, each makes its own
-/// when it first asks, which is quicker than meeting over a few rows.
+/// A call's operand, for each worker. They share one, unless the rows have a norm or are routed.
+/// Then each makes its own as it comes to a share, which is quicker than meeting over a few rows,
+/// and leaves an expert's rows in the cache of the core that needs them.
 template <class Format>
 class Operands {
  public:
   Operands(cpu::Workers& workers, const MatmulCall& call) : workers_(workers), call_(call) {
+    if (call.norm.weights != nullptr || call.routing.is_set()) {
+      made_.resize(workers.pool.threads());
+      return;
+    }
     const int64_t floats = Operand<Format>::scratch_floats(call.x);
-    if (call.norm.weights != nullptr || floats == 0) return;
+    if (floats == 0) return;
     shared_.memory = workers.shared_scratch(floats);
     workers.pool.run(call.x.count, [&](int row, int) HWY_ATTR { shared_.convert(row); });
   }
 
-  Operand<Format> of(int worker) {
-    if (call_.norm.weights == nullptr) return shared_;
-    Rows x = call_.x;
-    x.stride = round_up(x.width, kRowAlignment);
+  /// An operand, and the row in it at which the share begins.
+  std::pair<Operand<Format>, int> of(int worker, const cpu::Share& share) {
+    if (made_.empty()) return {shared_, share.first};
+    // The spare columns keep rows out of each other's sets of the cache.
+    Rows x{nullptr, DType::kF32, share.count, call_.x.width,
+           round_up(call_.x.width, kRowAlignment) + kRowAlignment};
     x.data = workers_.scratch(worker, x.count * x.stride + Operand<Format>::scratch_floats(x));
     const Operand<Format> own{x, x.row(x.count)};
-    if (std::exchange(is_made_[worker], true)) return own;
-    for (int row = 0; row < x.count; ++row) {
-      normalise(call_.norm, x.width, call_.x.row(row), x.row(row));
-      std::fill(x.row(row) + x.width, x.row(row + 1), 0);
-      own.convert(row);
+    if (made_[worker] == &share) return {own, 0};
+    made_[worker] = &share;
+    for (int i = 0; i < x.count; ++i) {
+      const int row = share.out_row(i);
+      const float* from =
+          call_.x.row(call_.routing.is_set() ? call_.routing.row_in(call_.x, row) : row);
+      if (call_.norm.weights != nullptr) {
+        normalise(call_.norm, x.width, from, x.row(i));
+      } else {
+        std::copy_n(from, x.width, x.row(i));
+      }
+      std::fill(x.row(i) + x.width, x.row(i + 1), 0);
+      own.convert(i);
     }
-    return own;
+    return {own, 0};
   }
 
  private:
   cpu::Workers& workers_;
   const MatmulCall& call_;
   Operand<Format> shared_{call_.x, nullptr};
-  std::array<bool, kMaxThreads> is_made_ = {};
+  std::vector<const cpu::Share*> made_;  // For each worker, the share that its own holds.
 };
 
 }  // namespace tare::HWY_NAMESPACE

@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "core/timing.h"
 #include "formats/tile.h"
+#include "kernels/cuda/experts.h"
 #include "kernels/cuda/kernels.h"
 
 namespace tare::cuda {
@@ -70,6 +71,8 @@ class CudaBackend final : public Backend {
   void groups(std::span<const GroupsCall> calls) override { cuda::groups(gpu(), calls); }
   void encode(const EncodeCall& call) override { cuda::encode(gpu(), call); }
   void attention(const AttentionCall& call) override { cuda::attention(context_, call); }
+  void route(const RouteCall& call) override { cuda::route(gpu(), call); }
+  void mix(const MixCall& call) override { cuda::mix(gpu(), call); }
   void sample(const SampleCall& call) override { cuda::sample(context_, call); }
 
   std::function<void()> record(std::function<void()> launches) override {

@@ -11,7 +11,7 @@
 namespace tare::cuda {
 namespace {
 
-static_assert(kRowAlignment % kTileColumns == 0);
+static_assert(kRowAlignment % kTileColumns == 0 && kExpertRowMultiple % kTileRows == 0);
 
 /// Eight warps a strip, or sixteen if strips are too few to fill the device, as long as each warp
 /// has about two tiles. This fixes the order of the sums, so it depends on only the shape and the
@@ -76,6 +76,12 @@ class Matrix final : public PackedMatrix {
   }
 
   void multiply(const MatmulCall& call) const override {
+    if (const Routing& routing = call.routing; routing.is_set()) {
+      // cuBLASLt would need each expert's number of rows on the host, so prompts stay here too.
+      const int usual_rows =
+          std::min(routing.choices.count, ceil_div(routing.pairs(), routing.experts.count));
+      return (this->*variant_for(call, usual_rows).multiply)(call);
+    }
     const int prompts = context_.blas ? call.prompt_rows : 0;
     const int others = call.x.count - prompts;
     if (others > 0) (this->*variant_for(call, others).multiply)(rows_of(call, 0, others));
@@ -150,11 +156,14 @@ class Matrix final : public PackedMatrix {
   void multiply_in(const MatmulCall& call) const {
     const int64_t normalised =
         call.norm.weights != nullptr ? std::min(call.x.count, Block::kRows) * shape_.stride() : 0;
+    const Grouping grouping = call.routing.is_set()
+                                  ? group_by_expert(context_, call, Block::kRows)
+                                  : Grouping{ceil_div(call.x.count, Block::kRows)};
     launch(context_.gpu, cuda::multiply<Block>,
-           ceil_div(shape_.strips(), Block::kStrips) * ceil_div(call.x.count, Block::kRows),
+           ceil_div(strips_each(shape_, call.routing), Block::kStrips) * grouping.most_shares,
            warps_ * kWarp,
            static_cast<int>(warps_ * Block::kWarpBytes + normalised * sizeof(Element)),
-           format_.view(), call);
+           format_.view(), call, grouping);
   }
 
   /// Calls use(first row, dense rows). Every format is cut alike, so that all give the same bits.

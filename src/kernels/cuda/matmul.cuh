@@ -49,7 +49,8 @@ __device__ __forceinline__ auto for_each_strip(const Make& make) {
 
 /// Adds the warps' sums over one strip, in order, and hands them to the epilogue.
 template <class Block>
-__device__ __forceinline__ void finish_strip(const MatmulCall& call, int strip, int first_row,
+__device__ __forceinline__ void finish_strip(const MatmulCall& call,
+                                             const KeptShare<Block::kRows>& share, int which,
                                              const float (&sums)[2][Block::kBatches][4]) {
   constexpr int kWarpFloats = Block::kWarpBytes / sizeof(float);
   auto* all = reinterpret_cast<float*>(dynamic_shared());
@@ -60,12 +61,11 @@ __device__ __forceinline__ void finish_strip(const MatmulCall& call, int strip, 
         sums[i / 4 % 2][i / 8][i % 4];
   }
   __syncthreads();
-  const int rows = min(+Block::kRows, call.x.count - first_row);
   const int span = call.gate == Activation::kNone ? kTileRows : kTileRows / 2;
-  for (int i = thread_id(); i < rows * span; i += block_threads()) {
-    const int column = strip * span + i % span;
+  for (int i = thread_id(); i < share.count * span; i += block_threads()) {
+    const int column = (share.first_strip + which) * span + i % span;
     if (column >= call.out.width) continue;
-    finish(call, first_row + i / span, column, [&](int product) {
+    finish(call, share.rows[i / span].out, column, [&](int product) {
       const float* of_warp = all + (i / span * kSumsStride + product % kTileRows);
       float sum = 0;
 #pragma unroll 1
@@ -79,43 +79,42 @@ __device__ __forceinline__ void finish_strip(const MatmulCall& call, int strip, 
 /// depends on the number of warps, and on neither the format, the block nor the other rows.
 template <class Block>
 __global__ void __launch_bounds__(Block::kMostWarps* kWarp)
-    multiply(typename Block::Format::View matrix, const __grid_constant__ MatmulCall call) {
+    multiply(typename Block::Format::View matrix, const __grid_constant__ MatmulCall call,
+             Grouping grouping) {
   using T = typename Block::Element;
   using Reader = typename Block::Format::Reader;
   constexpr int kStrips = Block::kStrips;
+  __shared__ KeptShare<Block::kRows> kept;
   admit_next_kernel();
-  const int blocks_a_strip = ceil_div(call.x.count, +Block::kRows);
-  const int first_strip = static_cast<int>(blockIdx.x) / blocks_a_strip * kStrips;
-  const int first_row = static_cast<int>(blockIdx.x) % blocks_a_strip * Block::kRows;
+  if (call.routing.is_set()) wait_for_inputs();
+  const Share share = find_share<kStrips, Block::kRows>(matrix.shape, call, grouping);
+  if (share.count == 0) return;
   const int first_tile = matrix.shape.across() * warp_id() / block_warps();
   const int end_tile = matrix.shape.across() * (warp_id() + 1) / block_warps();
   const bool normalises = Block::kNormalises && call.norm.weights != nullptr;
 
-  // Weights are fixed, so they are on their way while the kernels before this one finish.
+  // Unless a routing chooses them, weights are on their way while the kernels before this finish.
   std::byte* shared = dynamic_shared() + warp_id() * Block::kWarpBytes;
   auto readers = for_each_strip<kStrips>([&](int i) {
-    return Reader(matrix, min(first_strip + i, matrix.shape.strips() - 1), first_tile,
-                  shared + i * Reader::kSharedBytes);
+    return Reader(matrix,
+                  min(share.strips_before + share.first_strip + i, matrix.shape.strips() - 1),
+                  first_tile, shared + i * Reader::kSharedBytes);
   });
   auto next = for_each_strip<kStrips>([&](int i) { return readers.of[i].fetch(); });
   if (normalises) prefetch_weights(call.norm.weights, call.x.width);
+  kept.keep(share);
   wait_for_inputs();
 
   Rows x = call.x;
-  x.count = min(+Block::kRows, x.count - first_row);
   if (normalises) {
-    x.data = call.x.row(first_row);
-    const Rows normalised{dynamic_shared() + block_warps() * Block::kWarpBytes, kDTypeOf<T>,
-                          x.count, x.width, matrix.shape.stride()};
-    normalise_columns<T>(x, call.norm, first_tile * kTileColumns, end_tile * kTileColumns,
-                         normalised);
-    x = normalised;
-  } else {
-    x.data = call.x.row<T>(first_row);
+    x = {dynamic_shared() + block_warps() * Block::kWarpBytes, kDTypeOf<T>, share.count, x.width,
+         matrix.shape.stride()};
+    normalise_columns<T>(call.x, kept.rows, call.norm, first_tile * kTileColumns,
+                         end_tile * kTileColumns, x);
   }
 
   float sums[kStrips][2][Block::kBatches][4] = {};
-  typename Block::Operands operands(x, first_tile, shared + Block::kReadersBytes);
+  typename Block::Operands operands(x, kept.rows, first_tile, shared + Block::kReadersBytes);
   for (int tile = first_tile; tile < end_tile; ++tile) {
     const bool is_last = tile + 1 == end_tile;
     operands.advance(is_last);
@@ -136,7 +135,7 @@ __global__ void __launch_bounds__(Block::kMostWarps* kWarp)
 #pragma unroll
   for (int i = 0; i < kStrips; ++i) {
     if (i > 0) __syncthreads();
-    finish_strip<Block>(call, first_strip + i, first_row, sums[i]);
+    finish_strip<Block>(call, kept, i, sums[i]);
   }
 }
 

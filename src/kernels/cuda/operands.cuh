@@ -5,6 +5,7 @@
 
 #include "formats/tile.cuh"
 #include "kernels/cuda/groups.cuh"
+#include "kernels/cuda/share.cuh"
 
 namespace tare::cuda {
 
@@ -17,20 +18,22 @@ class DirectOperands {
  public:
   static constexpr int kSharedBytes = 0;
 
-  __device__ __forceinline__ DirectOperands(const Rows& x, int first_tile, std::byte* /*shared*/)
-      : next_(x.row<T>(lane_id() / 4) + first_tile * kTileColumns),
-        stride_(x.stride),
-        rows_(x.count) {}
+  __device__ __forceinline__ DirectOperands(const Rows& x, const RowPair* rows, int first_tile,
+                                            std::byte* /*shared*/) {
+#pragma unroll
+    for (int batch = 0; batch < Batches; ++batch) {
+      next_[batch] = x.row<T>(rows[batch * kBatchRows + lane_id() / 4].x) +
+                     (first_tile * kTileColumns + column_in_tile(0));
+    }
+  }
 
   __device__ __forceinline__ void advance(bool /*is_last*/) {
 #pragma unroll
-    for (int i = 0; i < 2 * Batches; ++i) {
-      const int skipped = i / 2 * kBatchRows;
-      held_[i] = skipped + lane_id() / 4 < rows_
-                     ? load_octet(next_ + skipped * stride_ + column_in_tile(i))
-                     : Octet<T>{};
+    for (int batch = 0; batch < Batches; ++batch) {
+      held_[2 * batch] = load_octet(next_[batch]);
+      held_[2 * batch + 1] = load_octet(next_[batch] + kTileColumns / 2);
+      next_[batch] += kTileColumns;
     }
-    next_ += kTileColumns;
   }
 
   [[nodiscard]] __device__ __forceinline__ Octet<T> octet(int batch, int half) const {
@@ -38,9 +41,7 @@ class DirectOperands {
   }
 
  private:
-  const T* next_;
-  int64_t stride_;
-  int rows_;
+  const T* next_[Batches];
   Octet<T> held_[2 * Batches];
 };
 
@@ -53,10 +54,11 @@ class StagedOperands {
   static constexpr int kSharedBytes = 2 * kTileOctets * sizeof(Octet<T>);
   static_assert(sizeof(Octet<T>) == 16);
 
-  __device__ __forceinline__ StagedOperands(const Rows& x, int first_tile, std::byte* shared)
+  __device__ __forceinline__ StagedOperands(const Rows& x, const RowPair* rows, int first_tile,
+                                            std::byte* shared)
       : next_(x.row<T>(0) + first_tile * kTileColumns),
         stride_(x.stride),
-        rows_(x.count),
+        rows_(rows),
         stages_(reinterpret_cast<Octet<T>*>(shared) + lane_id()) {
     stage();
     commit_copies();
@@ -74,11 +76,10 @@ class StagedOperands {
   }
 
  private:
-  /// Rows past the last repeat it. Nobody reads their sums.
   __device__ __forceinline__ void stage() {
 #pragma unroll 2
     for (int i = 0; i < 2 * Batches; ++i) {
-      const int row = min(i / 2 * kBatchRows + lane_id() / 4, rows_ - 1);
+      const int row = rows_[i / 2 * kBatchRows + lane_id() / 4].x;
       copy_async(&stages_[(current_ ^ kTileOctets) + i * kWarp],
                  next_ + row * stride_ + column_in_tile(i));
     }
@@ -87,25 +88,27 @@ class StagedOperands {
 
   const T* next_;
   int64_t stride_;
-  int rows_;
+  const RowPair* rows_;
   Octet<T>* stages_;
   int current_ = kTileOctets;
 };
 
-/// The prologue. A block normalises x into `normalised`, and each warp writes only the columns that
-/// it will read, from `first` up to `end`.
+/// The prologue. A block normalises its rows of x into `normalised`, which they then stand for.
+/// Each warp writes only the columns that it will read, from `first` up to `end`.
 template <class T>
-__device__ __forceinline__ void normalise_columns(const Rows& x, RowNorm norm, int first, int end,
-                                                  const Rows& normalised) {
-  for (int row = 0; row < x.count; ++row) {
-    const float* from = x.row(row);
+__device__ __forceinline__ void normalise_columns(const Rows& x, RowPair* rows, RowNorm norm,
+                                                  int first, int end, const Rows& normalised) {
+  for (int row = 0; row < normalised.count; ++row) {
+    const float* from = x.row(rows[row].x);
     const float factor = norm_factor(from, x.width, norm.epsilon);
 #pragma unroll 8
     for (int i = first + lane_id(); i < end; i += kWarp) {
       normalised.row<T>(row)[i] = narrow<T>(i < x.width ? from[i] * factor * norm.weights[i] : 0);
     }
   }
-  __syncwarp();
+  // All threads met in norm_factor after they last read these.
+  if (thread_id() < kBatchRows) rows[thread_id()].x = min(thread_id(), normalised.count - 1);
+  __syncthreads();
 }
 
 }  // namespace tare::cuda

@@ -5,7 +5,7 @@ namespace tare {
 
 Model build_llama(const Config& config, WeightStore& weights, const LlamaOptions& options) {
   Decoder decoder(config, weights);
-  Graph& graph = decoder.graph();
+  TokenGraph& graph = decoder.graph();
   const Rope rope = read_rope(config, decoder.sizes().head_size);
   const MlpBlock mlp{read_activation(config, "hidden_act"), options.mlp_bias};
   AttentionBlock attention = options.attention;
@@ -20,7 +20,9 @@ Model build_llama(const Config& config, WeightStore& weights, const LlamaOptions
     x = graph.add(x, decoder.attention(y, layer + ".self_attn", attention));
 
     y = decoder.norm(x, layer + ".post_attention_layernorm");
-    x = graph.add(x, decoder.mlp(y, layer + ".mlp", mlp));
+    const MixtureBlock* mixture = options.mixture ? options.mixture(i) : nullptr;
+    x = graph.add(x, mixture != nullptr ? Mixture(graph, weights, layer, *mixture)(y)
+                                        : decoder.mlp(y, layer + ".mlp", mlp));
   }
   decoder.logits(x);
   return decoder.finish();

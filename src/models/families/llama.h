@@ -1,10 +1,12 @@
 // Llama's graph, which several families share but for a few options.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "models/decoder.h"
 #include "models/family.h"
+#include "models/mixture.h"
 
 namespace tare {
 
@@ -12,6 +14,8 @@ struct LlamaOptions {
   AttentionBlock attention = {};  ///< Its rotations and window are filled in for each layer.
   bool mlp_bias = false;
   std::vector<int> windows = {};  ///< One for each layer, or none at all.
+  /// If set, it gives the mixture that takes the place of a layer's MLP, or null.
+  std::function<const MixtureBlock*(int layer)> mixture = {};
 };
 
 Model build_llama(const Config& config, WeightStore& weights, const LlamaOptions& options);
