@@ -131,6 +131,7 @@ Mapping::Mapping(const fs::path& root, const Header& header) {
     }
     address = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file.value, 0);
     if (address == MAP_FAILED) fail_to_record(path, errno);
+    std::ignore = madvise(address, size, MADV_RANDOM);  // Or its zeros are all read ahead.
     is_remote_ = !is_on_local_disk(file.value);
   }
   bytes_ = {static_cast<std::byte*>(address), static_cast<size_t>(size)};
