@@ -97,7 +97,7 @@ def stepper(hook, context=16):
     return step
 
 
-def compare_steps(rounds=3, steps=4):
+def compare_steps(rounds=3, steps=3):
     hooks = ("bf16_compress_hook", "plain", "powerSGD_hook", "fp8", "int4", "DeAR int4")
     steppers = {hook: stepper(hook) for hook in hooks}
     seconds, sent = {hook: [] for hook in hooks}, {}

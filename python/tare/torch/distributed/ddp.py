@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._C._distributed_c10d import GradBucket
 
 from tare.errors import TareError
 from tare.torch.distributed.channel import SUMMED_TYPES, channel_of
@@ -90,7 +91,7 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     )
 
 
-def _hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+def _hook(state: HookState, bucket: GradBucket) -> torch.futures.Future[Tensor]:
     buffer = bucket.buffer()
     channel = channel_of(state.group)
     if buffer.is_sparse or buffer.dtype not in SUMMED_TYPES:
@@ -113,7 +114,7 @@ def ddp_hook(
     group: dist.ProcessGroup | None = None,
     error_feedback: bool | None = None,
     scaler: Scaler | None = None,
-) -> tuple[HookState, Callable[[HookState, dist.GradBucket], torch.futures.Future[Tensor]]]:
+) -> tuple[HookState, Callable[[HookState, GradBucket], torch.futures.Future[Tensor]]]:
     """The arguments of `register_comm_hook`. Buckets are averaged while the backward pass goes on.
 
     All ranks of `group`, which must be the model's, call this together. `int4` and `topk` get error

@@ -12,6 +12,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.autograd.function import once_differentiable
 
 from tare.errors import TareError
@@ -36,9 +37,9 @@ class _Linear(torch.autograd.Function):
 
 
 # As torch.compiler.disable, without importing the compiler until it is called.
-@torch._disable_dynamo
+@_disable_dynamo
 def _apply(tensor: Tensor, forward: Step, backward: Step) -> Tensor:
-    return cast(Tensor, _Linear.apply(tensor, forward, backward))  # type: ignore[no-untyped-call]
+    return cast(Tensor, _Linear.apply(tensor, forward, backward))
 
 
 def _same(tensor: Tensor) -> Tensor:
@@ -93,12 +94,12 @@ def all_reduce(
 ) -> Tensor:
     """The sum over the ranks, as after a row-parallel layer."""
     steps = _Steps(channel_of(group), codec)
-    return cast(Tensor, _apply(tensor, steps.sum, _same if replicated else steps.sum))
+    return _apply(tensor, steps.sum, _same if replicated else steps.sum)
 
 
 def all_reduce_gradient(tensor: Tensor, *, codec: str = "auto", group: Group = None) -> Tensor:
     """The same tensor, with its gradient summed over ranks, as before a column-parallel layer."""
-    return cast(Tensor, _apply(tensor, _same, _Steps(channel_of(group), codec).sum))
+    return _apply(tensor, _same, _Steps(channel_of(group), codec).sum)
 
 
 def all_gather(
@@ -112,9 +113,7 @@ def all_gather(
     """The ranks' tensors, joined along `dim`."""
     tensor.size(dim)
     steps = _Steps(channel_of(group), codec, dim)
-    return cast(
-        Tensor, _apply(tensor, steps.gather, steps.own_share if replicated else steps.scatter)
-    )
+    return _apply(tensor, steps.gather, steps.own_share if replicated else steps.scatter)
 
 
 def reduce_scatter(
@@ -122,7 +121,7 @@ def reduce_scatter(
 ) -> Tensor:
     """This rank's share, along `dim`, of the sum over the ranks."""
     steps = _Steps(channel_of(group), codec, dim)
-    return cast(Tensor, _apply(tensor, steps.scatter, steps.gather))
+    return _apply(tensor, steps.scatter, steps.gather)
 
 
 def all_to_all(
@@ -141,4 +140,4 @@ def all_to_all(
         raise TareError("all_to_all takes both send_rows and receive_rows, or neither")
     there = partial(steps.exchange, list(send_rows), list(receive_rows))
     back = partial(steps.exchange, list(receive_rows), list(send_rows))
-    return cast(Tensor, _apply(tensor, there, back))
+    return _apply(tensor, there, back)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from tare import _native
 from tare.errors import TareError
@@ -16,6 +17,7 @@ from tare.errors import TareError
 Message = tuple[int, int, int]  # peer, address, bytes
 
 _Memory = ctypes.c_ubyte * (1 << 46)
+_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16}
 
 
 def require_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
@@ -27,16 +29,16 @@ def require_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
     return group
 
 
-def fresh_store(group: dist.ProcessGroup, purpose: str) -> dist.Store:
+def fresh_store(group: dist.ProcessGroup, purpose: str) -> Store:
     """A part of the group's store that no earlier use has written to. All ranks call it."""
     prefix = f"tare/{purpose}/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     store = group.get_group_store()
     use = (store.add(prefix, 1) - 1) // group.size()
-    return dist.PrefixStore(f"{prefix}/{use}", store)
+    return PrefixStore(f"{prefix}/{use}", store)
 
 
-def _tensor_at(address: int, size: int) -> list[torch.Tensor]:
-    return [torch.frombuffer(_Memory.from_address(address), dtype=torch.uint8, count=size)]
+def _tensor_at(address: int, count: int, dtype: torch.dtype = torch.uint8) -> list[torch.Tensor]:
+    return [torch.frombuffer(_Memory.from_address(address), dtype=dtype, count=count)]
 
 
 @dataclass(slots=True)
@@ -54,6 +56,20 @@ class GlooTransfer:
         return []
 
 
+@dataclass(slots=True)
+class NativeTransfer:
+    work: Any
+    peers: list[int]
+
+    def wait(self, timeout: float) -> list[int]:
+        """By Gloo's own timeout, which is the same, and after which it leaves the memory alone."""
+        try:
+            self.work.wait()
+        except RuntimeError:
+            return self.peers
+        return []
+
+
 @dataclass
 class GlooTransport:
     """Tags keep the transports of one engine apart."""
@@ -66,8 +82,15 @@ class GlooTransport:
     name = "gloo"
     device = _native.Device.cpu
     short_messages = True
-    # Gloo adds BF16 in BF16, and tells nothing of its progress.
-    natives = ()
+    natives = tuple(("all_reduce", dtype) for dtype in _DTYPES)
+
+    def start_native(
+        self, operation: str, values: tuple[int, str, int], *_: object
+    ) -> NativeTransfer:
+        address, name, count = values
+        tensor = _tensor_at(address, count, _DTYPES[name])
+        peers = [rank for rank in range(self.size) if rank != self.rank]
+        return NativeTransfer(self.engine.allreduce(tensor), peers)
 
     def start(
         self, sends: Sequence[Message], receives: Sequence[Message], stream: int
