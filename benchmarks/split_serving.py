@@ -1,4 +1,4 @@
-"""Measures KV profiles: their size and divergence, saved prefixes, and split serving over slow links.
+"""Measures the size and divergence of KV profiles, saved prefixes, and split serving.
 
     python benchmarks/split_serving.py quality MODEL --text FILE
     python benchmarks/split_serving.py files MODEL --text FILE

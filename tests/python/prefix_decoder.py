@@ -1,4 +1,4 @@
-"""A second decoder of KV streams, which follows docs/prefix-format.md and shares no code with Tare."""
+"""A second decoder of KV streams. It follows docs/prefix-format.md, and uses none of Tare."""
 
 from types import SimpleNamespace
 

@@ -14,7 +14,7 @@ from tare.serve.settings import Settings
 
 @contextmanager
 def serving(llm, **settings):
-    """Gives OpenAI's client, with the server's `url` and `service`, and the lines that it `said`."""
+    """Gives OpenAI's client, with the server's `url`, its `service` and what it `said`."""
     service = Service(llm, Settings(names=["m"], drain_seconds=0, **settings))
     started, state, said = threading.Event(), SimpleNamespace(), []
 

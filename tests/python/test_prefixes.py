@@ -33,7 +33,7 @@ def answer(llm, prompt=PROMPT, **options):
 
 
 def scores(llm, prompt, **options):
-    """The likeliest next tokens and their exact log-probabilities, and the tokens from the cache."""
+    """The log-probabilities of the likeliest next tokens, and the count of cached ones."""
     request = tare.options.make_request(prompt, {"max_tokens": 1, "temperature": 0, **options})
     request.logprobs = 20
     output = llm.engine.generate(request)
@@ -122,7 +122,8 @@ def test_a_lossy_prefix_serves_only_those_who_accept_it(folder, files):
             llm.load_prefix(files["medium"], kv_floor=floor)
     llm.load_prefix(files["medium"], kv_floor="low")
     lossy, cached = scores(llm, PROMPT, kv_floor="low")
-    assert cached == SAVED and lossy != exact
+    assert cached == SAVED
+    assert lossy != exact
     assert scores(llm, PROMPT) == scores(llm, PROMPT, kv_floor="high") == (exact, 0)
 
 
@@ -200,7 +201,8 @@ def test_saving_never_overwrites_or_leaves_part_of_a_file(folder, tmp_path):
             llm.save_prefix(prompt, file, overwrite=True)
     with pytest.raises(tare.TareError, match="prefix cache, which is turned off"):
         open_llm(folder, prefix_cache=False).save_prefix(PROMPT, file, overwrite=True)
-    assert file.read_text() == "mine" and list(tmp_path.iterdir()) == [file]
+    assert file.read_text() == "mine"
+    assert list(tmp_path.iterdir()) == [file]
     assert llm.save_prefix(PROMPT[:33], file, overwrite=True).tokens == 32
 
 
@@ -211,7 +213,8 @@ def test_run_saves_and_loads(folder, tmp_path):
     second = json.loads(output_of(*command, "--load-prefix", tmp_path / "kv"))
     assert (second["tokens"], second["cached_tokens"]) == (first["tokens"], SAVED)
     again = run(*command, "--save-prefix", tmp_path / "kv")
-    assert again.returncode == 1 and "--force replaces it" in again.stderr
+    assert again.returncode == 1
+    assert "--force replaces it" in again.stderr
 
 
 @pytest.mark.parametrize("file", sorted(GOLDEN.glob("prefixes/*")), ids=lambda file: file.stem)

@@ -101,7 +101,8 @@ def test_long_prompts_are_read_elsewhere_and_only_once(folder, reader, single):
             ask(client, [*prompt_of(3), 512])
         with pytest.raises(openai.BadRequestError, match="prefill_url is not supported"):
             ask(client, long, prefill_url=single.url)
-        assert metric(client, "prefill_peer_up") == 1 and metric(client, "kv_pages_used") == 0
+        assert metric(client, "prefill_peer_up") == 1
+        assert metric(client, "kv_pages_used") == 0
 
 
 def test_a_request_may_refuse_the_loss_that_the_server_allows(folder, reader, single):
@@ -109,7 +110,8 @@ def test_a_request_may_refuse_the_loss_that_the_server_allows(folder, reader, si
     with serving(open_llm(folder), prefill=prefill, kv_floor="low") as client:
         exact, _ = ask(single, prompt_of(4))
         lossy, cached = ask(client, prompt_of(4))
-        assert cached == 576 and lossy != exact
+        assert cached == 576
+        assert lossy != exact
         assert metric(client, 'kv_received_tokens_total{profile="low"}') == 576
         assert ask(client, prompt_of(4), kv_floor="lossless") == (exact, 576)
         with pytest.raises(openai.BadRequestError, match="kv_floor must be"):
@@ -155,7 +157,8 @@ def stand_in(reader):
             server.paths.append(self.path)
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             if server.fault is None or len(body["prompt"]) == 1:
-                return self.send(*fetch(reader.url + self.path, body))
+                self.send(*fetch(reader.url + self.path, body))
+                return
             with suppress(ConnectionError):
                 server.fault(self, lambda **edits: fetch(reader.url + self.path, body | edits)[1])
 
@@ -247,7 +250,8 @@ def test_a_peer_that_cannot_help_is_named_and_never_asked(folder, ids_folder, re
 
 def test_wrong_flags_are_refused_before_the_model_loads():
     result = run(*TARE, "serve", "absent", "--prefill-url", "127.0.0.1:8001")
-    assert result.returncode == 2 and "http://HOST:PORT" in result.stderr
+    assert result.returncode == 2
+    assert "http://HOST:PORT" in result.stderr
 
 
 def test_the_real_model_answers_from_a_4_bit_cache_that_another_server_filled(real_folder):
@@ -262,15 +266,17 @@ def test_the_real_model_answers_from_a_4_bit_cache_that_another_server_filled(re
                 model="m", messages=messages, temperature=0, max_tokens=16, logprobs=True
             )
 
-    with tare_server(*flags, "--serve-kv") as (url, process):
-        with tare_server(*flags, "--prefill-url", url, "--prefill-timeout=100") as (front, _):
-            found, expected = reply(front), reply(url)
-            assert found.choices == expected.choices
-            assert "marmalade" in found.choices[0].message.content
-            usage = found.usage
-            assert usage.prompt_tokens - usage.prompt_tokens_details.cached_tokens <= 32
+    with (
+        tare_server(*flags, "--serve-kv") as (url, process),
+        tare_server(*flags, "--prefill-url", url, "--prefill-timeout=100") as (front, _),
+    ):
+        found, expected = reply(front), reply(url)
+        assert found.choices == expected.choices
+        assert "marmalade" in found.choices[0].message.content
+        usage = found.usage
+        assert usage.prompt_tokens - usage.prompt_tokens_details.cached_tokens <= 32
 
-            process.kill()
-            process.wait()
-            messages.insert(0, {"role": "system", "content": "Be brief."})
-            assert reply(front).usage.prompt_tokens_details.cached_tokens == 0
+        process.kill()
+        process.wait()
+        messages.insert(0, {"role": "system", "content": "Be brief."})
+        assert reply(front).usage.prompt_tokens_details.cached_tokens == 0

@@ -25,7 +25,7 @@ _NOISE_SECONDS = 0.06
 _NEWS_WEIGHT = 0.5  # In moving averages.
 
 
-class Declined(TareError):
+class DeclinedError(TareError):
     """The peer is well, but is too busy for this prompt or has no room for it."""
 
 
@@ -137,7 +137,7 @@ class Peer:
 def _refusal(status: int) -> TareError:
     """The peer's own words are left out: they could quote a prompt."""
     hints = {401: "; see --prefill-api-key", 404: "; was it started with --serve-kv?"}
-    kind = Declined if status in (400, 413, 429) else TareError
+    kind = DeclinedError if status in (400, 413, 429) else TareError
     return kind(f"it answered with status {status}{hints.get(status, '')}")
 
 

@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from tare import _native
 from tare.errors import TareError
 from tare.options import GenerationOptions, make_request
-from tare.serve.peer import Declined, Peer
+from tare.serve.peer import DeclinedError, Peer
 from tare.serve.settings import Prefill
 
 _GREETING_SECONDS = 1.0  # Between greetings that fail, which cost requests nothing.
@@ -98,7 +98,7 @@ class Split:
             into = await peer.open_import(request)
             report = await peer.fetch(request, into, peer.choose(request.kv_floor))
         except TareError as error:
-            if into is None or into.was_recalled or isinstance(error, Declined):
+            if into is None or into.was_recalled or isinstance(error, DeclinedError):
                 return "skipped"
             if reader.is_up:
                 cost = max(time.monotonic() - start, reader.rest) * _REST_FACTOR
