@@ -20,7 +20,8 @@ struct MatmulBenchOptions {
   /// As it starts, one layer of Llama 8B: q/k/v, the output, gate/up and down.
   std::vector<MatrixShape> shapes = {{6144, 4096}, {4096, 4096}, {28672, 4096}, {4096, 14336}};
   std::vector<int> batches = {1, 8};  ///< Each from 1 to 4096.
-  /// "bf16", "int8", "int4" or "binary". The dense peers are BF16, whatever this is.
+  /// "bf16", "int8", "int4", "binary", "scaled-int8", "scaled-int4" or "fp8". The dense peers are
+  /// BF16, whatever this is.
   std::string format = "bf16";
   double sparsity = 0;  ///< The share of BF16 weights that are zeros.
   /// The products cycle through copies of a matrix that take this much, so no cache holds them.

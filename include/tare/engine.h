@@ -35,6 +35,12 @@ enum class Draft : std::uint8_t {
   kSelf,   ///< A low-precision copy of the model's own weights.
 };
 
+/// The type in which a folder's weights run. Made-up ones keep that of their shape.
+enum class WeightType : std::uint8_t {
+  kAuto,  ///< The checkpoint's own.
+  kBF16,  ///< F32 and F16 are rounded to BF16, and so can be packed. Quantised weights are kept.
+};
+
 struct EngineOptions {
   DeviceOptions device;
   /// For a folder that was packed as differences from another model: that model.
@@ -61,6 +67,7 @@ struct EngineOptions {
   std::vector<int> kv_exact_layers = {};
   /// A text of 64 tokens or more to train KvFormat::kPq on. Without one, the model writes its own.
   std::vector<Token> kv_calibration = {};
+  WeightType dtype = WeightType::kAuto;
 };
 
 /// What does not change once an engine is loaded.

@@ -28,7 +28,7 @@ struct TensorReport {
   std::string name;
   DType dtype = DType::kF32;
   std::vector<int64_t> shape;
-  /// "lossless-3", "lossless-4" or "dense" for an F32, F16 or BF16 matrix, and otherwise "stored".
+  /// For a matrix, such as "lossless-4", "dense" or "scaled-int4", and otherwise "stored".
   std::string format;
   Footprint footprint;
 };

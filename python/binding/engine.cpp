@@ -47,6 +47,9 @@ void bind_options(nb::module_& module) {
       .value("none", Draft::kNone)
       .value("ngram", Draft::kNgram)
       .value("self", Draft::kSelf);
+  nb::enum_<WeightType>(module, "WeightType")
+      .value("auto", WeightType::kAuto)
+      .value("bf16", WeightType::kBF16);
   nb::class_<DeviceOptions>(module, "DeviceOptions")
       .def(nb::init<>())
       .def_rw("device", &DeviceOptions::device)
@@ -61,6 +64,7 @@ void bind_options(nb::module_& module) {
       .def_rw("kv_exact_layers", &EngineOptions::kv_exact_layers)
       .def_rw("kv_calibration", &EngineOptions::kv_calibration)
       .def_rw("draft", &EngineOptions::draft)
+      .def_rw("dtype", &EngineOptions::dtype)
       .def_rw("max_context", &EngineOptions::max_context)
       .def_rw("max_sequences", &EngineOptions::max_sequences)
       .def_rw("step_tokens", &EngineOptions::step_tokens)

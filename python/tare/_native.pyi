@@ -38,6 +38,10 @@ class Draft(enum.Enum):
     ngram = 2
     self = 3
 
+class WeightType(enum.Enum):
+    auto = 0
+    bf16 = 1
+
 class DeviceOptions:
     device: Device
     threads: int
@@ -51,6 +55,7 @@ class EngineOptions:
     kv_exact_layers: list[int]
     kv_calibration: list[int]
     draft: Draft
+    dtype: WeightType
     max_context: int
     max_sequences: int
     step_tokens: int

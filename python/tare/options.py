@@ -26,6 +26,7 @@ class EngineSettings(TypedDict, total=False):
     device: str
     threads: int | None
     weights: str
+    dtype: str
     kv: str
     kv_exact_layers: Sequence[int] | None
     kv_calibration: str | os.PathLike[str] | Sequence[int] | None

@@ -112,10 +112,15 @@ __device__ __forceinline__ uint32_t permute(uint32_t low, uint32_t high, uint32_
   return value;
 }
 
-/// a * b + c on two BF16 values at once, rounded once.
+/// a * b + c on two values of T at once, rounded once.
+template <class T = BFloat16>
 __device__ __forceinline__ uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
   uint32_t value;
-  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(value) : "r"(a), "r"(b), "r"(c));
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(value) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(value) : "r"(a), "r"(b), "r"(c));
+  }
   return value;
 }
 

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <memory>
 #include <numeric>
+#include <utility>
 
 #include "core/error.h"
 #include "core/numeric.h"
@@ -31,6 +32,13 @@ TensorSource view_of(std::string name, DType dtype, std::vector<int64_t> shape,
 TensorSource stack_rows(std::vector<TensorSource> parts) {
   TensorSource stacked{"", parts.at(0).dtype, {0, parts[0].shape.at(1)}, {}, parts[0].encoding};
   for (const TensorSource& part : parts) {
+    if (part.dtype != stacked.dtype || part.encoding != stacked.encoding ||
+        part.shape.at(1) != stacked.shape[1]) {
+      fail("{} and {} must be held as one matrix, but differ in {}", parts[0].name, part.name,
+           part.encoding.scaling.order != stacked.encoding.scaling.order
+               ? "their activation order"
+               : "width, type or quantisation");
+    }
     stacked.name += (stacked.name.empty() ? "" : " + ") + part.name;
     stacked.shape[0] += part.shape[0];
   }
@@ -72,8 +80,27 @@ TensorSource select_rows(TensorSource source, std::vector<int> rows, std::string
   return selected;
 }
 
+TensorSource as_bf16(TensorSource source) {
+  if (!is_computable(source.dtype) || source.dtype == DType::kBF16) return source;
+  const DType stored_type = std::exchange(source.dtype, DType::kBF16);
+  if (!source.encoding.is_plain()) return source;
+  source.read = [read = std::move(source.read), stored_type](int64_t offset,
+                                                             std::span<std::byte> into) {
+    with_type(stored_type, [&]<class T>(T) {
+      std::vector<T> stored(into.size() / sizeof(BFloat16));
+      read(offset / 2 * int64_t{sizeof(T)}, std::as_writable_bytes(std::span(stored)));
+      for (size_t i = 0; i < stored.size(); ++i) {
+        const auto rounded = narrow<BFloat16>(widen(stored[i]));
+        std::memcpy(&into[i * sizeof rounded], &rounded, sizeof rounded);
+      }
+    });
+  };
+  return source;
+}
+
 std::vector<float> read_floats(const TensorSource& source) {
   require_computable(source);
+  if (!source.encoding.is_plain()) fail("{} is quantised; expected BF16, F16 or F32", source.name);
   return with_type(source.dtype, [&]<class T>(T) {
     std::vector<T> stored(source.elements());
     source.read(0, std::as_writable_bytes(std::span(stored)));

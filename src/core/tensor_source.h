@@ -12,16 +12,30 @@
 
 namespace tare {
 
-/// How the rows of a matrix are written. formats/groups.h describes those that are not plain.
+/// How the rows of a matrix are written. formats/groups.h describes those of converted models, and
+/// formats/scaled/row.h those that were quantised elsewhere.
 struct Encoding {
-  enum class Kind : uint8_t { kPlain, kInt8, kInt4, kBinary };
+  enum class Kind : uint8_t { kPlain, kInt8, kInt4, kBinary, kScaledInt4, kScaledInt8, kFp8 };
+
+  /// What only the scaled kinds have.
+  struct Scaling {
+    int group_columns = 0;  ///< So many share a scale. A multiple of 32.
+    DType scale_type = DType::kF32;
+    bool has_zeros = false;
+    /// If not empty, code i of a row stands for column order[i].
+    std::vector<int32_t> order = {};
+
+    auto operator<=>(const Scaling&) const = default;
+  };
 
   Kind kind = Kind::kPlain;
   int64_t row_bytes = 0;             ///< Unless it is plain.
   std::vector<uint8_t> shared = {};  ///< What all rows have in common.
+  Scaling scaling = {};
 
   auto operator<=>(const Encoding&) const = default;
   [[nodiscard]] bool is_plain() const { return kind == Kind::kPlain; }
+  [[nodiscard]] bool is_scaled() const { return kind >= Kind::kScaledInt4; }
 };
 
 struct TensorSource {
@@ -32,7 +46,8 @@ struct TensorSource {
   /// Fills `into` with the row-major bytes from `offset` on. Several threads may call it at once.
   /// Kernels ask for whole rows. It keeps alive whatever it reads from.
   std::function<void(int64_t offset, std::span<std::byte> into)> read;
-  /// An encoded matrix has the shape of the weights that it stands for, and the type BF16.
+  /// An encoded matrix has the shape of the weights that it stands for. Its type is that in which a
+  /// GPU multiplies by it: BF16, or for scaled integers F16 too.
   Encoding encoding = {};
   /// Whether -0 may be held as +0, which changes no product. The sparse layout needs that.
   bool zeros_are_alike = false;
@@ -48,11 +63,14 @@ struct TensorSource {
 TensorSource view_of(std::string name, DType dtype, std::vector<int64_t> shape,
                      std::span<const std::byte> data);
 
-/// The rows of each matrix in turn. All have one type, encoding and width.
+/// The rows of each matrix in turn. Throws unless all have one type, encoding and width.
 TensorSource stack_rows(std::vector<TensorSource> parts);
 
 /// The matrix whose row i is row `rows[i]` of `source`. It reads neighbouring rows together.
 TensorSource select_rows(TensorSource source, std::vector<int> rows, std::string name);
+
+/// An F32 or F16 tensor, rounded to BF16 as it is read. An encoded one keeps its weights.
+TensorSource as_bf16(TensorSource source);
 
 /// Every element of an F32, F16 or BF16 tensor.
 std::vector<float> read_floats(const TensorSource& source);

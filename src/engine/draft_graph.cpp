@@ -29,7 +29,9 @@ TensorSource decoded(TensorSource matrix) {
 }
 
 void coarsen(TensorSource& matrix, Encoding::Kind kind) {
-  if (matrix.encoding.kind == kInt8 && kind == kInt4) matrix = decoded(std::move(matrix));
+  const Encoding::Kind given = matrix.encoding.kind;
+  const bool has_bytes = given == kInt8 || given == kScaledInt8 || given == kFp8;
+  if (has_bytes && kind == kInt4) matrix = decoded(std::move(matrix));
   // Searching for scales makes loading twice as slow, and makes no more drafts right.
   if (matrix.encoding.is_plain()) matrix = quantise(std::move(matrix), kind, {});
 }

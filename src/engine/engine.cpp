@@ -23,7 +23,8 @@ struct Engine::State {
 };
 
 Engine::Engine(const ModelSource& model, const EngineOptions& options)
-    : state_(std::make_unique<State>(model, open_source(model, options.base), options)) {}
+    : state_(std::make_unique<State>(model, open_source(model, options.base, options.dtype),
+                                     options)) {}
 
 Engine::Engine(Engine&&) noexcept = default;
 Engine& Engine::operator=(Engine&&) noexcept = default;

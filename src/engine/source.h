@@ -6,9 +6,10 @@
 
 namespace tare {
 
-inline Model open_source(const ModelSource& source, const std::filesystem::path& base) {
+inline Model open_source(const ModelSource& source, const std::filesystem::path& base,
+                         WeightType dtype = WeightType::kAuto) {
   if (const auto* random = std::get_if<RandomModel>(&source)) return random_model(random->shape);
-  return open_model(std::get<std::filesystem::path>(source), base);
+  return open_model(std::get<std::filesystem::path>(source), base, dtype == WeightType::kBF16);
 }
 
 }  // namespace tare

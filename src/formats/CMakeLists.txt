@@ -1,4 +1,5 @@
 target_sources(tare_rooms PRIVATE lossless/panels.cpp
+  scaled/panels.cpp scaled/row.cpp scaled/strips.cpp
   archive/checksum.cpp archive/chunk.cpp archive/huffman.cpp archive/plane.cpp)
 target_sources(tare_rooms PRIVATE encodings.cpp random_matrix.cpp recode.cpp
   binary/binarise.cpp kv/codebook.cpp sparse/prune.cpp)

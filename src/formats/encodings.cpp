@@ -26,6 +26,7 @@ Encoding make_encoding(Encoding::Kind kind, int64_t columns, std::vector<uint8_t
 
 void decode_row(const Encoding& encoding, std::span<const std::byte> row,
                 std::span<float> weights) {
+  if (encoding.is_scaled()) return decode_scaled_row(encoding, row, weights);
   with_code(encoding.kind, [&]<class Code>(Code) {
     for (int column = 0; column < std::ssize(weights); ++column) {
       const auto* group =

@@ -1,5 +1,7 @@
 #include "formats/random_matrix.h"
 
+#include <cstring>
+
 #include "formats/encodings.h"
 
 namespace tare {
@@ -28,6 +30,34 @@ TensorSource random_encoded(Encoding::Kind kind, int rows, int columns) {
           {rows, columns},
           read,
           make_encoding(kind, columns, std::move(shared))};
+}
+
+TensorSource random_scaled(Encoding encoding, DType dtype, int rows, int columns) {
+  const ScaledRow parts(encoding, columns);
+  const bool is_float = encoding.kind == Encoding::Kind::kFp8;
+  const auto write_row = [parts, is_float](int64_t seed, std::byte* row) {
+    for (int64_t i = 0; i < parts.scales; i += 8) {
+      const uint64_t codes = mix_bits(seed + i);
+      // A byte whose low seven bits are all set becomes its neighbour.
+      const uint64_t nans =
+          ((codes & 0x7f7f7f7f7f7f7f7f) + 0x0101010101010101) & 0x8080808080808080;
+      const uint64_t kept = is_float ? codes ^ nans >> 7 : codes;
+      std::memcpy(row + i, &kept, sizeof kept);
+    }
+    for (int64_t group = 0; group < parts.groups; ++group) {
+      const uint64_t bits = mix_bits(seed + parts.scales + group);
+      with_type(parts.scale_type, [&]<class T>(T scale) {
+        scale = narrow<T>(static_cast<float>(static_cast<int32_t>(bits)) * 1e-12F);
+        std::memcpy(row + parts.scales + group * parts.scale_bytes, &scale, sizeof scale);
+      });
+      if (parts.bytes == parts.zeros) continue;
+      row[parts.zeros + group] = static_cast<std::byte>(bits >> (64 - parts.bits));
+    }
+  };
+  const auto read = [write_row, step = parts.bytes](int64_t offset, std::span<std::byte> into) {
+    for (int64_t at = 0; at < std::ssize(into); at += step) write_row(offset + at, &into[at]);
+  };
+  return {"random codes", dtype, {rows, columns}, read, std::move(encoding)};
 }
 
 TensorSource pruned_at_random(TensorSource source, double zeros) {

@@ -8,6 +8,9 @@ namespace tare {
 /// Random codes under scales of either sign. They are computed as they are read, in whole rows.
 TensorSource random_encoded(Encoding::Kind kind, int rows, int columns);
 
+/// The same for a scaled kind, with any zero points, and no NaN.
+TensorSource random_scaled(Encoding encoding, DType dtype, int rows, int columns);
+
 /// A BF16 or F16 matrix, of which about this share of the weights, at random, are zeros.
 TensorSource pruned_at_random(TensorSource source, double zeros);
 

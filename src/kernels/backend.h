@@ -39,7 +39,8 @@ class PackedMatrix {
       const Rows& /*x*/, const Rows& /*out*/) const {
     return {};
   }
-  /// Gives back, in host memory, the very bytes that were packed. Encoded weights come as BF16.
+  /// Gives back, in host memory, the very bytes that were packed. Encoded weights come in
+  /// Info::dtype, and in the order of their codes.
   virtual void unpack(std::span<std::byte> into) const = 0;
   /// The same in the device's memory, from a row that is a multiple of 32. A GPU writes whole
   /// tiles.

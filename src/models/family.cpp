@@ -31,12 +31,6 @@ const Family& find_family(const Config& config) {
 
 /// Options that any family's configuration may carry, and that would change its results.
 void refuse_general_options(const Config& config) {
-  constexpr const char* kUnquantised = "only unquantised BF16, F16 and F32 checkpoints work";
-  for (const char* key : {"quantization_config", "compression_config", "quantization"}) {
-    const Config scheme = config.child(key);
-    if (scheme.has("quant_method")) scheme.refuse("quant_method", kUnquantised);
-    if (!scheme.empty()) config.refuse(key, kUnquantised);
-  }
   if (!config.find_flag("is_causal").value_or(true)) {
     config.refuse("is_causal", "only causal attention works");
   }
@@ -51,7 +45,8 @@ Architecture::Architecture(const Config& config)
     : config_(config),
       family_(find_family(config)),
       is_multimodal_(config.text("model_type") != family_.model_type),
-      text_(is_multimodal_ ? config.child("text_config") : config) {
+      text_(is_multimodal_ ? config.child("text_config") : config),
+      quantisation_(read_quantisation(config)) {
   refuse_general_options(config);
   if (is_multimodal_) {
     if (text_.empty()) config.refuse("text_config", "it must describe the text model");

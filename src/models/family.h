@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "io/config.h"
+#include "io/quantised/scheme.h"
 #include "models/model.h"
 #include "models/weight_store.h"
 
@@ -28,12 +29,14 @@ class Architecture {
   [[nodiscard]] Model build(WeightStore& weights) const;
   /// The text model's configuration, with its defaults.
   [[nodiscard]] const Config& text() const { return text_; }
+  [[nodiscard]] const std::optional<Quantisation>& quantisation() const { return quantisation_; }
 
  private:
   Config config_;
   const Family& family_;
   bool is_multimodal_;
   Config text_;
+  std::optional<Quantisation> quantisation_;
 };
 
 }  // namespace tare

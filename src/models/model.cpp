@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "io/checkpoint.h"
 #include "io/file.h"
+#include "io/quantised/modules.h"
 #include "models/family.h"
 #include "models/generation_config.h"
 
@@ -29,14 +30,21 @@ Config read_model_config(const fs::path& folder) {
 
 }  // namespace
 
-Model open_model(const fs::path& folder, const fs::path& base) {
+Model open_model(const fs::path& folder, const fs::path& base, bool to_bf16) {
   const Config config = read_model_config(folder);
   const Architecture architecture(config);
   // Models older than generation_config.json keep its settings in config.json.
   const fs::path generation_file = folder / "generation_config.json";
   const Config generation = is_present(generation_file) ? Config::read(generation_file) : config;
 
-  CheckpointWeights weights(open_checkpoint(folder, base), folder.string());
+  Checkpoint checkpoint = open_checkpoint(folder, base);
+  if (const auto& scheme = architecture.quantisation()) {
+    restore_quantised(checkpoint, *scheme, folder.string());
+  }
+  if (to_bf16) {
+    for (auto& [name, tensor] : checkpoint.tensors) tensor = as_bf16(std::move(tensor));
+  }
+  CheckpointWeights weights(std::move(checkpoint), folder.string());
   Model model = architecture.build(weights);
   apply_generation_config(generation, model);
   std::ranges::move(weights.notes(), std::back_inserter(model.notes));

@@ -37,7 +37,9 @@ struct Model {
 
 /// Opens a Hugging Face folder. Every weight's name, type and shape is checked. No matrix is read,
 /// except to compare a tied head that is stored twice. Archives of differences need their `base`.
-Model open_model(const std::filesystem::path& folder, const std::filesystem::path& base = {});
+/// With `to_bf16`, F32 and F16 tensors are rounded as they are read.
+Model open_model(const std::filesystem::path& folder, const std::filesystem::path& base = {},
+                 bool to_bf16 = false);
 
 /// A model with made-up weights, which are the same every time. `shape` is one of
 /// random_model_shapes, or the text of a config.json, whose `dtype` (BF16 if it has none) the

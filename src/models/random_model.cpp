@@ -106,6 +106,7 @@ struct MadeUp {
 MadeUp make_up(std::string_view shape) {
   const Config config = Config::parse(config_text(shape), "the model's shape");
   const Architecture architecture(config);
+  if (architecture.quantisation()) fail("made-up weights cannot be quantised");
   RandomWeights weights(
       read_dtype(config),
       architecture.text().find_number("initializer_range", {0, 1}).value_or(0.02));

@@ -15,6 +15,7 @@ namespace {
 /// For tensors of one shape. It stops at the first difference.
 bool are_equal(const TensorSource& a, const TensorSource& b) {
   if (a.dtype != b.dtype || a.encoding != b.encoding) return false;
+  if (a.encoding.is_scaled()) return false;  // It can be read only in whole rows.
   for (Pieces left(a), right(b); left.advance() && right.advance();) {
     if (std::memcmp(left.bytes().data(), right.bytes().data(), left.bytes().size()) != 0) {
       return false;
@@ -55,7 +56,11 @@ std::vector<TensorSource> CheckpointWeights::get_stack(const WeightRequest& requ
 
 TensorSource CheckpointWeights::embedding(const std::vector<int64_t>& shape, bool tied) {
   const std::string name = prefix_ + kEmbeddingName;
-  return take(tied && !has(name) && has(head_name_) ? head_name_ : name, shape);
+  TensorSource table = take(tied && !has(name) && has(head_name_) ? head_name_ : name, shape);
+  if (!table.encoding.scaling.order.empty()) {
+    fail("{}: {} is in activation order, which an embedding cannot be", origin_, table.name);
+  }
+  return table;
 }
 
 TensorSource CheckpointWeights::head(const std::vector<int64_t>& shape, bool tied) {
@@ -83,11 +88,19 @@ std::vector<std::string> CheckpointWeights::notes() const {
 }
 
 TensorSource CheckpointWeights::take(const std::string& name, const std::vector<int64_t>& shape) {
-  if (!has(name)) fail("{} lacks the weight {}", origin_, name);
+  if (!has(name)) {
+    const std::string module = name.substr(0, name.rfind('.'));
+    const bool is_packed = has(module + ".qweight") || has(module + ".weight_packed");
+    fail("{} lacks the weight {}{}", origin_, name,
+         is_packed ? ": it is quantised, but config.json's quantization_config does not say how"
+                   : "");
+  }
   const TensorSource& tensor = checkpoint_.tensors.at(name);
   if (!is_computable(tensor.dtype)) {
-    fail("{}: {} is {}, but weights must be BF16, F16 or F32", origin_, name,
-         name_of(tensor.dtype));
+    fail(
+        "{}: {} is {}, but weights must be BF16, F16 or F32, or have scales and a "
+        "quantization_config",
+        origin_, name, name_of(tensor.dtype));
   }
   if (tensor.shape != shape) {
     fail("{}: {} has the shape {}, but config.json implies {}", origin_, name, tensor.shape, shape);

@@ -157,7 +157,7 @@ DecodeBenchResult bench_decode(const ModelSource& model, const DecodeBenchOption
   DecodeBenchResult result;
   {
     const EngineOptions engine = engine_options(options);
-    LoadedModel loaded(open_source(model, engine.base), engine);
+    LoadedModel loaded(open_source(model, engine.base, engine.dtype), engine);
     const Rates rates = measure(loaded, options);
     if (times_checks(engine.draft)) time_checks(loaded, options, result);
     result.engine = loaded.info();

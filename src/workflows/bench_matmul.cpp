@@ -41,7 +41,18 @@ TensorSource random_matrix(const MatmulBenchOptions& options, int rows, int colu
       return random_encoded(kind, rows, columns);
     }
   }
-  if (options.format != "bf16") fail("the format must be bf16, int8, int4 or binary");
+  for (const auto kind :
+       {Encoding::Kind::kScaledInt8, Encoding::Kind::kScaledInt4, Encoding::Kind::kFp8}) {
+    if (options.format == with_scaled_code(kind, [](auto code) { return decltype(code)::kName; })) {
+      // As AWQ, GPTQ and blocks of FP8 usually have them.
+      const bool is_float = kind == Encoding::Kind::kFp8;
+      const Encoding::Scaling scaling{128, is_float ? DType::kF32 : DType::kBF16, !is_float};
+      return random_scaled(scaled_encoding(kind, columns, scaling), DType::kBF16, rows, columns);
+    }
+  }
+  if (options.format != "bf16") {
+    fail("the format must be bf16, int8, int4, binary, scaled-int8, scaled-int4 or fp8");
+  }
   const TensorSource source = random_tensor({"weights", DType::kBF16, {rows, columns}});
   return options.sparsity > 0 ? pruned_at_random(source, options.sparsity) : source;
 }

@@ -14,6 +14,7 @@
 #include "io/archive_writer.h"
 #include "io/converted.h"
 #include "io/file.h"
+#include "io/quantised/scheme.h"
 #include "io/untrusted_text.h"
 #include "workflows/archive_plan.h"
 #include "workflows/calibration.h"
@@ -248,6 +249,9 @@ ConvertReport convert(const fs::path& source, const fs::path& destination,
   if (checkpoint.is_converted) {
     fail("{} is already converted, and the losses would add up: convert its source instead",
          source.string());
+  }
+  if (read_quantisation(Config::read(source / "config.json"))) {
+    fail("{} is already quantised, and runs as it is: convert its source instead", source.string());
   }
   const ArchivePlan plan = plan_files(source);
   check_destination(plan, destination, {.base = options.base, .force = options.force});

@@ -14,7 +14,7 @@ Explanation explain(const ModelSource& source, const ExplainOptions& options) {
   for (const int tokens : {options.prompt_tokens, options.context}) {
     if (tokens < 0 || tokens > kMost) fail("tokens must be from 0 to {}, not {}", kMost, tokens);
   }
-  const Model model = open_source(source, options.engine.base);
+  const Model model = open_source(source, options.engine.base, options.engine.dtype);
   const int prompt = options.prompt_tokens;
   const Batch::Size size =
       prompt > 0 ? Batch::Size{.tokens = prompt, .prompt_tokens = prompt, .outputs = 1}

@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "core/slices.h"
 #include "io/checkpoint.h"
+#include "io/quantised/modules.h"
 #include "io/untrusted_text.h"
 #include "kernels/backend.h"
 
@@ -46,21 +47,44 @@ TensorReport report_on(const TensorSource& tensor, Backend& backend, Weights wei
   return report;
 }
 
+/// Gives a quantised folder's matrices the form in which they run, and returns their stored bytes.
+/// The tensors of one that cannot run are left as they are.
+std::map<std::string, int64_t> restore_if_quantised(Checkpoint& checkpoint,
+                                                    const std::filesystem::path& folder) {
+  std::error_code ignored;
+  if (!std::filesystem::is_regular_file(folder / "config.json", ignored)) return {};
+  try {
+    const auto scheme = read_quantisation(Config::read(folder / "config.json"));
+    if (!scheme) return {};
+    Checkpoint restored = checkpoint;
+    auto stored_bytes = restore_quantised(restored, *scheme, folder.string());
+    checkpoint = std::move(restored);
+    return stored_bytes;
+  } catch (const Error& error) {
+    checkpoint.notes.push_back(fmt::format("it cannot run: {}", error.what()));
+    return {};
+  }
+}
+
 }  // namespace
 
 Inspection inspect(const std::filesystem::path& path, const InspectOptions& options) {
-  const Checkpoint checkpoint = open_checkpoint(path);
+  Checkpoint checkpoint = open_checkpoint(path);
+  auto stored_bytes = restore_if_quantised(checkpoint, path);
   const auto [backend, notes] = open_backend(options.device);
   Inspection inspection{
       .device = backend->device(), .device_description = backend->description(), .notes = notes};
   inspection.notes.insert(inspection.notes.end(), checkpoint.notes.begin(), checkpoint.notes.end());
 
   int64_t all_bytes = 0;
-  for (const auto& [name, tensor] : checkpoint.tensors) all_bytes += tensor.bytes();
+  for (const auto& [name, tensor] : checkpoint.tensors) {
+    all_bytes += stored_bytes.try_emplace(name, tensor.bytes()).first->second;
+  }
   Footprint& total = inspection.total;
   for (const auto& [name, tensor] : checkpoint.tensors) {
     inspection.tensors.push_back(report_on(tensor, *backend, options.device.weights));
-    const Footprint& footprint = inspection.tensors.back().footprint;
+    Footprint& footprint = inspection.tensors.back().footprint;
+    footprint.stored_bytes = stored_bytes.at(name);
     total.values += footprint.values;
     total.stored_bytes += footprint.stored_bytes;
     total.held_bytes += footprint.held_bytes;

@@ -68,6 +68,8 @@ TEST(Mutations, OfArchivesAreReadOrRefused) { mutate_corpus(TARE_GOLDEN "/valid"
 
 TEST(Mutations, OfConvertedHeadersAreReadOrRefused) { mutate_corpus("converted", converted); }
 
+TEST(Mutations, OfQuantisedCheckpointsAreReadOrRefused) { mutate_corpus("quantised", quantised); }
+
 TEST(Mutations, OfRecordsAreDiagnosedOrRefused) { mutate_corpus("record", records); }
 
 TEST(Mutations, OfKvStreamsAreReadOrRefused) { mutate_corpus(TARE_GOLDEN "/prefixes", prefix); }

@@ -13,6 +13,7 @@
 #include "io/archive_reader.h"
 #include "io/archive_writer.h"
 #include "io/converted.h"
+#include "io/quantised/modules.h"
 #include "models/family.h"
 #include "models/generation_config.h"
 
@@ -131,6 +132,27 @@ bool converted(std::string_view input) {
     for (const auto& [name, tensor] : checkpoint.tensors) {
       if (tensor.encoding.is_plain()) continue;
       require(tensor.bytes() <= 128 && std::ssize(decode_rows(tensor)) == tensor.elements());
+    }
+  });
+}
+
+bool quantised(std::string_view input) {
+  constexpr size_t kDataBytes = 512;
+  return accepts([&] {
+    const size_t end = std::min(input.find('\n'), input.size());
+    const auto scheme = read_quantisation(Config::parse(input.substr(0, end), "fuzz"));
+    if (!scheme) fail("it is not quantised");
+    const std::string header(input.substr(std::min(end + 1, input.size())));
+    const std::string file = SafetensorsLayout{header}.start() + std::string(kDataBytes, 0);
+    const ByteSource bytes = memory_bytes("fuzz", {std::as_bytes(std::span(file))});
+    Checkpoint checkpoint;
+    for (const TensorSource& tensor : tensors_of(bytes, read_safetensors_layout(bytes))) {
+      checkpoint.tensors[tensor.name] = tensor;
+    }
+    for (const auto& [name, stored_bytes] : restore_quantised(checkpoint, *scheme, "fuzz")) {
+      const TensorSource& matrix = checkpoint.tensors.at(name);
+      require(matrix.elements() <= 2 * stored_bytes);
+      require(std::ranges::count(decode_rows(matrix), 0.0F) == matrix.elements());
     }
   });
 }

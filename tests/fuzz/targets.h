@@ -13,6 +13,8 @@ bool safetensors(std::string_view input);
 bool packed(std::string_view input);
 /// The header of a converted model's file, whose 128 bytes of data are all ones.
 bool converted(std::string_view input);
+/// A line of config.json, and one with the header of a file whose 512 bytes of data are zeros.
+bool quantised(std::string_view input);
 /// From the text of a config.json to a graph.
 bool config(std::string_view input);
 /// Three records of equal size, their checksums put right, through to a diagnosis and a timeline.

@@ -1,4 +1,6 @@
 #include <cmath>
+#include <numeric>
+#include <random>
 
 #include "core/random_tensor.h"
 #include "formats/encodings.h"
@@ -13,8 +15,10 @@ constexpr std::array kKinds = {Kind::kInt8, Kind::kInt4, Kind::kBinary};
 constexpr auto kRaggedShapes =
     std::to_array<std::array<int, 2>>({{1, 1}, {3, 31}, {33, 65}, {64, 96}, {70, 577}});
 
-std::vector<float> rounded_to_bf16(std::vector<float> values) {
-  for (float& value : values) value = widen(narrow<BFloat16>(value));
+std::vector<float> rounded_to(DType dtype, std::vector<float> values) {
+  with_type(dtype, [&]<class T>(T) {
+    for (float& value : values) value = widen(narrow<T>(value));
+  });
   return values;
 }
 
@@ -47,13 +51,12 @@ class SmallerFormats : public OnTarget {
     }
     const DeviceRows out(backend(), DType::kF32, static_cast<int>(rows.size()), info.columns);
     matrix.gather(on_device(rows), *out);
-    const bool rounds = info.dtype == DType::kBF16;
-    EXPECT_TRUE(out.download() == (on_gpu() && rounds ? rounded_to_bf16(expected) : expected));
+    EXPECT_TRUE(out.download() == (on_gpu() ? rounded_to(info.dtype, expected) : expected));
 
-    std::vector<std::byte> bytes(2 * weights.size());
+    std::vector<std::byte> bytes(bytes_of(info.dtype) * weights.size());
     matrix.unpack(bytes);
     EXPECT_TRUE(read_floats(view_of("unpacked", info.dtype, {info.rows, info.columns}, bytes)) ==
-                (rounds ? rounded_to_bf16(weights) : weights));
+                rounded_to(info.dtype, weights));
   }
 };
 
@@ -81,7 +84,8 @@ TEST_P(SmallerFormats, ProductsOfCodesAreRightAndIndependentOfTheBatch) {
         if (i % columns % kGroupColumns != 0) x[i] = static_cast<float>(mix_bits(i) % 255) - 127;
       }
       const std::vector<float> weights = decode_rows(source);
-      const auto expected = product_of(on_gpu() ? rounded_to_bf16(weights) : weights, x, columns);
+      const auto expected =
+          product_of(on_gpu() ? rounded_to(DType::kBF16, weights) : weights, x, columns);
       const std::vector<float> all = multiply(*matrix, x);
       EXPECT_TRUE(is_close(all, expected, 1e-5));
       EXPECT_TRUE(is_close(multiply(*matrix, x, {.prompt_rows = 19}), expected, 1e-5));
@@ -101,6 +105,90 @@ TEST_P(SmallerFormats, RoundingXCostsLittleAndHidesNoNaN) {
     x[77] = bad;
     EXPECT_FALSE(std::isfinite(multiply(*matrix, std::span(x).first(200))[0]));
   }
+}
+
+/// Each scaled kind in both types, with every sort of scale, group and order.
+std::vector<TensorSource> scaled_matrices() {
+  using enum DType;
+  struct Case {
+    Kind kind;
+    DType dtype;
+    int rows;
+    int columns;
+    Encoding::Scaling scaling;
+    bool is_shuffled = false;
+  };
+  std::vector<TensorSource> matrices;
+  for (Case each : std::vector<Case>{{Kind::kScaledInt4, kF16, 70, 577, {128, kF16, true}},
+                                     {Kind::kScaledInt4, kBF16, 33, 200, {32, kF16, true}, true},
+                                     {Kind::kScaledInt4, kBF16, 1, 1, {32, kBF16, false}},
+                                     {Kind::kScaledInt8, kF16, 33, 300, {96, kF32, true}, true},
+                                     {Kind::kScaledInt8, kBF16, 64, 160, {64, kBF16, true}},
+                                     {Kind::kScaledInt8, kBF16, 3, 65, {96, kF32, false}},
+                                     {Kind::kFp8, kBF16, 70, 577, {128, kF32}},
+                                     {Kind::kFp8, kBF16, 33, 90, {96, kBF16}},
+                                     {Kind::kFp8, kBF16, 5, 64, {32, kF16}}}) {
+    std::vector<int32_t>& order = each.scaling.order;
+    order.resize(each.is_shuffled ? each.columns : 0);
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::shuffle(order, std::mt19937(1));
+    matrices.push_back(random_scaled(scaled_encoding(each.kind, each.columns, each.scaling),
+                                     each.dtype, each.rows, each.columns));
+  }
+  return matrices;
+}
+
+TEST_P(SmallerFormats, ScaledCodesDecodeAsThePlainDecoderSays) {
+  for (TensorSource source : scaled_matrices()) {
+    source.encoding.scaling.order.clear();
+    const auto matrix = backend().pack(source, Weights::kLossless);
+    SCOPED_TRACE(testing::Message() << matrix->info().format << ' ' << source.shape[1]);
+    expect_weights(*matrix, decode_rows(source));
+  }
+}
+
+TEST_P(SmallerFormats, ScaledWeightsAreNeverRoundedAndProductsAreIndependentOfTheBatch) {
+  for (const TensorSource& source : scaled_matrices()) {
+    const auto matrix = backend().pack(source, Weights::kLossless);
+    const int rows = matrix->info().rows;
+    const int columns = matrix->info().columns;
+    SCOPED_TRACE(testing::Message() << matrix->info().format << ' ' << rows << " x " << columns);
+    // Signs lose nothing on their way to integers, and would overflow a sum that was too narrow.
+    std::vector<float> x(static_cast<size_t>(19) * columns, -1);
+    for (size_t i = 0; i < x.size() - columns; ++i) x[i] = static_cast<float>(mix_bits(i) % 3) - 1;
+    const std::vector<float> weights = decode_rows(source);
+    const std::vector<float> all = multiply(*matrix, x, {.prompt_rows = 19});
+    EXPECT_TRUE(is_close(all, product_of(weights, x, columns), 2e-6));
+    for (const int row : {0, 18}) {
+      EXPECT_EQ(
+          multiply(*matrix, std::span(x).subspan(static_cast<size_t>(row) * columns, columns)),
+          std::vector(&all[row * rows], &all[row * rows] + rows));
+    }
+
+    x = random_values("x", 9, columns, source.dtype);
+    EXPECT_TRUE(is_close(multiply(*matrix, x), product_of(weights, x, columns), 5e-5));
+    x[0] = NAN;
+    EXPECT_TRUE(std::isnan(multiply(*matrix, std::span(x).first(columns))[0]));
+  }
+}
+
+TEST_P(SmallerFormats, ANormComesBeforeTheOrderOfTheColumns) {
+  const TensorSource source = scaled_matrices()[1];
+  const auto matrix = backend().pack(source, Weights::kLossless);
+  const PackedMatrix::Info info = matrix->info();
+  std::vector<float> weights = random_values("norm", 1, info.columns);
+  const RowNorm norm{on_device(weights), 1e-5F};
+  const DeviceRows x(backend(), DType::kF32, random_values("x", 3, info.columns), info.columns);
+  const DeviceRows normalised(backend(), backend().operand_type(source.dtype), 3, info.columns);
+  const GroupsCall call{.x = *x,
+                        .group_size = info.columns,
+                        .norm_weights = norm.weights,
+                        .epsilon = norm.epsilon,
+                        .out = *normalised};
+  backend().groups({&call, 1});
+  const DeviceRows out(backend(), DType::kF32, 3, info.rows);
+  matrix->multiply({.x = *x, .out = *out, .norm = norm});
+  EXPECT_EQ(out.download(), multiply(*matrix, normalised.download()));
 }
 
 TEST_P(SmallerFormats, SparseWeightsGiveTheProductsOfDenseOnes) {

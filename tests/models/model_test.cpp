@@ -129,7 +129,7 @@ TEST_F(ModelFolder, RefusesOptionsByNameBeforeAskingForAWeight) {
   const std::vector<std::pair<std::string, std::string>> cases = {
       {R"("model_type": "mamba")", "\"mamba\", but the families that work are llama, mistral"},
       {R"("model_type": null)", "\"model_type\" is missing"},
-      {R"("quantization_config": {"quant_method": "awq"})", "awq"},
+      {R"("quantization_config": {"quant_method": "hqq"})", "hqq"},
       {R"("quantization": {"bits": 4})", "quantization"},
       {R"("rope_scaling": {"type": "dynamic", "factor": 2})", "dynamic"},
       {R"("rope_parameters": {"rope_type": "longrope"})", "longrope"},

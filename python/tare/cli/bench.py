@@ -86,7 +86,8 @@ def matmul(
         typer.Option(help="Tokens in a product. May be repeated.", min=1, max=4096),
     ] = None,
     matrix_format: Annotated[
-        str, typer.Option("--format", help="Of the weights: bf16, int8, int4 or binary.")
+        str,
+        typer.Option("--format", help="bf16, int8, int4, binary, scaled-int8, scaled-int4 or fp8."),
     ] = "bf16",
     sparsity: Annotated[float, typer.Option(help="The share of BF16 weights that are zeros.")] = 0,
     working_set_mb: Annotated[

@@ -65,6 +65,7 @@ def evaluate(
         engine |= EngineSettings(
             device=against_device or engine["device"],
             weights=against_weights or "lossless",
+            dtype="auto",
             kv="exact",
             kv_calibration=None,
             draft="none",

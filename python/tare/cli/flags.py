@@ -34,6 +34,12 @@ _ENGINE_FLAGS: dict[str, tuple[Any, object]] = {
     "device": (Device, "auto"),
     "threads": (Threads, None),
     "weights": (Weights, "lossless"),
+    "dtype": (
+        Annotated[
+            Literal["auto", "bf16"], _engine("bf16 rounds F32 and F16 weights, to pack them.")
+        ],
+        "auto",
+    ),
     "kv": (
         Annotated[
             Literal["exact", "fp8", "int4", "pq"],

@@ -49,8 +49,9 @@ def inspect(
 
 
 def _dense_bytes(tensor: Mapping[str, Any]) -> int:
-    """A converted matrix is stored in fewer bytes than its type, BF16, would take."""
-    dense: int = 2 * tensor["values"] if tensor["dtype"] == "BF16" else tensor["stored_bytes"]
+    """A converted or quantised matrix is stored in fewer bytes than its 16-bit type would take."""
+    is_short = tensor["dtype"] in ("BF16", "F16")
+    dense: int = 2 * tensor["values"] if is_short else tensor["stored_bytes"]
     return dense
 
 

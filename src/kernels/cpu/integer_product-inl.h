@@ -8,6 +8,7 @@
 #endif
 
 #include <cstring>
+#include <limits>
 
 #include "formats/groups/reader-inl.h"
 
@@ -21,24 +22,37 @@ struct RoundedGroup {
   int32_t correction;  ///< Takes the offset of the levels out of their product with these bytes.
 };
 
-HWY_INLINE RoundedGroup round_group(const float* x, int offset) {
+struct Rounding {
+  float scale;
+  int32_t sum;  ///< Of the integers.
+};
+
+/// Writes a group of x as a scale times integers, of which the largest fills its type.
+template <class Integer>
+HWY_INLINE Rounding round_to_integers(const float* x, Integer* to) {
   Floats largest = splat(0);
   Floats poison = splat(0);  // Zero times an element is NaN unless the element is finite.
   for (int i = 0; i < kGroupColumns; i += kLanes) {
     largest = hn::Max(largest, hn::Abs(load(x + i)));
     poison = hn::MulAdd(load(x + i), splat(0), poison);
   }
-  const float scale = max_of(largest) / 127 + sum_of(poison);
+  const float scale = max_of(largest) / std::numeric_limits<Integer>::max() + sum_of(poison);
   const Floats inverse = splat(scale > 1e-36F ? 1 / scale : 0);
-  const hn::Rebind<int8_t, hn::ScalableTag<float>> narrow_lanes;
-  RoundedGroup group{.scale = scale};
+  const hn::Rebind<Integer, hn::ScalableTag<float>> narrow_lanes;
   Ints sums = hn::Zero(kInts);
   for (int i = 0; i < kGroupColumns; i += kLanes) {
     const Ints rounded = hn::NearestInt(hn::Mul(load(x + i), inverse));
-    hn::StoreU(hn::DemoteTo(narrow_lanes, rounded), narrow_lanes, group.bytes + i);
+    hn::StoreU(hn::DemoteTo(narrow_lanes, rounded), narrow_lanes, to + i);
     sums = hn::Add(sums, rounded);
   }
-  group.correction = -offset * hn::GetLane(hn::SumOfLanes(kInts, sums));
+  return {scale, hn::GetLane(hn::SumOfLanes(kInts, sums))};
+}
+
+HWY_INLINE RoundedGroup round_group(const float* x, int offset) {
+  RoundedGroup group{};
+  const Rounding rounding = round_to_integers(x, group.bytes);
+  group.scale = rounding.scale;
+  group.correction = -offset * rounding.sum;
   return group;
 }
 

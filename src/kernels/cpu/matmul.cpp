@@ -36,7 +36,7 @@ class Matrix final : public PackedMatrix {
     const Routing& routing = call.routing;
     const int panels = shape().panels() / (routing.is_set() ? routing.experts.count : 1);
     const cpu::Shares shares(call, kTaskRows);
-    Operands<Format> operands(workers_, call);
+    Operands<Format> operands(workers_, format_, call);
     workers_.pool.run(panels * shares.count(), [&](int task, int worker) HWY_ATTR {
       const cpu::Share& share = shares[task / panels];
       const int panel = task % panels;
@@ -106,6 +106,11 @@ std::unique_ptr<PackedMatrix> pack(cpu::Workers& workers, const TensorSource& so
                                    Weights weights) {
   ThreadPool& pool = workers.pool;
   HostArena& arena = workers.weights;
+  if (source.encoding.is_scaled()) {
+    return with_scaled_code(source.encoding.kind, [&]<class Code>(Code) {
+      return hold(workers, ScaledPanels<Code>(source, pool, arena));
+    });
+  }
   if (!source.encoding.is_plain()) {
     return with_code(source.encoding.kind, [&]<class Code>(Code) {
       return hold(workers, GroupPanels<Code>(source, pool, arena));

@@ -14,6 +14,7 @@
 #include "kernels/cpu/groups-inl.h"
 #include "kernels/cpu/integer_product-inl.h"
 #include "kernels/cpu/product-inl.h"
+#include "kernels/cpu/scaled_product-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tare::HWY_NAMESPACE {
@@ -28,7 +29,7 @@ struct Operand {
   }();
 
   static int64_t scratch_floats(const Rows& /*x*/) { return 0; }
-  void convert(int /*row*/) const {}
+  void convert(const Format& /*format*/, int /*row*/) const {}
 
   /// Adds the product of a panel and `count` rows from `first` on.
   template <class Reader>
@@ -50,7 +51,7 @@ struct Operand<GroupPanels<Code>> {
     return int64_t{sizeof(RoundedGroup)} / 4 * ceil_div(x.width, kGroupColumns) * x.count;
   }
 
-  void convert(int row) const {
+  void convert(const GroupPanels<Code>& /*format*/, int row) const {
     for (int64_t group = 0; group < ceil_div(x.width, kGroupColumns); ++group) {
       rounded()[group * x.count + row] =
           round_group(x.row(row) + group * kGroupColumns, GroupReader<Code>::kOffset);
@@ -68,13 +69,18 @@ struct Operand<GroupPanels<Code>> {
   float* memory;
 };
 
+template <class Code>
+requires(!Code::kIsFloat) struct Operand<ScaledPanels<Code>> : ShortOperand {
+};
+
 /// A call's operand, for each worker. They share one, unless the rows have a norm or are routed.
 /// Then each makes its own as it comes to a share, which is quicker than meeting over a few rows,
 /// and leaves an expert's rows in the cache of the core that needs them.
 template <class Format>
 class Operands {
  public:
-  Operands(cpu::Workers& workers, const MatmulCall& call) : workers_(workers), call_(call) {
+  Operands(cpu::Workers& workers, const Format& format, const MatmulCall& call)
+      : workers_(workers), format_(format), call_(call) {
     if (call.norm.weights != nullptr || call.routing.is_set()) {
       made_.resize(workers.pool.threads());
       return;
@@ -82,7 +88,7 @@ class Operands {
     const int64_t floats = Operand<Format>::scratch_floats(call.x);
     if (floats == 0) return;
     shared_.memory = workers.shared_scratch(floats);
-    workers.pool.run(call.x.count, [&](int row, int) HWY_ATTR { shared_.convert(row); });
+    workers.pool.run(call.x.count, [&](int row, int) HWY_ATTR { shared_.convert(format, row); });
   }
 
   /// An operand, and the row in it at which the share begins.
@@ -105,13 +111,14 @@ class Operands {
         std::copy_n(from, x.width, x.row(i));
       }
       std::fill(x.row(i) + x.width, x.row(i + 1), 0);
-      own.convert(i);
+      own.convert(format_, i);
     }
     return {own, 0};
   }
 
  private:
   cpu::Workers& workers_;
+  const Format& format_;
   const MatmulCall& call_;
   Operand<Format> shared_{call_.x, nullptr};
   std::vector<const cpu::Share*> made_;  // For each worker, the share that its own holds.

@@ -6,6 +6,7 @@
 #include "formats/sparse/tiles.cuh"
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/matmul.cuh"
+#include "kernels/cuda/reorder.cuh"
 #include "kernels/cuda/unpack.cuh"
 
 namespace tare::cuda {
@@ -75,7 +76,8 @@ class Matrix final : public PackedMatrix {
     return {Format::kName, kDTypeOf<Element>, shape_.rows, shape_.columns, format_.bytes()};
   }
 
-  void multiply(const MatmulCall& call) const override {
+  void multiply(const MatmulCall& given) const override {
+    const MatmulCall call = in_order_of(context_, format_, given);
     if (const Routing& routing = call.routing; routing.is_set()) {
       // cuBLASLt would need each expert's number of rows on the host, so prompts stay here too.
       const int usual_rows =
@@ -229,6 +231,11 @@ std::unique_ptr<PackedMatrix> hold_smallest(Context& context, DenseTiles<BFloat1
 }  // namespace
 
 std::unique_ptr<PackedMatrix> pack(Context& context, const TensorSource& source, Weights weights) {
+  if (source.encoding.is_scaled()) {
+    return with_scaled_tiles(source, [&]<class Format>(std::type_identity<Format>) {
+      return hold(context, Format(context.gpu, context.uploader, source));
+    });
+  }
   if (!source.encoding.is_plain()) {
     return with_code(source.encoding.kind, [&]<class Code>(Code) {
       return hold(context, GroupTiles<Code>(context.gpu, context.uploader, source));

@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(Block::kMostWarps* kWarp)
     for (int i = 0; i < kStrips; ++i) {
       const auto loaded = next.of[i];
       if (!is_last) next.of[i] = readers.of[i].fetch();
-      readers.of[i].decode(loaded, [&](int chunk, const Octet<T>& upper, const Octet<T>& lower) {
+      readers.of[i].decode(loaded, [&](int chunk, const auto& upper, const auto& lower) {
 #pragma unroll
         for (int batch = 0; batch < Block::kBatches; ++batch) {
           multiply_add(sums[i][chunk / 2][batch], upper, lower, operands.octet(batch, chunk % 2));

@@ -116,12 +116,13 @@ inline uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {
   return result;
 }
 
-inline uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
+template <class T = BFloat16>
+uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
   const auto half = [&](int shift) {
     const auto value = [&](uint32_t pair) {
-      return widen(BFloat16{static_cast<uint16_t>(pair >> shift)});
+      return widen(T{static_cast<uint16_t>(pair >> shift)});
     };
-    return uint32_t{narrow<BFloat16>(std::fma(value(a), value(b), value(c))).bits} << shift;
+    return uint32_t{narrow<T>(std::fma(value(a), value(b), value(c))).bits} << shift;
   };
   return half(0) | half(16);
 }

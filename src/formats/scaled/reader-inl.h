@@ -1,0 +1,182 @@
+// The SIMD decoder of scaled integers and FP8. It reads whole blocks of 32 columns.
+#if defined(TARE_FORMATS_SCALED_READER_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TARE_FORMATS_SCALED_READER_INL_H
+#undef TARE_FORMATS_SCALED_READER_INL_H
+#else
+#define TARE_FORMATS_SCALED_READER_INL_H
+#endif
+
+#include "core/dot-inl.h"
+#include "formats/panel-inl.h"
+#include "formats/scaled/panels.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace tare::HWY_NAMESPACE {
+
+constexpr hn::ScalableTag<uint16_t> kHalves;
+constexpr hn::Half<hn::ScalableTag<uint16_t>> kHalvesOfPart;
+
+HWY_INLINE Floats widen_f16(hn::Vec<hn::Half<hn::ScalableTag<uint16_t>>> bits) {
+  const hn::Rebind<hwy::float16_t, hn::ScalableTag<float>> halves;
+  return hn::PromoteTo(kFloats, hn::BitCast(halves, bits));
+}
+
+/// One block of a panel.
+struct ScaledBlock {
+  const std::byte* codes;
+  int64_t plane_bytes;
+  const Floats* scales;  ///< Of each part.
+  const Floats* zeros;
+
+  /// A vector of a unit of integers. Its 16-bit lanes hold a row's even and odd columns in turn.
+  [[nodiscard]] HWY_INLINE hn::Vec<hn::ScalableTag<uint16_t>> word(int index, int part) const {
+    constexpr int kPlanes = ScaledPlanes::kPlanes;
+    const std::byte* unit =
+        codes + index % kPlanes * plane_bytes + index / kPlanes * 4 * kPanelRows;
+    return hn::Load(kHalves, reinterpret_cast<const uint16_t*>(unit + part * kVectorBytes));
+  }
+};
+
+template <class Code>
+class ScaledReader {
+ public:
+  ScaledReader(const ScaledPlanes& matrix, int panel)
+      : matrix_(&matrix),
+        codes_(matrix.codes(panel)),
+        record_(matrix.record(panel, 0)),
+        blocks_left_(matrix.scaling().group_columns / kGroupColumns) {}
+
+  /// Calls use(number, block), with blocks counted from this call.
+  template <class Use>
+  HWY_INLINE void read_blocks(int blocks, const Use& use) {
+    constexpr int kStep = kPanelRows * kGroupColumns * Code::kBits / 8 / ScaledPlanes::kPlanes;
+    const int64_t plane_bytes = matrix_->plane_bytes();
+    for (int number = 0; number < blocks;) {
+      Floats scales[kParts];
+      Floats zeros[kParts];
+      widen_record(scales, zeros);
+      const int count = std::min(blocks_left_, blocks - number);
+      for (const int end = number + count; number < end; ++number, codes_ += kStep) {
+#pragma GCC unroll 4
+        for (int plane = 0; plane < ScaledPlanes::kPlanes; ++plane) {
+          prefetch(codes_ + plane * plane_bytes, kPrefetchBytes, kStep);
+        }
+        use(number, ScaledBlock{codes_, plane_bytes, scales, zeros});
+      }
+      blocks_left_ -= count;
+      if (blocks_left_ > 0) return;
+      blocks_left_ = matrix_->scaling().group_columns / kGroupColumns;
+      record_ += matrix_->record_bytes();
+    }
+  }
+
+  /// The weights as floats, as every reader gives them.
+  template <class Use>
+  HWY_INLINE void read(int columns, const Use& use) {
+    read_blocks(columns / kGroupColumns,
+                [&](int number, const ScaledBlock& block) TARE_SIMD_LAMBDA {
+                  if constexpr (Code::kIsFloat) {
+                    read_floats(block, number * kGroupColumns, use);
+                  } else {
+                    read_integers(block, number * kGroupColumns, use);
+                  }
+                });
+  }
+
+ private:
+  HWY_INLINE void widen_record(Floats* scales, Floats* zeros) const {
+    const Encoding::Scaling& scaling = matrix_->scaling();
+    const hn::Rebind<uint8_t, hn::ScalableTag<float>> narrow_lanes;
+    const auto* halves = reinterpret_cast<const uint16_t*>(record_);
+    const auto* points =
+        reinterpret_cast<const uint8_t*>(record_) + kPanelRows * bytes_of(scaling.scale_type);
+    prefetch(record_, kPrefetchBytes, matrix_->record_bytes());
+    const auto fill = [](Floats* to, const auto& make) TARE_SIMD_LAMBDA {
+#pragma GCC unroll 8
+      for (int part = 0; part < kParts; ++part) to[part] = make(part * kLanes);
+    };
+    if (scaling.scale_type == DType::kF16) {
+      fill(scales, [&](int row) TARE_SIMD_LAMBDA {
+        return widen_f16(hn::LoadU(kHalvesOfPart, halves + row));
+      });
+    } else if (scaling.scale_type == DType::kBF16) {
+      fill(scales, [&](int row) TARE_SIMD_LAMBDA {
+        const auto words = hn::PromoteTo(kWords, hn::LoadU(kHalvesOfPart, halves + row));
+        return hn::BitCast(kFloats, hn::ShiftLeft<16>(words));
+      });
+    } else {
+      fill(scales, [&](int row) TARE_SIMD_LAMBDA {
+        return load(reinterpret_cast<const float*>(record_) + row);
+      });
+    }
+    if constexpr (Code::kIsFloat) {
+      // Read as F16, a code has 1 / 256 of its value.
+      fill(scales,
+           [&](int row) TARE_SIMD_LAMBDA { return hn::Mul(scales[row / kLanes], splat(256)); });
+    } else if (scaling.has_zeros) {
+      fill(zeros, [&](int row) TARE_SIMD_LAMBDA {
+        return hn::ConvertTo(kFloats, hn::PromoteTo(kInts, hn::LoadU(narrow_lanes, points + row)));
+      });
+    } else {
+      fill(zeros, [](int) TARE_SIMD_LAMBDA { return splat(Code::kMiddle); });
+    }
+  }
+
+  /// Through F16, whose conversion takes subnormal numbers at full speed.
+  template <class Use>
+  HWY_INLINE static void read_floats(const ScaledBlock& block, int column, const Use& use) {
+    const auto yield = [&](Shorts on_top, int at, int part) TARE_SIMD_LAMBDA {
+      const auto bits =
+          hn::And(hn::BitCast(kHalves, hn::ShiftRight<1>(on_top)), hn::Set(kHalves, 0xbf80));
+      use(at, part, hn::Mul(widen_f16(hn::LowerHalf(bits)), block.scales[part]));
+      use(at, part + 1,
+          hn::Mul(widen_f16(hn::UpperHalf(kHalvesOfPart, bits)), block.scales[part + 1]));
+    };
+#pragma GCC unroll 1
+    for (int turn = 0; turn < kGroupColumns / 2 / ScaledPlanes::kPlanes; ++turn) {
+#pragma GCC unroll 4
+      for (int plane = 0; plane < ScaledPlanes::kPlanes; ++plane, column += 2) {
+        const auto* unit =
+            reinterpret_cast<const int16_t*>(block.codes + plane * block.plane_bytes) +
+            turn * kPanelRows;
+#pragma GCC unroll 4
+        for (int part = 0; part < kParts; part += 2) {
+          const Shorts pairs = hn::Load(kShorts, unit + part * kLanes);
+          yield(hn::ShiftLeft<8>(pairs), column, part);
+          yield(pairs, column + 1, part);
+        }
+      }
+    }
+  }
+
+  template <class Use>
+  HWY_INLINE static void read_integers(const ScaledBlock& block, int first, const Use& use) {
+    constexpr int kInWord = 32 / Code::kBits;
+#pragma GCC unroll 1
+    for (int column = 0; column < kGroupColumns; ++column) {
+      const int shift = column % kInWord / 2 * Code::kBits + column % 2 * 16;
+      for (int part = 0; part < kParts; ++part) {
+        const Ints words = hn::BitCast(kInts, block.word(column / kInWord, part));
+        const Ints codes =
+            hn::And(hn::ShiftRightSame(words, shift), hn::Set(kInts, (1 << Code::kBits) - 1));
+        use(first + column, part,
+            hn::Mul(hn::Sub(hn::ConvertTo(kFloats, codes), block.zeros[part]), block.scales[part]));
+      }
+    }
+  }
+
+  const ScaledPlanes* matrix_;
+  const std::byte* codes_;
+  const std::byte* record_;
+  int blocks_left_;  ///< In this group.
+};
+
+template <class Code>
+HWY_INLINE ScaledReader<Code> reader_of(const ScaledPanels<Code>& matrix, int panel) {
+  return {matrix, panel};
+}
+
+}  // namespace tare::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

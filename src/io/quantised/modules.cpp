@@ -1,0 +1,276 @@
+#include "io/quantised/modules.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+#include "core/error.h"
+#include "formats/scaled/row.h"
+#include "io/quantised/stored_matrix.h"
+#include "io/untrusted_text.h"
+
+namespace tare {
+namespace {
+
+using Kind = Encoding::Kind;
+using Method = Quantisation::Method;
+using Packing = StoredMatrix::Packing;
+using Shape = std::vector<int64_t>;
+
+constexpr auto kActivationScales = std::to_array<std::string_view>(
+    {"input_scale", "input_zero_point", "input_scale_ub", "activation_scale", "output_scale",
+     "output_zero_point", "q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale", "q_zero_point",
+     "k_zero_point", "v_zero_point"});
+
+/// What follows the last dot.
+std::string_view part_of(std::string_view name) { return name.substr(name.rfind('.') + 1); }
+
+template <class T>
+std::vector<T> read_all(const TensorSource& tensor) {
+  std::vector<T> values(tensor.bytes() / sizeof(T));
+  tensor.read(0, std::as_writable_bytes(std::span(values)));
+  return values;
+}
+
+/// Takes one module's tensors out of a checkpoint.
+class ModuleReader {
+ public:
+  /// `prefix` ends in a dot.
+  ModuleReader(Checkpoint& checkpoint, const Quantisation& scheme, std::string prefix)
+      : tensors_(checkpoint.tensors), scheme_(scheme), prefix_(std::move(prefix)) {}
+
+  /// All but its name, origin and type.
+  StoredMatrix read() {
+    if (scheme_.method == Method::kAwq || scheme_.method == Method::kGptq) {
+      read_transposed();
+    } else {
+      read_row_major();
+    }
+    // Anything else, such as an adapter or a second scale, would change the product.
+    for (auto left = tensors_.lower_bound(prefix_);
+         left != tensors_.end() && left->first.starts_with(prefix_); ++left) {
+      if (left->first != prefix_ + "bias") fail("Tare has no use for {}", quote(left->first));
+    }
+    return std::move(matrix_);
+  }
+
+  [[nodiscard]] int64_t stored_bytes() const { return stored_bytes_; }
+
+ private:
+  [[nodiscard]] bool has(const std::string& part) const {
+    return tensors_.contains(prefix_ + part);
+  }
+
+  TensorSource take(const std::string& part, std::initializer_list<DType> types) {
+    auto entry = tensors_.extract(prefix_ + part);
+    if (!entry) fail("its {} is missing", part);
+    if (std::ranges::count(types, entry.mapped().dtype) == 0) {
+      std::vector<std::string_view> names;
+      for (const DType type : types) names.push_back(name_of(type));
+      fail("its {} is {}; expected {}", part, name_of(entry.mapped().dtype),
+           fmt::join(names, " or "));
+    }
+    stored_bytes_ += entry.mapped().bytes();
+    return std::move(entry.mapped());
+  }
+
+  TensorSource take_matrix(const std::string& part, std::initializer_list<DType> types) {
+    TensorSource tensor = take(part, types);
+    if (tensor.shape.size() != 2 || std::ranges::min(tensor.shape) < 1 ||
+        std::ranges::max(tensor.shape) > kMaxMatrixSide) {
+      fail("its {} has the shape {}; expected a matrix with sides from 1 to {}", part, tensor.shape,
+           kMaxMatrixSide);
+    }
+    return tensor;
+  }
+
+  static void require_shape(const TensorSource& tensor, const Shape& shape) {
+    if (tensor.shape == shape) return;
+    fail("its {} has the shape {}; expected {}", part_of(tensor.name), tensor.shape, shape);
+  }
+
+  /// The kind of which `count` codes take that many words.
+  static Kind integers_in(const TensorSource& tensor, int64_t words, int64_t count) {
+    if (words == ceil_div(count, 8)) return Kind::kScaledInt4;
+    if (words == ceil_div(count, 4)) return Kind::kScaledInt8;
+    fail("its {} has {} words for {} codes, but only 4 and 8 bits work", part_of(tensor.name),
+         words, count);
+  }
+
+  /// AWQ and GPTQ store [inputs, outputs].
+  void read_transposed() {
+    const bool is_awq = scheme_.method == Method::kAwq;
+    const TensorSource codes = take_matrix("qweight", {DType::kI32});
+    const TensorSource zeros = take_matrix("qzeros", {DType::kI32});
+    matrix_.scales = take_matrix("scales", {DType::kF16, DType::kBF16, DType::kF32});
+    const int64_t groups = matrix_.scales.shape[0];
+    const int64_t rows = matrix_.rows = matrix_.scales.shape[1];
+    const Kind kind = is_awq ? Kind::kScaledInt4 : integers_in(zeros, zeros.shape[1], rows);
+    const int in_word = kind == Kind::kScaledInt4 ? 8 : 4;
+    if (rows % in_word != 0) fail("its {} rows do not fill whole words", rows);
+    require_shape(zeros, {groups, rows / in_word});
+    require_shape(codes, {codes.shape[0], is_awq ? rows / in_word : rows});
+    matrix_.columns = codes.shape[0] * (is_awq ? 1 : in_word);
+    matrix_.codes = {codes, is_awq ? Packing::kTransposedAwq : Packing::kRowWords};
+    matrix_.zeros = {zeros, is_awq ? Packing::kTransposedAwq : Packing::kTransposed};
+    matrix_.scales_are_transposed = true;
+    matrix_.zeros_are_lowered = scheme_.zeros_are_lowered;
+    encode(kind, rows, groups, "g_idx");
+  }
+
+  void read_row_major() {
+    const Kind kind = has("weight_packed") ? read_packed_codes() : read_byte_codes();
+    matrix_.scales = take(has("weight_scale_inv") ? "weight_scale_inv" : "weight_scale",
+                          {DType::kF16, DType::kBF16, DType::kF32});
+    Shape grid = matrix_.scales.shape;
+    if (grid.size() > 2) fail("its scales have the shape {}; expected at most a matrix", grid);
+    grid.resize(2, 1);
+    if (has("weight_zero_point")) {
+      read_zeros(kind, grid);
+    } else if (scheme_.needs_zeros) {
+      fail("it is not symmetric, but its weight_zero_point is missing");
+    }
+    encode(kind, grid[0], grid[1], "weight_g_idx");
+  }
+
+  Kind read_packed_codes() {
+    matrix_.codes = {take_matrix("weight_packed", {DType::kI32}), Packing::kRows};
+    const TensorSource& codes = matrix_.codes.tensor;
+    const TensorSource sides = take("weight_shape", {DType::kI64, DType::kI32});
+    require_shape(sides, {2});
+    matrix_.rows = codes.shape[0];
+    matrix_.columns =
+        sides.dtype == DType::kI64 ? read_all<int64_t>(sides)[1] : read_all<int32_t>(sides)[1];
+    if (matrix_.columns < 1 || matrix_.columns > kMaxMatrixSide) {
+      fail("its weight_shape has {} columns; expected 1 to {}", matrix_.columns, kMaxMatrixSide);
+    }
+    return integers_in(codes, codes.shape[1], matrix_.columns);
+  }
+
+  Kind read_byte_codes() {
+    const TensorSource codes = scheme_.method == Method::kFp8
+                                   ? take_matrix("weight", {DType::kF8E4M3})
+                                   : take_matrix("weight", {DType::kF8E4M3, DType::kI8});
+    const bool is_float = codes.dtype == DType::kF8E4M3;
+    matrix_.rows = codes.shape[0];
+    matrix_.columns = codes.shape[1];
+    matrix_.codes = {codes, is_float ? Packing::kRows : Packing::kSignedRows};
+    return is_float ? Kind::kFp8 : Kind::kScaledInt8;
+  }
+
+  void read_zeros(Kind kind, const Shape& grid) {
+    if (kind == Kind::kFp8) {
+      const auto bytes = read_all<uint8_t>(take("weight_zero_point", {DType::kF8E4M3, DType::kI8}));
+      if (std::ranges::count(bytes, 0) != std::ssize(bytes)) fail("only symmetric FP8 works");
+      return;
+    }
+    const TensorSource zeros = take("weight_zero_point", {DType::kI8, DType::kI32});
+    const bool is_packed = zeros.dtype == DType::kI32;
+    require_shape(zeros, is_packed
+                             ? Shape{ceil_div(grid[0], kind == Kind::kScaledInt4 ? 8 : 4), grid[1]}
+                             : matrix_.scales.shape);
+    matrix_.zeros = {zeros, is_packed ? Packing::kColumnWords : Packing::kSignedRows};
+  }
+
+  /// The block of which the matrix has so many down and across.
+  [[nodiscard]] Quantisation::Block find_block(int64_t bands, int64_t groups) const {
+    const auto rows = static_cast<int>(matrix_.rows);
+    const auto columns = static_cast<int>(round_up(matrix_.columns, kGroupColumns));
+    std::vector<Quantisation::Block> candidates = {{1, columns}, {rows, columns}};
+    candidates.insert(candidates.end(), scheme_.blocks.begin(), scheme_.blocks.end());
+    std::optional<Quantisation::Block> found;
+    for (Quantisation::Block block : candidates) {
+      block = {std::min(block.rows, rows), std::min(block.columns, columns)};
+      if (ceil_div(rows, block.rows) != bands || ceil_div(columns, block.columns) != groups)
+        continue;
+      if (found && found != block) fail("its scales fit two of the group sizes in config.json");
+      found = block;
+    }
+    if (found) return *found;
+    fail("its scales have the shape {}, which fits no group or block in config.json for {} x {}",
+         matrix_.scales.shape, matrix_.rows, matrix_.columns);
+  }
+
+  /// The columns, group by group. It is empty if they are so already.
+  std::vector<int32_t> read_order(const std::string& part, int group_columns) {
+    if (!has(part)) return {};
+    const TensorSource tensor = take(part, {DType::kI32});
+    require_shape(tensor, {matrix_.columns});
+    const auto group_of = read_all<int32_t>(tensor);
+    // compressed-tensors leaves -1 in one that it does not use.
+    if (std::ranges::count(group_of, -1) == matrix_.columns) return {};
+    std::vector<int32_t> order(group_of.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, {}, [&](int32_t column) { return group_of[column]; });
+    for (int i = 0; i < matrix_.columns; ++i) {
+      if (group_of[order[i]] == i / group_columns) continue;
+      fail("its {} does not put {} columns in each group", part, group_columns);
+    }
+    return std::ranges::is_sorted(order) ? std::vector<int32_t>() : order;
+  }
+
+  void encode(Kind kind, int64_t bands, int64_t groups, const std::string& order_part) {
+    const Quantisation::Block block = find_block(bands, groups);
+    matrix_.band_rows = block.rows;
+    matrix_.encoding = scaled_encoding(kind, matrix_.columns,
+                                       {.group_columns = block.columns,
+                                        .scale_type = matrix_.scales.dtype,
+                                        .has_zeros = matrix_.zeros.has_value(),
+                                        .order = read_order(order_part, block.columns)});
+    if (kind == Kind::kFp8 && !matrix_.encoding.scaling.order.empty()) {
+      fail("it is FP8 in activation order, which works only for integers");
+    }
+  }
+
+  decltype(Checkpoint::tensors)& tensors_;
+  const Quantisation& scheme_;
+  std::string prefix_;
+  StoredMatrix matrix_;
+  int64_t stored_bytes_ = 0;
+};
+
+}  // namespace
+
+std::map<std::string, int64_t> restore_quantised(Checkpoint& checkpoint, const Quantisation& scheme,
+                                                 const std::string& origin) {
+  const auto dropped = std::erase_if(checkpoint.tensors, [](const auto& entry) {
+    return std::ranges::count(kActivationScales, part_of(entry.first)) > 0;
+  });
+  if (dropped > 0) {
+    checkpoint.notes.push_back(fmt::format(
+        "{}: its scales for activations or the KV cache go unused, since Tare keeps those finer",
+        origin));
+  }
+  std::vector<std::string> prefixes;
+  // BF16 has the range for any model's activations, and F16 only for those of an F16 model.
+  bool is_half = true;
+  for (const auto& [name, tensor] : checkpoint.tensors) {
+    const std::string_view part = part_of(name);
+    if (part == "weight" && tensor.dtype == DType::kBF16) is_half = false;
+    if (part == "weight" && tensor.dtype == DType::kF32 && tensor.shape.size() > 1) is_half = false;
+    if (part == "qweight" || part == "weight_scale" || part == "weight_scale_inv") {
+      prefixes.push_back(name.substr(0, name.size() - part.size()));
+    }
+  }
+  const MatrixReaders readers;
+  std::map<std::string, int64_t> stored_bytes;
+  for (const std::string& prefix : prefixes) {
+    const std::string name = prefix + "weight";
+    try {
+      ModuleReader reader(checkpoint, scheme, prefix);
+      StoredMatrix matrix = reader.read();
+      matrix.name = name;
+      matrix.origin = origin;
+      matrix.dtype = is_half && matrix.encoding.kind != Kind::kFp8 ? DType::kF16 : DType::kBF16;
+      checkpoint.tensors[name] = readers.source_of(std::move(matrix));
+      stored_bytes[name] = reader.stored_bytes();
+    } catch (const Error& error) {
+      fail("{}: cannot use the quantised matrix {}: {}", origin, quote(name), error.what());
+    }
+  }
+  return stored_bytes;
+}
+
+}  // namespace tare
