@@ -21,7 +21,9 @@ class Pieces {
     const int64_t left = tensor_.bytes() - offset_;
     if (left == 0) return false;
     const int64_t row_values = tensor_.shape.empty() ? 1 : tensor_.shape.back();
-    const int64_t row_bytes = std::max<int64_t>(row_values * bits_of(tensor_.dtype) / 8, 1);
+    const int64_t row_bytes = tensor_.encoding.is_plain()
+                                  ? std::max<int64_t>(row_values * bits_of(tensor_.dtype) / 8, 1)
+                                  : tensor_.encoding.row_bytes;
     piece_.resize(std::min(left, std::max<int64_t>(kPieceBytes / row_bytes, 1) * row_bytes));
     tensor_.read(offset_, piece_);
     return true;

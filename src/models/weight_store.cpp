@@ -15,7 +15,6 @@ namespace {
 /// For tensors of one shape. It stops at the first difference.
 bool are_equal(const TensorSource& a, const TensorSource& b) {
   if (a.dtype != b.dtype || a.encoding != b.encoding) return false;
-  if (a.encoding.is_scaled()) return false;  // It can be read only in whole rows.
   for (Pieces left(a), right(b); left.advance() && right.advance();) {
     if (std::memcmp(left.bytes().data(), right.bytes().data(), left.bytes().size()) != 0) {
       return false;

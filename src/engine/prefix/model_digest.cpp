@@ -45,6 +45,10 @@ class Hash {
 uint64_t digest_of(const TensorSource& matrix) {
   Hash hash;
   hash.add(matrix.shape, matrix.encoding.shared);
+  if (const Encoding& encoding = matrix.encoding; encoding.is_scaled()) {
+    hash.add(encoding.kind, encoding.scaling.group_columns, encoding.scaling.scale_type,
+             encoding.scaling.order);
+  }
   for (Pieces pieces(matrix); pieces.advance();) hash.add(pieces.bytes());
   return hash.digest();
 }
