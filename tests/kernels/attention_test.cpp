@@ -130,6 +130,7 @@ class Attention : public OnTarget {
   /// A GPU rounds the softmax's weights for its tensor cores, and queries that meet codes.
   [[nodiscard]] double tolerance() const {
     if (on_gpu() && shape_.format != KvFormat::kExact) return 1.5e-2;
+    if (shape_.format == KvFormat::kInt4) return 3e-4;  // The CPU rounds both to 16 bits.
     return on_gpu() && shape_.dtype != DType::kF32 ? 4e-3 : 2e-5;
   }
 

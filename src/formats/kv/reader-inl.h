@@ -20,13 +20,7 @@ struct LevelPairs {
   Floats second;
 };
 
-// levels_at<Shift>(code, words) is Code::decode(word >> Shift) in each lane.
-
-template <int Shift>
-HWY_INLINE LevelPairs levels_at(kv::Int4 /*code*/, Ints words) {
-  return {hn::ConvertTo(kFloats, hn::ShiftRight<28>(hn::ShiftLeft<28 - Shift>(words))),
-          hn::ConvertTo(kFloats, hn::ShiftRight<28>(hn::ShiftLeft<12 - Shift>(words)))};
-}
+// levels_at<Shift>(code, words) is Code::decode(word >> Shift) in each lane. Int4 stays integers.
 
 template <int Shift>
 HWY_INLINE LevelPairs levels_at(kv::Fp8 /*code*/, Ints words) {

@@ -156,7 +156,8 @@ class Queries {
   [[nodiscard]] kv::Head coded_head(kv::Part part, int page) const {
     return call_.coded.head(call_.keys, part, call_.coded.places[run_.first].pages[page], kv_head_);
   }
-  void fetch_coded(kv::Part part, int page) const {
+  /// Were it not inlined, GCC would see no effect in it, and drop the call.
+  HWY_INLINE void fetch_coded(kv::Part part, int page) const {
     if (!is_coded(page)) return;
     const kv::Head head = coded_head(part, page);
     prefetch(head.data, 0, head.bytes());
