@@ -3,7 +3,8 @@
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, TypeVar
+from contextlib import nullcontext
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -80,14 +81,11 @@ class Channel:
         device = arguments[0].device
         values = [_values_of(item) if isinstance(item, Tensor) else item for item in arguments]
         options["residual"] = None if residual is None else _values_of(residual)
-        outcome: _native.CollectiveOutcome
-        if device.type != "cuda":
-            outcome = getattr(self._communicator(device), operation)(*values, **options)
-            return outcome
-        with torch.cuda.device(device):
-            options["stream"] = torch.cuda.current_stream().cuda_stream
-            outcome = getattr(self._communicator(device), operation)(*values, **options)
-        return outcome
+        is_cuda = device.type == "cuda"
+        with torch.cuda.device(device) if is_cuda else nullcontext():
+            options["stream"] = torch.cuda.current_stream().cuda_stream if is_cuda else 0
+            method = getattr(self._communicator(device), operation)
+            return cast(_native.CollectiveOutcome, method(*values, **options))
 
     def _communicator(self, device: torch.device) -> _native.Communicator:
         if device not in self._communicators:
