@@ -68,6 +68,9 @@ struct Parameters {
   void operator()(const op::Rotations& op) const { hash.add(op.frequencies, op.amplitude); }
   void operator()(const op::Groups& op) const { hash.add(op.size, op.norm_weights, op.epsilon); }
   void operator()(const op::Attention& op) const { hash.add(op.scale, op.window); }
+  void operator()(const op::Route& op) const { hash.add(op.normalises, op.expert_scales); }
+  void operator()(const op::ExpertMatmul& op) const { hash.add(op.total, op.chosen); }
+  void operator()(const op::Mix& op) const { hash.add(op.then.scale); }
 };
 
 }  // namespace
