@@ -17,7 +17,8 @@ add_library(tare_device_tests OBJECT
   engine/same_tokens_test.cpp graph/fusion_test.cpp kernels/attention_test.cpp kernels/harness.cpp
   kernels/guest_matrix_test.cpp kernels/matrix_test.cpp kernels/rows_test.cpp kernels/sample_test.cpp
   engine/prefix_test.cpp kernels/experts_test.cpp
-  kernels/smaller_formats_test.cpp comm/codec_test.cpp comm/collectives_test.cpp)
+  kernels/smaller_formats_test.cpp comm/codec_test.cpp comm/collectives_test.cpp
+  engine/parallel_test.cpp)
 target_include_directories(tare_device_tests PRIVATE .)
 target_link_libraries(tare_device_tests PUBLIC tare_settings GTest::gtest)
 tare_add_tests(device)
@@ -31,3 +32,7 @@ endif()
 foreach(room core io record models engine workflows fuzz twin)
   add_subdirectory(${room})
 endforeach()
+
+# For tools/gpu-check.
+add_executable(nccl_check comm/nccl_check.cpp)
+target_link_libraries(nccl_check PRIVATE tare_rooms tare_gpu)

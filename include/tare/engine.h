@@ -18,6 +18,10 @@
 
 namespace tare {
 
+namespace comm {
+class Transport;
+}
+
 /// Made-up weights in a named shape, such as "llama-1b" or "llama-8b", or in that of the text
 /// of a config.json.
 struct RandomModel {
@@ -63,6 +67,9 @@ struct EngineOptions {
   std::function<void(std::int64_t done, std::int64_t total)> on_progress;
   KvFormat kv = KvFormat::kExact;
   Draft draft = Draft::kAuto;
+  /// Divides the model among these ranks: see tare/parallel.h. Sizes are then those of each rank.
+  std::shared_ptr<comm::Transport> ranks = {};
+  double rank_timeout = 600;  ///< The seconds that a rank waits for another, while loading too.
   /// Layers whose keys and values stay exact, whatever `kv` is. Negative ones count from the end.
   std::vector<int> kv_exact_layers = {};
   /// A text of 64 tokens or more to train KvFormat::kPq on. Without one, the model writes its own.

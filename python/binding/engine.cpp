@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/unordered_map.h>
 #include <nanobind/stl/variant.h>
@@ -15,6 +16,7 @@
 #include <vector>
 
 #include "binding.h"
+#include "tare/parallel.h"
 
 namespace tare::python {
 namespace {
@@ -60,6 +62,8 @@ void bind_options(nb::module_& module) {
       .def(nb::init<>())
       .def_rw("device", &EngineOptions::device)
       .def_rw("base", &EngineOptions::base)
+      .def_rw("ranks", &EngineOptions::ranks)
+      .def_rw("rank_timeout", &EngineOptions::rank_timeout)
       .def_rw("kv", &EngineOptions::kv)
       .def_rw("kv_exact_layers", &EngineOptions::kv_exact_layers)
       .def_rw("kv_calibration", &EngineOptions::kv_calibration)
@@ -183,6 +187,7 @@ void bind_engine(nb::module_& module) {
 
   bind_options(module);
   bind_state(module);
+  module.def("follow", &follow, WithoutGil());
   nb::class_<Engine>(module, "Engine")
       .def(
           "__init__",

@@ -3,10 +3,11 @@
 import enum
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import Unpack
 
 version: str
 
@@ -49,6 +50,8 @@ class DeviceOptions:
     deterministic: bool
 
 class EngineOptions:
+    ranks: Transport | None
+    rank_timeout: float
     base: os.PathLike[str]
     device: DeviceOptions
     kv: KvFormat
@@ -440,3 +443,112 @@ def measure_profiles(engine: Engine, /) -> list[ProfileCost]: ...
 def choose_profile(
     costs: Sequence[ProfileCost], link_speed: float, kv_floor: KvProfile, /
 ) -> KvProfile: ...
+
+# A contiguous DLPack array, or its address, type ("BF16") and count.
+_Values: TypeAlias = tuple[int, str, int]
+_Tensor: TypeAlias = Any
+
+class Transport:
+    name: str
+    rank: int
+    size: int
+
+class _PythonTransfer(Protocol):
+    def wait(self, seconds: float, /) -> list[int]: ...
+
+class _PythonTransport(Protocol):
+    """A message is a peer, an address and a number of bytes."""
+
+    name: str
+    rank: int
+    size: int
+    device: Device
+    short_messages: bool
+    natives: list[tuple[str, str]]  # Operations and types, such as ("all_reduce", "F32").
+    def start(
+        self,
+        sends: list[tuple[int, int, int]],
+        receives: list[tuple[int, int, int]],
+        stream: int,
+        /,
+    ) -> _PythonTransfer: ...
+    def start_native(
+        self, operation: str, values: _Values, out: _Values, root: int, stream: int, /
+    ) -> _PythonTransfer: ...
+
+class CollectiveOutcome:
+    codec: str
+    recipe: str
+    bytes_sent: int
+    overflows: int
+
+class _CallOptions(TypedDict, total=False):
+    codec: str
+    recipe: str
+    scale: float
+    residual: _Tensor | None
+    stream: int
+
+class Communicator:
+    rank: int
+    size: int
+    device: Device
+    def __init__(
+        self,
+        transport: Transport | _PythonTransport,
+        *,
+        device: Device = ...,
+        timeout: float = ...,
+        name: str = ...,
+        node: str = ...,
+        ordered_sums: bool = ...,
+        slice_values: int = ...,
+    ) -> None: ...
+    def all_reduce(self, values: _Tensor, **options: Unpack[_CallOptions]) -> CollectiveOutcome: ...
+    def reduce_scatter(
+        self,
+        values: _Tensor,
+        out: _Tensor,
+        counts: Sequence[int] = ...,
+        **options: Unpack[_CallOptions],
+    ) -> CollectiveOutcome: ...
+    def all_gather(
+        self,
+        values: _Tensor,
+        out: _Tensor,
+        counts: Sequence[int] = ...,
+        **options: Unpack[_CallOptions],
+    ) -> CollectiveOutcome: ...
+    def all_to_all(
+        self,
+        values: _Tensor,
+        out: _Tensor,
+        send_counts: Sequence[int] = ...,
+        receive_counts: Sequence[int] = ...,
+        **options: Unpack[_CallOptions],
+    ) -> CollectiveOutcome: ...
+    def broadcast(
+        self, values: _Tensor, rank: int, **options: Unpack[_CallOptions]
+    ) -> CollectiveOutcome: ...
+    def send(
+        self, values: _Tensor, rank: int, **options: Unpack[_CallOptions]
+    ) -> CollectiveOutcome: ...
+    def receive(
+        self, values: _Tensor, rank: int, **options: Unpack[_CallOptions]
+    ) -> CollectiveOutcome: ...
+    def barrier(self) -> None: ...
+
+def open_mpi() -> Transport: ...
+def open_nccl(host: Transport, /) -> Transport: ...
+def open_threads(size: int, /) -> list[Transport]: ...
+def bench_collectives(
+    transport: Transport | _PythonTransport,
+    device: Device,
+    operations: Sequence[str],
+    codecs: Sequence[str],
+    sizes: Sequence[int],
+    dtype: str,
+    recipe: str,
+    repeats: int,
+) -> list[dict[str, Any]]: ...
+def follow(model: os.PathLike[str] | RandomModel, options: EngineOptions, /) -> None: ...

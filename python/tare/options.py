@@ -38,6 +38,8 @@ class EngineSettings(TypedDict, total=False):
     kv_bytes: int | None
     memory_fraction: float | None
     prefix_cache: bool
+    ranks: _native.Transport | None
+    rank_timeout: float | None
 
 
 class GenerationOptions(TypedDict, total=False):

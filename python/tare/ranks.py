@@ -1,9 +1,16 @@
-"""The processes that mpirun started."""
+"""The processes that mpirun started, and one model across them."""
+
+from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from tare import _native
+from tare import _native, hub
+from tare.options import EngineSettings, engine_options, model_source
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 def _variable(*names: str) -> int | None:
@@ -25,3 +32,26 @@ def open_mpi() -> _native.Transport:
     if len(gpus) > 1 and place is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpus[place % len(gpus)]
     return _native.open_mpi()
+
+
+def follow(
+    model: str | os.PathLike[str],
+    *,
+    base: str | os.PathLike[str] | None = None,
+    **settings: Unpack[EngineSettings],
+) -> None:
+    """On a rank other than 0: serves rank 0's `LLM(model, ranks=...)`, until that is deleted."""
+    options = engine_options(**settings)
+    if base is not None:
+        options.base = hub.resolve_weights(base, progress=False)
+    _native.follow(model_source(model, progress=False), options)
+
+
+def lead_or_follow(model: str, base: str | None, settings: EngineSettings) -> bool:
+    """Adds mpirun's ranks, if any, to the settings. All but rank 0 follow, and then get False."""
+    if launched() == 1:
+        return True
+    settings["ranks"] = ranks = open_mpi()
+    if ranks.rank > 0:
+        follow(model, base=base, **settings)
+    return ranks.rank == 0

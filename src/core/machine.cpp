@@ -116,6 +116,13 @@ std::vector<int> allowed_cpus() {
 
 }  // namespace
 
+uint64_t identity_of_cores() {
+  std::string identity;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> identity;
+  for (const int cpu : allowed_cpus()) identity += fmt::format(" {}", cpu);
+  return std::hash<std::string>()(identity);
+}
+
 int available_cores(const fs::path& root, std::span<const int> cpus) {
   std::set<int64_t> first_siblings;
   for (const int cpu : cpus) {

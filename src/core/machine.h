@@ -11,6 +11,9 @@ namespace tare {
 /// Physical cores in the affinity mask, capped by the cgroup's CPU quota. At least 1.
 int available_cores();
 
+/// Equal for processes that run on the same cores of the same machine.
+uint64_t identity_of_cores();
+
 /// Bytes that can still be committed: the system's available memory, capped by the cgroup's limit.
 int64_t available_host_bytes();
 

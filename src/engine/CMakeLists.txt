@@ -4,3 +4,4 @@ target_sources(tare_rooms PRIVATE
   draft_graph.cpp drafter.cpp ngram_index.cpp step_times.cpp)
 target_sources(tare_rooms PRIVATE prefix/export.cpp prefix/files.cpp prefix/host.cpp
   prefix/import.cpp prefix/model_digest.cpp prefix/profiles.cpp)
+target_sources(tare_rooms PRIVATE parallel_model.cpp)

@@ -1,9 +1,11 @@
 #include "tare/engine.h"
 
+#include <optional>
 #include <utility>
 
 #include "engine/loaded_model.h"
 #include "engine/loop.h"
+#include "engine/parallel_model.h"
 #include "engine/prefix/host.h"
 #include "engine/source.h"
 
@@ -11,15 +13,24 @@ namespace tare {
 
 struct Engine::State {
   State(const ModelSource& source, const Model& opened, const EngineOptions& options)
-      : digest(opened, source),
-        model(opened, options),
-        prefixes(digest, model, loop),
-        loop(model, model.loop_options()) {}
+      : digest(opened, source) {
+    if (!options.ranks) {
+      whole.emplace(opened, options);
+      loop.emplace(*whole, whole->loop_options());
+      prefixes.emplace(digest, *whole, *loop);
+    } else if (options.ranks->traits().rank == 0) {
+      divided.emplace(opened, options);
+      loop.emplace(*divided, divided->loop_options());
+    } else {
+      throw Error("only rank 0 makes an engine; the other ranks call follow");
+    }
+  }
 
   ModelDigest digest;
-  LoadedModel model;
-  PrefixHost prefixes;
-  Loop loop;
+  std::optional<LoadedModel> whole;
+  std::optional<ParallelModel> divided;
+  std::optional<PrefixHost> prefixes;
+  std::optional<Loop> loop;
 };
 
 Engine::Engine(const ModelSource& model, const EngineOptions& options)
@@ -30,14 +41,16 @@ Engine::Engine(Engine&&) noexcept = default;
 Engine& Engine::operator=(Engine&&) noexcept = default;
 Engine::~Engine() = default;
 
-const EngineInfo& Engine::info() const { return state_->model.info(); }
+const EngineInfo& Engine::info() const {
+  return state_->whole ? state_->whole->info() : state_->divided->info();
+}
 
-EngineStats Engine::stats() const { return state_->loop.stats(); }
+EngineStats Engine::stats() const { return state_->loop->stats(); }
 
-Generation Engine::submit(Request request) { return state_->loop.submit(std::move(request)); }
+Generation Engine::submit(Request request) { return state_->loop->submit(std::move(request)); }
 
 std::vector<Generation> Engine::submit_all(std::vector<Request> requests) {
-  return state_->loop.submit_all(std::move(requests));
+  return state_->loop->submit_all(std::move(requests));
 }
 
 Output Engine::generate(Request request) {
@@ -48,9 +61,12 @@ Output Engine::generate(Request request) {
 }
 
 void Engine::logits(std::span<const Token> tokens, std::span<float> into, KvProfile kv_floor) {
-  state_->loop.logits(tokens, into, kv_floor);
+  state_->loop->logits(tokens, into, kv_floor);
 }
 
-PrefixHost& Engine::prefix_host() { return state_->prefixes; }
+PrefixHost& Engine::prefix_host() {
+  if (!state_->prefixes) throw Error("prefixes cannot be saved, loaded or sent across ranks");
+  return *state_->prefixes;
+}
 
 }  // namespace tare

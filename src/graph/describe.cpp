@@ -25,6 +25,7 @@ std::string_view word_if(bool condition, std::string_view word) { return conditi
 Words steps_of(const op::Input& /*op*/, const Node& /*node*/) { return {}; }
 Words steps_of(const op::Constant& /*op*/, const Node& /*node*/) { return {}; }
 Words steps_of(const op::Columns& /*op*/, const Node& /*node*/) { return {}; }
+Words steps_of(const op::Opaque& op, const Node& /*node*/) { return {op.name}; }
 Words steps_of(const op::Embed& /*op*/, const Node& /*node*/) { return {"embed"}; }
 Words steps_of(const op::Rotations& /*op*/, const Node& /*node*/) { return {"angles"}; }
 Words steps_of(const op::Attention& /*op*/, const Node& /*node*/) { return {"attention"}; }

@@ -1,5 +1,6 @@
 #include "graph/executable.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace tare {
@@ -27,6 +28,8 @@ class Executable::Launcher {
   void run(const op::Columns& /*op*/) {}
 
   void run(const op::Embed& /*op*/) { owner_.weights_.matrix(index_)->gather(batch_.ids, out()); }
+
+  void run(const op::Opaque& op) { op.run(backend_, input(index_, 0), out()); }
 
   void run(const op::Matmul& op) {
     multiply({.x = input(index_, 0),
@@ -164,6 +167,13 @@ Executable::Executable(Backend& backend, const Graph& graph, const LoadOptions& 
       observer_(options.observer) {
   int caches = 0;
   for (const Node& node : plan_.nodes) cache_of_.push_back(is_cache(node) ? caches++ : -1);
+}
+
+bool Executable::is_recordable() const {
+  const auto is_opaque = [](const Node& node) {
+    return std::holds_alternative<op::Opaque>(node.op);
+  };
+  return !observer_ && weights_.is_resident() && std::ranges::none_of(plan_.nodes, is_opaque);
 }
 
 void Executable::reserve(int tokens, int outputs) {

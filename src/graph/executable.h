@@ -23,7 +23,7 @@ class Executable {
   [[nodiscard]] LoadedWeights& weights() { return weights_; }
   [[nodiscard]] const std::shared_ptr<KvStore>& kv() const { return kv_; }
   /// Whether its launches are nothing but kernels, which a backend can record.
-  [[nodiscard]] bool is_recordable() const { return !observer_ && weights_.is_resident(); }
+  [[nodiscard]] bool is_recordable() const;
 
   /// Takes the memory for batches up to that size, but none for KV pages.
   void reserve(int tokens, int outputs);

@@ -1,6 +1,8 @@
 // The nodes of a graph, which work on rows of numbers. They know no device or format.
 #pragma once
 
+#include <functional>
+#include <string_view>
 #include <variant>
 #include <vector>
 
@@ -9,6 +11,8 @@
 #include "tare/graph.h"
 
 namespace tare {
+
+class Backend;
 
 // What a node does. Graph's methods set one field of an operation; fusion sets the others.
 namespace op {
@@ -100,12 +104,18 @@ struct Columns {
   int first = 0;
 };
 
+/// Work that a function does, such as a collective. It is never fused or recorded.
+struct Opaque {
+  std::string_view name;
+  std::function<void(Backend& backend, const Rows& x, const Rows& out)> run = {};
+};
+
 }  // namespace op
 
 struct Node {
   using Op = std::variant<op::Input, op::Embed, op::Constant, op::Matmul, op::Elementwise,
                           op::Rotations, op::Groups, op::Attention, op::KeepOutputs, op::Columns,
-                          op::Route, op::ExpertMatmul, op::Mix>;
+                          op::Opaque, op::Route, op::ExpertMatmul, op::Mix>;
 
   Op op;
   std::vector<Value> inputs;

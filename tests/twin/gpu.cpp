@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "kernels/cuda/blas.h"
+#include "tare/transport.h"
 #include "twin/fibers.h"
 
 namespace tare {
@@ -83,6 +84,10 @@ std::function<void()> Gpu::record(const std::function<void()>& launches) {
   return [recorded = *std::exchange(recording(), std::nullopt)] {
     for (const auto& launch : recorded) launch();
   };
+}
+
+std::shared_ptr<comm::Transport> comm::open_nccl(Transport& /*host*/) {
+  throw Error("the host twin has no NCCL");
 }
 
 struct cuda::Blas::State {};

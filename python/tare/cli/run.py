@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from tare import _native
+from tare import _native, ranks
 from tare.answer import Completion, follow
 from tare.cli import flags, prefixes
 from tare.cli.output import describe_saving, say, write, write_json
@@ -66,6 +66,8 @@ def run(
     if prompt == "-":
         prompt = "".join(_piped_lines())
     engine["max_context"] = max_context
+    if not ranks.lead_or_follow(model, base, engine):
+        return
     llm = LLM(model, base=base, **engine)
     if not (raw or ids or llm.chat_format.has_template or system is not None):
         say("tare: the model has no chat template, so it continues each prompt as it is")

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 import typer
 
+from tare import ranks
 from tare.cli import flags, prefixes
 from tare.cli.output import describe_saving, say
 from tare.files import read_text
@@ -147,6 +148,11 @@ def serve(
         memory_fraction=gpu_memory_utilization,
         prefix_cache=enable_prefix_caching,
     )
+    if ranks.launched() > 1 and (serve_kv or prefill_url):
+        why = "keys and values cannot be sent or received across ranks"
+        raise typer.BadParameter(why, param_hint="--serve-kv or --prefill-url")
+    if not ranks.lead_or_follow(model, base, engine):
+        return
     with server.bind(host, port) as listener:
         llm = LLM(model, chat_template=_template(chat_template), base=base, **engine)
         if chat_template and "{" not in llm.chat_format.source(with_tools=False):

@@ -60,6 +60,7 @@ struct Parameters {
 
   void operator()(const op::Input& /*op*/) const {}
   void operator()(const op::Embed& /*op*/) const {}
+  void operator()(const op::Opaque& /*op*/) const {}
   void operator()(const op::KeepOutputs& /*op*/) const {}
   void operator()(const op::Columns& /*op*/) const {}
   void operator()(const op::Constant& op) const { hash.add(op.row); }

@@ -1,0 +1,60 @@
+// A model whose matrices are divided among ranks. Rank 0 has the loop, and tells the others each
+// step; they need no scheduler, since a step names its own KV pages.
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "engine/loaded_model.h"
+#include "graph/exchange.h"
+
+namespace tare {
+
+class ParallelModel final : public Executor {
+ public:
+  /// All ranks construct theirs together.
+  ParallelModel(Model model, const EngineOptions& options);
+  /// Rank 0's dismisses the others.
+  ~ParallelModel() override;
+
+  /// Its bytes are this rank's.
+  [[nodiscard]] const EngineInfo& info() const { return info_; }
+  /// What every rank has room for.
+  [[nodiscard]] const LoopOptions& loop_options() const { return loop_options_; }
+
+  // For rank 0.
+  std::span<const Pick> step(std::span<const Segment> segments) override;
+  void read_logits(int first, std::span<float> into) override { own_->read_logits(first, into); }
+
+  /// For the others.
+  void follow();
+
+ private:
+  enum class Order : int32_t { kWait, kStep, kStop };
+
+  template <class T>
+  std::vector<T> of_all_ranks(const T& own);
+  void load(Model model, EngineOptions options);
+  void settle_limits();
+  void connect(const EngineOptions& options);
+  void announce(Order order, std::span<const Segment> segments);
+  /// Makes `words_` rank 0's.
+  void broadcast();
+  void keep_in_touch(comm::Seconds interval, const std::stop_token& stop);
+
+  comm::Communicator control_;
+  std::optional<comm::Communicator> on_gpu_;
+  Exchange exchange_;
+  std::optional<LoadedModel> own_;
+  EngineInfo info_;
+  LoopOptions loop_options_;
+  std::vector<int32_t> words_;
+
+  std::mutex mutex_;  // Rank 0's two threads take turns with the ranks.
+  bool has_failed_ = false;
+  std::jthread heart_;
+};
+
+}  // namespace tare

@@ -1,0 +1,230 @@
+#include "graph/shard.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <optional>
+
+#include "core/error.h"
+#include "formats/groups.h"
+#include "graph/rewrite.h"
+
+namespace tare {
+namespace {
+
+template <class Op>
+bool is(const Node& node) {
+  return std::holds_alternative<Op>(node.op);
+}
+
+/// The fewest columns at which a matrix can be cut. Binary codes share data between all columns.
+int64_t column_step(const TensorSource& matrix) {
+  if (matrix.encoding.is_plain()) return 1;
+  const bool can_cut = matrix.encoding.shared.empty() && matrix.shape[1] % kGroupColumns == 0;
+  return can_cut ? kGroupColumns : matrix.shape[1];
+}
+
+TensorSource some_rows(const TensorSource& matrix, int first, int end) {
+  TensorSource part = matrix;
+  part.name = fmt::format("{}[{}:{}]", matrix.name, first, end);
+  part.shape[0] = end - first;
+  part.read = [read = matrix.read, skipped = matrix.bytes() / matrix.shape[0] * first](
+                  int64_t offset, std::span<std::byte> into) { read(skipped + offset, into); };
+  return part;
+}
+
+TensorSource some_columns(const TensorSource& matrix, int first, int end) {
+  const int64_t whole_row = matrix.bytes() / matrix.shape[0];
+  const int64_t skipped = whole_row * first / matrix.shape[1];
+  const int64_t kept = whole_row * (end - first) / matrix.shape[1];
+  TensorSource part = matrix;
+  part.name = fmt::format("{}[:, {}:{}]", matrix.name, first, end);
+  part.shape[1] = end - first;
+  if (!part.encoding.is_plain()) part.encoding.row_bytes = kept;
+  part.read = [=, read = matrix.read](int64_t offset, std::span<std::byte> into) {
+    const int64_t count = std::ssize(into) / kept;
+    const int64_t at_once =
+        std::clamp<int64_t>((4 << 20) / whole_row, 1, std::max<int64_t>(count, 1));
+    std::vector<std::byte> rows(at_once * whole_row);
+    for (int64_t row = 0; row < count; ++row) {
+      if (row % at_once == 0) {
+        read((offset / kept + row) * whole_row,
+             std::span(rows).first(std::min(at_once, count - row) * whole_row));
+      }
+      std::copy_n(&rows[row % at_once * whole_row + skipped], kept, &into[row * kept]);
+    }
+  };
+  return part;
+}
+
+/// A graph that takes nodes as they are.
+struct OpenGraph : TokenGraph {
+  using TokenGraph::append;
+};
+
+class Sharder {
+ public:
+  Sharder(const std::vector<Node>& nodes, Exchange& exchange)
+      : nodes_(nodes),
+        exchange_(exchange),
+        readers_(find_readers(nodes)),
+        shared_(shared_matrices(nodes)),
+        groups_(nodes.size()) {
+    std::vector<bool> is_seen(nodes.size());
+    for (int index = 0; index < std::ssize(nodes); ++index) {
+      if (is_seen[index] || !is<op::Matmul>(nodes[index])) continue;
+      const std::vector<int> region = region_of(index);
+      const int64_t groups = groups_in(region);
+      for (const int member : region) {
+        is_seen[member] = true;
+        groups_[member] = groups;
+      }
+    }
+  }
+
+  Shard run() && {
+    std::map<std::string, int64_t> undivided;
+    std::map<std::string, int64_t> all;
+    for (int index = 0; index < std::ssize(nodes_); ++index) {
+      Node node = nodes_[index];
+      for (Value& input : node.inputs) input = moved_[input.node];
+      const TensorSource* matrix = matrix_of(nodes_[index]);
+      const std::optional<Value> divided = divide(index, node);
+      moved_.push_back(divided ? *divided : graph_.append(std::move(node)));
+      if (matrix == nullptr) continue;
+      all[matrix->name] = matrix->elements();
+      if (!divided) undivided[matrix->name] = matrix->elements();
+    }
+    if (groups_.back() > 0) {
+      const int width = nodes_.back().width;
+      graph_.append({exchange_.gather(bounds(width, groups_.back())), {moved_.back()}, width});
+    }
+    const auto total = [](const auto& matrices) {
+      double values = 0;
+      for (const auto& [name, count] : matrices) values += static_cast<double>(count);
+      return values;
+    };
+    return {std::move(graph_), total(undivided) / std::max(total(all), 1.0)};
+  }
+
+ private:
+  /// The nodes that are joined to this one other than through a matrix or the rotations.
+  [[nodiscard]] std::vector<int> region_of(int start) const {
+    std::vector<int> region = {start};
+    std::set<int> found = {start};
+    for (size_t next = 0; next < region.size(); ++next) {
+      const int index = region[next];
+      const auto visit = [&](int other) {
+        if (found.insert(other).second) region.push_back(other);
+      };
+      for (const int reader : readers_[index]) {
+        if (!is<op::Matmul>(nodes_[reader])) visit(reader);
+      }
+      if (is<op::Matmul>(nodes_[index])) continue;
+      for (const Value input : nodes_[index].inputs) {
+        if (!is<op::Rotations>(nodes_[input.node])) visit(input.node);
+      }
+    }
+    return region;
+  }
+
+  /// Into how many equal groups of columns all of a region's values fall. Zero: too few.
+  [[nodiscard]] int64_t groups_in(const std::vector<int>& region) const {
+    int64_t groups = 0;
+    int64_t tiles = 0;
+    for (const int index : region) {
+      const Node& node = nodes_[index];
+      groups = std::gcd(groups, node.width);
+      tiles = std::gcd(tiles, node.width % kRowAlignment == 0 ? node.width / kRowAlignment : 1);
+      if (const auto* matmul = std::get_if<op::Matmul>(&node.op)) {
+        // A matrix is cut one way only, and its input must not come from this very region.
+        const int x = node.inputs[0].node;
+        if (shared_.contains(matmul->weights.name) || groups_[x] > 0 ||
+            std::ranges::count(region, x) > 0) {
+          return 0;
+        }
+      } else if (const auto* heads = std::get_if<op::Groups>(&node.op)) {
+        groups = std::gcd(groups, node.width / heads->size);
+      } else if (!is<op::Elementwise>(node) && !is<op::Attention>(node) &&
+                 !is<op::Constant>(node)) {
+        return 0;
+      }
+      for (const int reader : readers_[index]) {
+        const auto* matmul = std::get_if<op::Matmul>(&nodes_[reader].op);
+        if (matmul == nullptr) continue;
+        if (groups_[reader] > 0 || shared_.contains(matmul->weights.name)) return 0;
+        groups = std::gcd(groups, node.width / column_step(matmul->weights));
+      }
+    }
+    return coarsened(groups, tiles);
+  }
+
+  /// Whole tiles need no padding.
+  [[nodiscard]] int64_t coarsened(int64_t groups, int64_t tiles) const {
+    if (std::gcd(groups, tiles) >= exchange_.size) return std::gcd(groups, tiles);
+    return groups >= exchange_.size ? groups : 0;
+  }
+
+  [[nodiscard]] Bounds bounds(int64_t width, int64_t groups) const {
+    Bounds all;
+    for (int rank = 0; rank <= exchange_.size; ++rank) {
+      all.push_back(static_cast<int>(groups * rank / exchange_.size * (width / groups)));
+    }
+    return all;
+  }
+
+  /// Appends this rank's part of a node, if it is divided.
+  std::optional<Value> divide(int index, Node node) {
+    const int rank = exchange_.rank;
+    auto* matmul = std::get_if<op::Matmul>(&node.op);
+    if (groups_[index] > 0) {
+      const Bounds cut = bounds(node.width, groups_[index]);
+      if (matmul != nullptr) matmul->weights = some_rows(matmul->weights, cut[rank], cut[rank + 1]);
+      if (auto* constant = std::get_if<op::Constant>(&node.op)) {
+        constant->row = {constant->row.begin() + cut[rank], constant->row.begin() + cut[rank + 1]};
+      }
+      node.width = cut[rank + 1] - cut[rank];
+      return graph_.append(std::move(node));
+    }
+
+    // An embedding is cut into columns, and so is a head that is tied to it.
+    auto* embed = std::get_if<op::Embed>(&node.op);
+    if (embed == nullptr && matmul == nullptr) return std::nullopt;
+    TensorSource& matrix = embed != nullptr ? embed->table : matmul->weights;
+    const int64_t columns = matrix.shape[1];
+    int64_t groups = embed != nullptr ? 0 : groups_[nodes_[index].inputs[0].node];
+    const bool has_share = groups > 0;
+    if (embed != nullptr || shared_.contains(matrix.name)) {
+      groups = coarsened(columns / column_step(matrix),
+                         columns % kRowAlignment == 0 ? columns / kRowAlignment : 1);
+    }
+    if (groups == 0) return std::nullopt;
+    const Bounds cut = bounds(columns, groups);
+    const int own = cut[rank + 1] - cut[rank];
+    matrix = some_columns(matrix, cut[rank], cut[rank + 1]);
+    const int width = node.width;
+    if (embed != nullptr) {
+      node.width = own;
+      return graph_.append({exchange_.gather(cut), {graph_.append(std::move(node))}, width});
+    }
+    if (!has_share) node.inputs[0] = graph_.append({exchange_.share(cut), node.inputs, own});
+    return graph_.append({exchange_.sum(), {graph_.append(std::move(node))}, width});
+  }
+
+  const std::vector<Node>& nodes_;
+  Exchange& exchange_;
+  std::vector<std::vector<int>> readers_;
+  std::set<std::string> shared_;
+  std::vector<int64_t> groups_;  // Of each node's region, if that is divided.
+  OpenGraph graph_;
+  std::vector<Value> moved_;
+};
+
+}  // namespace
+
+Shard shard_graph(const TokenGraph& whole, Exchange& exchange) {
+  if (exchange.size == 1) return {whole};
+  return Sharder(whole.nodes(), exchange).run();
+}
+
+}  // namespace tare
