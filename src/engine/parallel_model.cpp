@@ -223,7 +223,7 @@ void ParallelModel::keep_in_touch(comm::Seconds interval, const std::stop_token&
 void follow(const ModelSource& model, const EngineOptions& options) {
   if (checked_ranks(options)->traits().rank == 0)
     fail("rank 0 makes the engine, and cannot follow");
-  ParallelModel(open_source(model, options.base), options).follow();
+  ParallelModel(open_source(model, options.base, options.dtype), options).follow();
 }
 
 }  // namespace tare
