@@ -17,10 +17,12 @@ bool is(const Node& node) {
   return std::holds_alternative<Op>(node.op);
 }
 
-/// The fewest columns at which a matrix can be cut. Binary codes share data between all columns.
+/// The fewest columns at which a matrix can be cut. Other encodings have no runs of whole groups.
 int64_t column_step(const TensorSource& matrix) {
   if (matrix.encoding.is_plain()) return 1;
-  const bool can_cut = matrix.encoding.shared.empty() && matrix.shape[1] % kGroupColumns == 0;
+  const Encoding::Kind kind = matrix.encoding.kind;
+  const bool can_cut = (kind == Encoding::Kind::kInt8 || kind == Encoding::Kind::kInt4) &&
+                       matrix.shape[1] % kGroupColumns == 0;
   return can_cut ? kGroupColumns : matrix.shape[1];
 }
 
