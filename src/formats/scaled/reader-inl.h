@@ -21,20 +21,92 @@ HWY_INLINE Floats widen_f16(hn::Vec<hn::Half<hn::ScalableTag<uint16_t>>> bits) {
   return hn::PromoteTo(kFloats, hn::BitCast(halves, bits));
 }
 
-/// One block of a panel.
-struct ScaledBlock {
-  const std::byte* codes;
+/// A cursor over the codes of a panel.
+template <class Code>
+struct ScaledCodes {
+  static constexpr int kPlanes = ScaledPlanes::kPlanes;
+  /// The bytes of a block in each plane.
+  static constexpr int kStep = kPanelRows * kGroupColumns * Code::kBits / 8 / kPlanes;
+
+  const std::byte* next;
   int64_t plane_bytes;
-  const Floats* scales;  ///< Of each part.
-  const Floats* zeros;
+
+  /// Calls use(number) at each of the next blocks.
+  template <class Use>
+  HWY_INLINE void visit_blocks(int blocks, const Use& use) {
+    for (int number = 0; number < blocks; ++number, next += kStep) {
+#pragma GCC unroll 4
+      for (int plane = 0; plane < kPlanes; ++plane) {
+        prefetch(next + plane * plane_bytes, kPrefetchBytes, kStep);
+      }
+      use(number);
+    }
+  }
 
   /// A vector of a unit of integers. Its 16-bit lanes hold a row's even and odd columns in turn.
   [[nodiscard]] HWY_INLINE hn::Vec<hn::ScalableTag<uint16_t>> word(int index, int part) const {
-    constexpr int kPlanes = ScaledPlanes::kPlanes;
-    const std::byte* unit =
-        codes + index % kPlanes * plane_bytes + index / kPlanes * 4 * kPanelRows;
+    const std::byte* unit = next + index % kPlanes * plane_bytes + index / kPlanes * 4 * kPanelRows;
     return hn::Load(kHalves, reinterpret_cast<const uint16_t*>(unit + part * kVectorBytes));
   }
+
+  /// As a reader, it gives integers as they are, and 1 / 256 of the values of FP8.
+  template <class Use>
+  HWY_INLINE void read(int columns, const Use& use) {
+    visit_blocks(columns / kGroupColumns, [&](int number) TARE_SIMD_LAMBDA {
+      if constexpr (Code::kIsFloat) {
+        read_floats(number * kGroupColumns, use);
+      } else {
+        read_integers(number * kGroupColumns, use);
+      }
+    });
+  }
+
+ private:
+  /// Through F16, whose conversion takes subnormal numbers at full speed.
+  template <class Use>
+  HWY_INLINE void read_floats(int column, const Use& use) const {
+    const auto yield = [&](Shorts on_top, int at, int part) TARE_SIMD_LAMBDA {
+      const auto bits =
+          hn::And(hn::BitCast(kHalves, hn::ShiftRight<1>(on_top)), hn::Set(kHalves, 0xbf80));
+      use(at, part, widen_f16(hn::LowerHalf(bits)));
+      use(at, part + 1, widen_f16(hn::UpperHalf(kHalvesOfPart, bits)));
+    };
+#pragma GCC unroll 1
+    for (int turn = 0; turn < kGroupColumns / 2 / kPlanes; ++turn) {
+#pragma GCC unroll 4
+      for (int plane = 0; plane < kPlanes; ++plane, column += 2) {
+        const auto* unit =
+            reinterpret_cast<const int16_t*>(next + plane * plane_bytes) + turn * kPanelRows;
+#pragma GCC unroll 4
+        for (int part = 0; part < kParts; part += 2) {
+          const Shorts pairs = hn::Load(kShorts, unit + part * kLanes);
+          yield(hn::ShiftLeft<8>(pairs), column, part);
+          yield(pairs, column + 1, part);
+        }
+      }
+    }
+  }
+
+  template <class Use>
+  HWY_INLINE void read_integers(int first, const Use& use) const {
+    constexpr int kInWord = 32 / Code::kBits;
+#pragma GCC unroll 1
+    for (int column = 0; column < kGroupColumns; ++column) {
+      const int shift = column % kInWord / 2 * Code::kBits + column % 2 * 16;
+      for (int part = 0; part < kParts; ++part) {
+        const Ints words = hn::BitCast(kInts, word(column / kInWord, part));
+        const Ints codes =
+            hn::And(hn::ShiftRightSame(words, shift), hn::Set(kInts, (1 << Code::kBits) - 1));
+        use(first + column, part, hn::ConvertTo(kFloats, codes));
+      }
+    }
+  }
+};
+
+/// For each part of a panel: a weight is scale * (what ScaledCodes gives - zero).
+struct GroupScales {
+  Floats scales[kParts];
+  Floats zeros[kParts];
 };
 
 template <class Code>
@@ -42,30 +114,23 @@ class ScaledReader {
  public:
   ScaledReader(const ScaledPlanes& matrix, int panel)
       : matrix_(&matrix),
-        codes_(matrix.codes(panel)),
+        codes_{matrix.codes(panel), matrix.plane_bytes()},
         record_(matrix.record(panel, 0)),
-        blocks_left_(matrix.scaling().group_columns / kGroupColumns) {}
+        columns_left_(matrix.scaling().group_columns) {}
 
-  /// Calls use(number, block), with blocks counted from this call.
+  /// Calls use(first column, width, codes, scales) for each group's share of the next columns.
   template <class Use>
-  HWY_INLINE void read_blocks(int blocks, const Use& use) {
-    constexpr int kStep = kPanelRows * kGroupColumns * Code::kBits / 8 / ScaledPlanes::kPlanes;
-    const int64_t plane_bytes = matrix_->plane_bytes();
-    for (int number = 0; number < blocks;) {
-      Floats scales[kParts];
-      Floats zeros[kParts];
-      widen_record(scales, zeros);
-      const int count = std::min(blocks_left_, blocks - number);
-      for (const int end = number + count; number < end; ++number, codes_ += kStep) {
-#pragma GCC unroll 4
-        for (int plane = 0; plane < ScaledPlanes::kPlanes; ++plane) {
-          prefetch(codes_ + plane * plane_bytes, kPrefetchBytes, kStep);
-        }
-        use(number, ScaledBlock{codes_, plane_bytes, scales, zeros});
-      }
-      blocks_left_ -= count;
-      if (blocks_left_ > 0) return;
-      blocks_left_ = matrix_->scaling().group_columns / kGroupColumns;
+  HWY_INLINE void read_groups(int columns, const Use& use) {
+    for (int first = 0; first < columns;) {
+      GroupScales group;
+      widen_record(group.scales, group.zeros);
+      const int width = std::min(columns_left_, columns - first);
+      use(first, width, codes_, group);
+      codes_.next += int64_t{width} / kGroupColumns * codes_.kStep;
+      first += width;
+      columns_left_ -= width;
+      if (columns_left_ > 0) return;
+      columns_left_ = matrix_->scaling().group_columns;
       record_ += matrix_->record_bytes();
     }
   }
@@ -73,14 +138,12 @@ class ScaledReader {
   /// The weights as floats, as every reader gives them.
   template <class Use>
   HWY_INLINE void read(int columns, const Use& use) {
-    read_blocks(columns / kGroupColumns,
-                [&](int number, const ScaledBlock& block) TARE_SIMD_LAMBDA {
-                  if constexpr (Code::kIsFloat) {
-                    read_floats(block, number * kGroupColumns, use);
-                  } else {
-                    read_integers(block, number * kGroupColumns, use);
-                  }
-                });
+    read_groups(columns, [&](int first, int width, ScaledCodes<Code> codes,
+                             const GroupScales& group) TARE_SIMD_LAMBDA {
+      codes.read(width, [&](int column, int part, Floats values) TARE_SIMD_LAMBDA {
+        use(first + column, part, hn::Mul(hn::Sub(values, group.zeros[part]), group.scales[part]));
+      });
+    });
   }
 
  private:
@@ -110,7 +173,7 @@ class ScaledReader {
       });
     }
     if constexpr (Code::kIsFloat) {
-      // Read as F16, a code has 1 / 256 of its value.
+      fill(zeros, [](int) TARE_SIMD_LAMBDA { return splat(0); });
       fill(scales,
            [&](int row) TARE_SIMD_LAMBDA { return hn::Mul(scales[row / kLanes], splat(256)); });
     } else if (scaling.has_zeros) {
@@ -122,53 +185,10 @@ class ScaledReader {
     }
   }
 
-  /// Through F16, whose conversion takes subnormal numbers at full speed.
-  template <class Use>
-  HWY_INLINE static void read_floats(const ScaledBlock& block, int column, const Use& use) {
-    const auto yield = [&](Shorts on_top, int at, int part) TARE_SIMD_LAMBDA {
-      const auto bits =
-          hn::And(hn::BitCast(kHalves, hn::ShiftRight<1>(on_top)), hn::Set(kHalves, 0xbf80));
-      use(at, part, hn::Mul(widen_f16(hn::LowerHalf(bits)), block.scales[part]));
-      use(at, part + 1,
-          hn::Mul(widen_f16(hn::UpperHalf(kHalvesOfPart, bits)), block.scales[part + 1]));
-    };
-#pragma GCC unroll 1
-    for (int turn = 0; turn < kGroupColumns / 2 / ScaledPlanes::kPlanes; ++turn) {
-#pragma GCC unroll 4
-      for (int plane = 0; plane < ScaledPlanes::kPlanes; ++plane, column += 2) {
-        const auto* unit =
-            reinterpret_cast<const int16_t*>(block.codes + plane * block.plane_bytes) +
-            turn * kPanelRows;
-#pragma GCC unroll 4
-        for (int part = 0; part < kParts; part += 2) {
-          const Shorts pairs = hn::Load(kShorts, unit + part * kLanes);
-          yield(hn::ShiftLeft<8>(pairs), column, part);
-          yield(pairs, column + 1, part);
-        }
-      }
-    }
-  }
-
-  template <class Use>
-  HWY_INLINE static void read_integers(const ScaledBlock& block, int first, const Use& use) {
-    constexpr int kInWord = 32 / Code::kBits;
-#pragma GCC unroll 1
-    for (int column = 0; column < kGroupColumns; ++column) {
-      const int shift = column % kInWord / 2 * Code::kBits + column % 2 * 16;
-      for (int part = 0; part < kParts; ++part) {
-        const Ints words = hn::BitCast(kInts, block.word(column / kInWord, part));
-        const Ints codes =
-            hn::And(hn::ShiftRightSame(words, shift), hn::Set(kInts, (1 << Code::kBits) - 1));
-        use(first + column, part,
-            hn::Mul(hn::Sub(hn::ConvertTo(kFloats, codes), block.zeros[part]), block.scales[part]));
-      }
-    }
-  }
-
   const ScaledPlanes* matrix_;
-  const std::byte* codes_;
+  ScaledCodes<Code> codes_;
   const std::byte* record_;
-  int blocks_left_;  ///< In this group.
+  int columns_left_;  ///< In this group.
 };
 
 template <class Code>

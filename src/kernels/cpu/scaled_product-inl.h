@@ -1,5 +1,5 @@
-// The product of a panel of scaled integers and some rows. Each block of x is rounded to 16 bits,
-// the codes are multiplied as they are, and only a block's sum meets the zero point and the scale.
+// The product of a scaled panel and some rows. Codes are multiplied as they are, and only their
+// sums meet zero points and scales. For integer codes, each block of x is rounded to 16 bits.
 #if defined(TARE_KERNELS_CPU_SCALED_PRODUCT_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TARE_KERNELS_CPU_SCALED_PRODUCT_INL_H
 #undef TARE_KERNELS_CPU_SCALED_PRODUCT_INL_H
@@ -12,6 +12,7 @@
 
 #include "formats/scaled/reader-inl.h"
 #include "kernels/cpu/integer_product-inl.h"
+#include "kernels/cpu/product-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tare::HWY_NAMESPACE {
@@ -46,48 +47,54 @@ struct ShortProduct {
   int count;
 };
 
-/// For each of `Rows` rows of x, each lane's sum over the block of its codes times x. It is exact.
-template <int Bits, int Rows>
-HWY_INLINE void dot_block(const ScaledBlock& block, int part, const ShortBlock* x, Ints* dots) {
-  constexpr int kPairs = 16 / Bits;
+/// Adds one block's product with `Rows` rows of x into two parts of their sums, from `part` on. Up
+/// to the zero points it is exact.
+template <int Rows, class Code>
+HWY_INLINE void add_block(const ScaledCodes<Code>& block, const GroupScales& group, int part,
+                          const ShortBlock* x, float* sums) {
+  constexpr int kBits = Code::kBits;
+  constexpr int kPairs = 16 / kBits;
   // With one row, it is quicker to leave the inner nibbles where they are and shift their sums.
-  constexpr bool kShiftsSums = Bits == 4 && Rows == 1;
-  Ints raised[2] = {hn::Zero(kInts), hn::Zero(kInts)};
+  constexpr bool kShiftsSums = kBits == 4 && Rows == 1;
+  constexpr int kDots = kShiftsSums ? 3 : Rows;
+  Ints dots[2][kDots];
 #pragma GCC unroll 4
-  for (int row = 0; row < Rows; ++row) dots[row] = hn::Zero(kInts);
+  for (int i = 0; i < kDots; ++i) dots[0][i] = dots[1][i] = hn::Zero(kInts);
 #pragma GCC unroll 8
-  for (int index = 0; index < Bits; ++index) {
-    const auto word = block.word(index, part);
+  for (int index = 0; index < kBits; ++index) {
+    const std::array words = {block.word(index, part), block.word(index, part + 1)};
 #pragma GCC unroll 4
     for (int pair = 0; pair < kPairs; ++pair) {
-      const bool is_raised = kShiftsSums && (pair == 1 || pair == 2);
-      const int shift = is_raised ? 0 : pair * Bits;
-      const auto mask = static_cast<uint16_t>(((1 << Bits) - 1) << (pair * Bits - shift));
-      auto codes = shift == 0 ? word : hn::ShiftRightSame(word, shift);
-      if (pair + 1 < kPairs) codes = hn::And(codes, hn::Set(kHalves, mask));
+      const int raised = kShiftsSums ? pair % 3 : 0;
+      const auto mask = hn::Set(kHalves, ((1 << kBits) - 1) << raised * kBits);
+#pragma GCC unroll 2
+      for (int side = 0; side < 2; ++side) {
+        auto codes = words[side];
+        if (pair > raised) codes = hn::ShiftRightSame(codes, pair * kBits);
+        if (pair + 1 < kPairs) codes = hn::And(codes, mask);
 #pragma GCC unroll 4
-      for (int row = 0; row < Rows; ++row) {
-        Ints& total = is_raised ? raised[pair - 1] : dots[row];
-        total =
-            add_short_pairs(total, hn::BitCast(kShorts, codes), x[row].pair(index * kPairs + pair));
+        for (int row = 0; row < Rows; ++row) {
+          Ints& dot = dots[side][row + raised];
+          dot =
+              add_short_pairs(dot, hn::BitCast(kShorts, codes), x[row].pair(index * kPairs + pair));
+        }
       }
     }
   }
-  if constexpr (kShiftsSums) {
-    dots[0] = hn::Add(dots[0], hn::Add(hn::ShiftRight<4>(raised[0]), hn::ShiftRight<8>(raised[1])));
-  }
-}
-
-template <int Bits, int Rows>
-HWY_INLINE void add_block(const ScaledBlock& block, int part, const ShortBlock* x, float* sums) {
-  Ints dots[Rows];
-  dot_block<Bits, Rows>(block, part, x, dots);
-#pragma GCC unroll 4
-  for (int row = 0; row < Rows; ++row) {
-    float* to = sums + row * kPanelRows + part * kLanes;
+#pragma GCC unroll 8
+  for (int i = 0; i < 2 * Rows; ++i) {
+    const int row = i / 2;
+    const int side = i % 2;
+    Ints dot = dots[side][row];
+    if constexpr (kShiftsSums) {
+      dot =
+          hn::Add(dot, hn::Add(hn::ShiftRight<4>(dots[side][1]), hn::ShiftRight<8>(dots[side][2])));
+    }
     const Floats centred =
-        hn::NegMulAdd(block.zeros[part], splat(x[row].sum), hn::ConvertTo(kFloats, dots[row]));
-    store(hn::MulAdd(centred, hn::Mul(block.scales[part], splat(x[row].scale)), load(to)), to);
+        hn::NegMulAdd(group.zeros[part + side], splat(x[row].sum), hn::ConvertTo(kFloats, dot));
+    const Floats scale = hn::Mul(group.scales[part + side], splat(x[row].scale));
+    float* to = sums + row * kPanelRows + (part + side) * kLanes;
+    store(hn::MulAdd(centred, scale, load(to)), to);
   }
 }
 
@@ -95,20 +102,43 @@ HWY_INLINE void add_block(const ScaledBlock& block, int part, const ShortBlock* 
 template <class Code>
 HWY_NOINLINE void add_product(ScaledReader<Code> reader, int columns, ShortProduct product) {
   constexpr int kTogether = 4;
-  reader.read_blocks(columns / kGroupColumns, [product](int number,
-                                                        const ScaledBlock& block) TARE_SIMD_LAMBDA {
-    const ShortBlock* x = product.x + number * product.block_stride;
-    float* sums = product.sums;
-    int left = product.count;
-    for (; left >= kTogether; left -= kTogether, x += kTogether, sums += kTogether * kPanelRows) {
+  reader.read_groups(columns, [product](int first, int width, ScaledCodes<Code> codes,
+                                        const GroupScales& group) TARE_SIMD_LAMBDA {
+    codes.visit_blocks(width / kGroupColumns, [&](int number) TARE_SIMD_LAMBDA {
+      const ShortBlock* x = product.x + (first / kGroupColumns + number) * product.block_stride;
+      float* sums = product.sums;
+      int left = product.count;
+      for (; left >= kTogether; left -= kTogether, x += kTogether, sums += kTogether * kPanelRows) {
 #pragma GCC unroll 1
-      for (int part = 0; part < kParts; ++part) {
-        add_block<Code::kBits, kTogether>(block, part, x, sums);
+        for (int part = 0; part < kParts; part += 2)
+          add_block<kTogether>(codes, group, part, x, sums);
       }
-    }
-    for (; left > 0; --left, ++x, sums += kPanelRows) {
+      for (; left > 0; --left, ++x, sums += kPanelRows) {
 #pragma GCC unroll 1
-      for (int part = 0; part < kParts; ++part) add_block<Code::kBits, 1>(block, part, x, sums);
+        for (int part = 0; part < kParts; part += 2) add_block<1>(codes, group, part, x, sums);
+      }
+    });
+  });
+}
+
+/// FP8 takes the product of floats, a group at a time.
+inline void add_product(ScaledReader<Fp8Code> reader, int columns, const Product& product,
+                        const Blocking& blocking) {
+  reader.read_groups(columns, [&](int first, int width, ScaledCodes<Fp8Code> codes,
+                                  const GroupScales& group) TARE_SIMD_LAMBDA {
+    constexpr int kMostRows = 96;
+    for (int top = 0; top < product.count; top += kMostRows) {
+      const Product rows = product.from(top, first);
+      const int count = std::min(kMostRows, rows.count);
+      HWY_ALIGN float unscaled[kMostRows][kPanelRows];
+      std::memset(unscaled, 0, count * sizeof unscaled[0]);
+      add_product(codes, width, {rows.x, rows.x_stride, unscaled[0], kPanelRows, count}, blocking);
+      for (int row = 0; row < count; ++row) {
+        for (int64_t part = 0; part < kParts; ++part) {
+          float* to = rows.sums + row * rows.sums_stride + part * kLanes;
+          store(hn::MulAdd(load(&unscaled[row][part * kLanes]), group.scales[part], load(to)), to);
+        }
+      }
     }
   });
 }
