@@ -248,6 +248,16 @@ def test_a_peer_that_cannot_help_is_named_and_never_asked(folder, ids_folder, re
             assert metric(client, 'kv_transfers_total{outcome="skipped"}') == 1
 
 
+def test_a_server_loads_a_conversation_that_another_has_saved(chat_folder, tmp_path):
+    messages = [user("One, two, three. " * 20)]
+    with serving(open_llm(chat_folder), serves_kv=True) as client:
+        (tmp_path / "kv").write_bytes(fetch(f"{client.url}/v1/kv", {"messages": messages})[1])
+    flags = ["--device=cpu", "--threads=1", "--served-model-name=m", "--load-prefix"]
+    with tare_server(chat_folder, *flags, tmp_path / "kv") as (url, _), connect(url) as client:
+        usage = client.chat.completions.create(model="m", messages=messages, max_tokens=1).usage
+    assert usage.prompt_tokens_details.cached_tokens == (usage.prompt_tokens - 1) // 32 * 32 > 0
+
+
 def test_wrong_flags_are_refused_before_the_model_loads():
     result = run(*TARE, "serve", "absent", "--prefill-url", "127.0.0.1:8001")
     assert result.returncode == 2
