@@ -94,12 +94,23 @@ def test_fp8_that_transformers_quantised_matches_its_dequantisation(tmp_path):
     def quantise(tensors):
         for name in [name for name in tensors if name.endswith("_proj.weight")]:
             tensors |= Fp8Quantize(quantiser).convert({name: tensors[name]})
-            parts = {"weight$": [tensors[name]], "weight_scale_inv": [tensors[name + "_scale_inv"]]}
+            parts = {"weight": [tensors[name]], "weight_scale_inv": [tensors[name + "_scale_inv"]]}
             weights.update(Fp8Dequantize(quantiser).convert(parts, full_layer_name=name))
 
     edit_tensors(folder, quantise)
     update_json(folder / "config.json", quantization_config=quantiser.quantization_config.to_dict())
     assert error_of(folder, tmp_path / "source", weights) < 2e-5
+
+
+def test_experts_may_be_quantised(tmp_path):
+    experts = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 72}
+    source, folder, plain = (tmp_path / name for name in ("source", "model", "plain"))
+    write_checkpoint(source, CONFIG | experts | {"model_type": "qwen3_moe"})
+    weights = write_quantised(source, folder, KINDS["awq"])
+    assert any("experts.3" in name for name in weights)
+    edit_tensors(shutil.copytree(source, plain), lambda tensors: tensors.update(weights))
+    expected = logits_of(load_reference(plain), TOKENS)
+    assert relative_error(load(folder).logits(TOKENS), expected) < 1e-4
 
 
 def test_commands_take_a_quantised_folder(source, tmp_path):
