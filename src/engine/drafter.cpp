@@ -140,7 +140,8 @@ void Drafter::draft_from_model() {
                           .position = position,
                           .pages = std::span(sequence.pages().pages).first(pages_for(position + 1)),
                           .draws = {&draw, 1},
-                          .copies = sequence.pages().copies_for(position + 1)});
+                          .copies = sequence.pages().copies_for(position + 1),
+                          .is_long = sequence.pages().is_long});
       draws[sequences.size()].alternatives = -1;
       sequences.push_back(&sequence);
     }

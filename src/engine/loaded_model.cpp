@@ -89,6 +89,7 @@ LoadedModel::LoadedModel(const Model& model, const EngineOptions& options) {
                    .pool = size.pool,
                    .step = step,
                    .draft = options.draft};
+  loop_options_.pool.short_context = model.graph.short_context();
   const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
   info_ = {.device = memory.device,
            .device_description = backend_->description(),

@@ -156,7 +156,8 @@ void Loop::step(std::span<const Chunk> chunks) {
                          .pages = pages.first(pages_for(sequence->computed() + count)),
                          .is_prompt = sequence->in_prompt(),
                          .draws = std::span(draws_).subspan(first, sequence->draw_count(count)),
-                         .copies = sequence->pages().copies_for(sequence->computed() + count)});
+                         .copies = sequence->pages().copies_for(sequence->computed() + count),
+                         .is_long = sequence->pages().is_long});
     first += segments_.back().draws.size();
   }
 

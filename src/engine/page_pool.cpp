@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cassert>
+#include <limits>
 #include <utility>
 
 namespace tare {
@@ -80,12 +81,24 @@ void PagePool::release(PageList& list) {
   shrink(list, 0);
 }
 
+bool PagePool::fit_length(PageList& list, int length) {
+  const bool is_long = options_.short_context > 0 && length > options_.short_context;
+  if (std::exchange(list.is_long, is_long) == is_long || list.size() == 0) return true;
+  release(list);
+  return false;
+}
+
+int PagePool::room_after(int length) const {
+  return length <= options_.short_context ? options_.short_context - length
+                                          : std::numeric_limits<int>::max();
+}
+
 bool PagePool::fills_next(const PageList& list, Prefix prefix) const {
   return options_.cached_pages > 0 && std::ssize(prefix.tokens) / kPageTokens > list.shared;
 }
 
 PagePool::Key PagePool::next_key(const PageList& list, Prefix prefix) const {
-  Key key;
+  Key key{.is_long = list.is_long};
   if (list.shared == 0) {
     key.salt = prefix.salt;
   } else {

@@ -27,6 +27,7 @@ struct PageList {
   /// and before number `open_from` are full, and have given theirs up.
   std::vector<int32_t> copies = {};
   int open_from = 1;
+  bool is_long = false;  ///< As in Segment. Lists share pages only if they agree on it.
 
   [[nodiscard]] int size() const { return static_cast<int>(pages.size()); }
   /// What a Segment that ends after so many tokens takes.
@@ -49,7 +50,8 @@ struct PoolOptions {
   /// With a lossy cache, only so many lists may hold pages. Each is sure of two exact copies: one
   /// for its first page, and one for the page that it is filling.
   int seats = 0;
-  int spare_copies = 0;  ///< For steps that write to several pages of a list.
+  int spare_copies = 0;   ///< For steps that write to several pages of a list.
+  int short_context = 0;  ///< As in TokenGraph.
 
   [[nodiscard]] int copies() const { return 2 * seats + spare_copies; }
 };
@@ -66,6 +68,11 @@ class PagePool {
   [[nodiscard]] bool has_seat(const PageList& list) const {
     return options_.seats == 0 || lists_ + (list.size() == 0 ? 1 : 0) <= options_.seats;
   }
+
+  /// Makes the list one for a sequence of `length` tokens. Returns false if it had to be emptied.
+  bool fit_length(PageList& list, int length);
+  /// How many more tokens a sequence of that length may get, and keep its pages.
+  [[nodiscard]] int room_after(int length) const;
 
   /// Extends the list to `size` pages. The missing ones must be available, and it must have a seat.
   void grow(PageList& list, int size);
@@ -88,6 +95,7 @@ class PagePool {
     uint64_t parent = 0;  ///< The serial of the page before. Zero for a first page.
     std::array<Token, kPageTokens> tokens = {};
     std::string salt;  ///< Only in a first page.
+    bool is_long = false;
 
     auto operator<=>(const Key&) const = default;
   };

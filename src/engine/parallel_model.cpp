@@ -164,11 +164,11 @@ std::span<const Pick> ParallelModel::step(std::span<const Segment> segments) {
 
 void ParallelModel::announce(Order order, std::span<const Segment> segments) {
   words_ = {0, static_cast<int32_t>(order)};
-  for (const auto& [tokens, position, pages, is_prompt, draws, copies] : segments) {
+  for (const auto& [tokens, position, pages, is_prompt, draws, copies, is_long] : segments) {
     for (const size_t count : {tokens.size(), pages.size(), draws.size(), copies.size()}) {
       words_.push_back(static_cast<int32_t>(count));
     }
-    words_.insert(words_.end(), {position, is_prompt ? 1 : 0});
+    words_.insert(words_.end(), {position, is_prompt ? 1 : 0, is_long ? 1 : 0});
     words_.insert(words_.end(), tokens.begin(), tokens.end());
     words_.insert(words_.end(), pages.begin(), pages.end());
     words_.insert(words_.end(), copies.begin(), copies.end());
@@ -200,9 +200,9 @@ void ParallelModel::follow() {
       const auto take = [&](int count) {
         return std::exchange(rest, rest.subspan(count)).first(count);
       };
-      const std::span<const int32_t> head = take(6);
+      const std::span<const int32_t> head = take(7);
       segments.push_back({take(head[0]), head[4], take(head[1]), head[5] != 0,
-                          std::span(draws).first(head[2]), take(head[3])});
+                          std::span(draws).first(head[2]), take(head[3]), head[6] != 0});
     }
     own_->step(segments);
   }

@@ -25,6 +25,7 @@ std::span<Chunk> Scheduler::plan() {
   for (size_t index = 0; index < sequences_.size() && places > 0; ++index) {
     Sequence& sequence = *sequences_[index];
     if (sequence.backlog() == 0) continue;
+    if (!sequence.fit_length(pool_)) --running_;
     --places;
     if (sequence.backlog() > 1 && budget.tokens == 0) continue;
     if (!provide_pages(index, growing)) {

@@ -67,6 +67,12 @@ bool Sequence::may_grow() const {
   return open_ || pages_.size() < pages_for(news_.usage.prompt_tokens + answer - 1);
 }
 
+bool Sequence::fit_length(PagePool& pool) {
+  const bool kept = pool.fit_length(pages_, size());
+  if (!kept) release_pages(pool);
+  return kept;
+}
+
 void Sequence::adopt_cached(PagePool& pool) {
   // A page holds no logits, so tokens that are still to be scored must run.
   pool.adopt(pages_, prefix(scored_ < score_end() ? scored_ : goal() - 1));
@@ -84,6 +90,7 @@ int Sequence::draft_room() const {
 }
 
 int Sequence::take_draft_pages(int count, PagePool& pool) {
+  count = std::min(count, pool.room_after(size()));
   pool.grow(pages_, std::min(pages_for(size() + count), pages_.size() + pool.available()));
   return open_pages(1 + std::min(count, pages_.size() * kPageTokens - size()), pool) - 1;
 }

@@ -48,6 +48,8 @@ class Sequence {
   /// Whether it may ever need more pages than it has.
   [[nodiscard]] bool may_grow() const;
 
+  /// Returns false if it has outgrown a short rope, and so has lost its pages.
+  bool fit_length(PagePool& pool);
   /// Skips over tokens that the cache holds, though never all of the backlog.
   void adopt_cached(PagePool& pool);
   [[nodiscard]] int missing_pages() const { return pages_for(goal()) - pages_.size(); }

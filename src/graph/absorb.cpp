@@ -48,6 +48,11 @@ bool extend(Node& node, const op::Elementwise& then) {
     groups->adds_residual = true;
     return true;
   }
+  if (groups != nullptr && groups->adds_residual && groups->scale == 1 &&
+      then == op::Elementwise{.scale = then.scale}) {
+    groups->scale = then.scale;
+    return true;
+  }
   return then == op::Elementwise{} &&
          (groups != nullptr || is_product(node) || std::holds_alternative<op::Attention>(node.op));
 }

@@ -59,7 +59,7 @@ Words steps_of(const op::Mix& op, const Node& node) {
 Words steps_of(const op::Groups& op, const Node& node) {
   return {word_if(!op.norm_weights.empty(), "norm"),
           word_if(node.inputs.size() > 1, op.adds_residual ? "add" : "rotate"),
-          word_if(is_cache(node), "KV write")};
+          word_if(op.scale != 1, "scale"), word_if(is_cache(node), "KV write")};
 }
 
 class Describer {

@@ -82,7 +82,7 @@ class Executable::Launcher {
   }
 
   void run(const op::Rotations& op) {
-    backend_.rotations({batch_.places, vector(index_), op.amplitude, out()});
+    backend_.rotations({batch_.places, vector(index_), op.amplitude, out(), op.short_context > 0});
   }
 
   void run(const op::Groups& /*op*/) {
@@ -96,7 +96,7 @@ class Executable::Launcher {
     const Place* places = places_in(node_.inputs[1]);
     CodedCache coded = owner_.kv_->coded(layer_of(node_.inputs[1]));
     coded.places = batch_.places;
-    if (coded.format != KvFormat::kExact) {
+    if (coded.format != KvFormat::kExact && !op.shares_cache) {
       backend_.encode({keys, values, coded, places, batch_.size.tokens});
     }
     backend_.attention({input(index_, 0), out(), keys, values, op.scale, op.window, places,
@@ -119,7 +119,8 @@ class Executable::Launcher {
             .out = is_cache(node) ? Rows{} : owner_.rows({index}, batch_.size),
             .cache = is_cache(node) ? cache({index}) : Cache{},
             .places = is_cache(node) ? places_in({index}) : batch_.places,
-            .residual = op.adds_residual ? input(index, 1) : Rows{}};
+            .residual = op.adds_residual ? input(index, 1) : Rows{},
+            .scale = op.scale};
   }
 
   [[nodiscard]] GroupsCalls groups_calls(const std::vector<int>& nodes) const {

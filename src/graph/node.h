@@ -77,6 +77,8 @@ struct Mix {
 struct Rotations {
   std::vector<float> frequencies;
   float amplitude = 1;
+  /// If not zero, the second half of `frequencies` is for sequences longer than this.
+  int short_context = 0;
 };
 
 /// Inputs: x, then the rotations or the residual, if there are any. With a cache as its target, its
@@ -87,6 +89,7 @@ struct Groups {
   float epsilon = 0;
   GroupsCall::Target target = GroupsCall::Target::kRows;
   bool adds_residual = false;
+  float scale = 1;  ///< Of that sum.
   /// Whether the matmul that makes x does it, as in MatmulCall::heads. Then x is never stored.
   bool in_epilogue = false;
 };
@@ -95,6 +98,7 @@ struct Groups {
 struct Attention {
   float scale = 1;
   int window = 0;
+  bool shares_cache = false;  ///< Whether an earlier attention has read the same one.
 };
 
 struct KeepOutputs {};

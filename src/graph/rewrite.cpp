@@ -1,6 +1,7 @@
 #include "graph/rewrite.h"
 
 #include <map>
+#include <optional>
 
 namespace tare {
 
@@ -42,18 +43,19 @@ std::vector<Node> insert_roundings(const std::vector<Node>& nodes,
   std::map<std::pair<int, DType>, Value> rounded;
   for (size_t i = 0; i < nodes.size(); ++i) {
     Node node = out.renumbered(nodes[i]);
-    DType wanted = DType::kF32;
+    std::optional<DType> wanted;
     if (is_product(node)) {
       wanted = operand_type(matrix_of(node)->dtype);
     } else if (std::holds_alternative<op::Attention>(node.op)) {
       wanted = operand_type(out.nodes[node.inputs[1].node].dtype);
     }
-    if (wanted != DType::kF32) {
+    // An operand is whole, padded rows, which a view is not.
+    if (wanted && (wanted != DType::kF32 || is_view(out.nodes[node.inputs[0].node]))) {
       const Value x = node.inputs[0];
-      const auto [entry, is_new] = rounded.try_emplace({x.node, wanted});
+      const auto [entry, is_new] = rounded.try_emplace({x.node, *wanted});
       if (is_new) {
         entry->second = out.append(
-            {op::Elementwise{}, {x}, out.nodes[x.node].width, wanted, node.outputs_only});
+            {op::Elementwise{}, {x}, out.nodes[x.node].width, *wanted, node.outputs_only});
       }
       node.inputs[0] = entry->second;
     }

@@ -34,6 +34,8 @@ struct Segment {
   /// With a lossy cache, the exact copy of each page. Only the first page needs one, and those that
   /// these tokens lie in.
   std::span<const int32_t> copies = {};
+  /// Whether the whole sequence is longer than the graph's short_context.
+  bool is_long = false;
 };
 
 /// One thread at a time may use a runner.

@@ -91,7 +91,7 @@ void Step::upload_referents(std::span<const Segment> segments) {
     const int32_t* pages = referents_.add(segment.pages);
     const int32_t* copies = referents_.add(segment.copies);
     for (int i = 0; i < std::ssize(segment.tokens); ++i) {
-      places_.push_back({pages, segment.position + i});
+      places_.push_back({pages, segment.position + i, segment.is_long});
       if (!segment.copies.empty()) copy_places_.push_back({copies, segment.position + i});
     }
     for (Draw draw : segment.draws) {

@@ -12,19 +12,24 @@ Value TokenGraph::embed(TensorSource table) {
   return append({op::Embed{std::move(table)}, {}, columns});
 }
 
-Value TokenGraph::rotations(std::vector<float> frequencies, float amplitude) {
-  const int64_t size = 2 * std::ssize(frequencies);
+Value TokenGraph::rotations(op::Rotations turns) {
+  const int64_t size = (turns.short_context > 0 ? 1 : 2) * std::ssize(turns.frequencies);
   if (size == 0 || size > kMaxHeadSize) {
     fail("cannot rotate heads of {}; expected 2 to {}", size, kMaxHeadSize);
   }
-  return append({op::Rotations{std::move(frequencies), amplitude}, {}, static_cast<int>(size)});
+  if (turns.short_context > 0 && short_context() > 0 && turns.short_context != short_context()) {
+    fail("all ropes of a model must change at the same length");
+  }
+  return append({std::move(turns), {}, static_cast<int>(size)});
 }
 
-Value TokenGraph::rotate(Value x, Value rotations) {
-  if (width(x) % width(rotations) != 0) {
-    fail("cannot rotate a width of {} in heads of {}", width(x), width(rotations));
+Value TokenGraph::rotate(Value x, Value rotations, int head_size) {
+  if (head_size == 0) head_size = width(rotations);
+  if (head_size < width(rotations) || head_size > kMaxHeadSize || width(x) % head_size != 0) {
+    fail("cannot rotate {} of each {} elements in a width of {}", width(rotations), head_size,
+         width(x));
   }
-  return append({op::Groups{width(rotations)}, {x, rotations}, width(x)});
+  return append({op::Groups{head_size}, {x, rotations}, width(x)});
 }
 
 Value TokenGraph::attention(Value queries, Value keys, Value values,
@@ -51,9 +56,34 @@ Value TokenGraph::attention(Value queries, Value keys, Value values,
                  width(queries)});
 }
 
+Value TokenGraph::attention_like(Value earlier, Value queries) {
+  Node node = at(earlier);
+  if (!std::holds_alternative<op::Attention>(node.op) || node.width != width(queries)) {
+    fail("queries of width {} cannot share the cache of that operation", width(queries));
+  }
+  std::get<op::Attention>(node.op).shares_cache = true;
+  node.inputs[0] = queries;
+  return append(std::move(node));
+}
+
+Value TokenGraph::columns(Value x, int first, int width) {
+  if (first < 0 || width < 1 || first > this->width(x) - width) {
+    fail("a width of {} has no {} columns from {} on", this->width(x), width, first);
+  }
+  return append({op::Columns{first}, {x}, width});
+}
+
 Value TokenGraph::keep_outputs(Value x) {
   if (at(x).outputs_only) return x;
   return append({op::KeepOutputs{}, {x}, width(x), DType::kF32, true});
+}
+
+int TokenGraph::short_context() const {
+  for (const Node& node : nodes()) {
+    const auto* turns = std::get_if<op::Rotations>(&node.op);
+    if (turns != nullptr && turns->short_context > 0) return turns->short_context;
+  }
+  return 0;
 }
 
 }  // namespace tare

@@ -26,11 +26,16 @@ class TokenGraph : public Graph {
   /// The row of `table` [ids, width] for each token's id.
   Value embed(TensorSource table);
   /// The turn of each token, by its position times each frequency. Layers share one such value.
-  Value rotations(std::vector<float> frequencies, float amplitude = 1);
-  /// Rotary position embedding of heads that have two elements for each frequency.
-  Value rotate(Value x, Value rotations);
+  Value rotations(op::Rotations turns);
+  /// Rotary position embedding. Of each head, the first two elements for each frequency turn. By
+  /// default those are all.
+  Value rotate(Value x, Value rotations, int head_size = 0);
   /// Stores the keys and values in a cache of their own, and attends to all of it so far.
   Value attention(Value queries, Value keys, Value values, const AttentionOptions& options);
+  /// Attends to the cache of an earlier attention, and in the same way.
+  Value attention_like(Value earlier, Value queries);
+  /// A view of some of the columns. It cannot be the graph's result.
+  Value columns(Value x, int first, int width);
   /// Drops the rows of the tokens whose result nobody asked for.
   Value keep_outputs(Value x);
 
@@ -42,6 +47,9 @@ class TokenGraph : public Graph {
   Value expert_linear(Value x, Value choices, std::string name, std::vector<TensorSource> experts);
   /// The weighted sum of each token's rows.
   Value mix(Value x, Value choices);
+
+  /// A sequence that grows past this turns differently from its first token on. Zero if none does.
+  [[nodiscard]] int short_context() const;
 };
 
 }  // namespace tare

@@ -160,6 +160,18 @@ std::vector<int> Config::integers(std::string_view key) const {
   return integers;
 }
 
+std::vector<double> Config::numbers(std::string_view key, Range<double> range) const {
+  std::vector<double> numbers;
+  for (const Json* item : items_of(key)) {
+    if (!is_within(*item, range)) {
+      refuse(key,
+             fmt::format("it must list numbers from {:g} to {:g}", range.lowest, range.highest));
+    }
+    numbers.push_back(item->get<double>());
+  }
+  return numbers;
+}
+
 std::vector<std::string> Config::texts(std::string_view key) const {
   std::vector<std::string> texts;
   for (const Json* item : items_of(key)) {

@@ -58,6 +58,7 @@ class Config {
 
   // A lone value counts as a list of one, and a missing one as an empty list.
   [[nodiscard]] std::vector<int> integers(std::string_view key) const;
+  [[nodiscard]] std::vector<double> numbers(std::string_view key, Range<double> range) const;
   [[nodiscard]] std::vector<std::string> texts(std::string_view key) const;
 
   /// Throws "FILE: KEY is VALUE, but OBJECTION".

@@ -10,13 +10,14 @@
 namespace tare {
 
 constexpr int kPageTokens = 32;
-constexpr int kMaxHeadSize = 256;
+constexpr int kMaxHeadSize = 512;
 static_assert(kPageTokens == kv::kBlockSide);
 
 /// Where a token stands in its sequence, and that sequence's KV pages.
 struct Place {
   const int32_t* pages;
   int32_t position;
+  bool is_long = false;  ///< As in Segment.
 };
 
 /// One layer's keys, or its values, laid out as the device likes.
@@ -28,6 +29,12 @@ struct Cache {
   int64_t page_stride = 0;  ///< Bytes from one page to the next.
 };
 
+/// Whether the token at `position` reads its sequence's page `index` encoded. That depends on
+/// nothing else, so chunking cannot change a result. The first page draws much of all attention.
+TARE_HOST_DEVICE bool reads_coded(int position, int index) {
+  return index > 0 && index < position / kPageTokens;
+}
+
 /// The encoded pages of one layer. Tokens are still written to its Caches, which keep only a
 /// sequence's first page and those that it is filling.
 struct CodedCache {
@@ -37,6 +44,9 @@ struct CodedCache {
   const kv::Codebook* books = nullptr;  ///< For kPq: that of the keys, then that of the values.
   const Place* places = nullptr;        ///< These tokens' tables of encoded pages.
 
+  [[nodiscard]] TARE_HOST_DEVICE bool is_read(int position, int index) const {
+    return format != KvFormat::kExact && reads_coded(position, index);
+  }
   [[nodiscard]] TARE_HOST_DEVICE kv::Head shape(const Cache& cache, kv::Part part) const {
     return {format, part, round_up(cache.head_size, kv::kBlockSide)};
   }
@@ -53,12 +63,6 @@ struct CodedCache {
     return head;
   }
 };
-
-/// Whether the token at `position` reads its sequence's page `index` encoded. That depends on
-/// nothing else, so chunking cannot change a result. The first page draws much of all attention.
-TARE_HOST_DEVICE bool reads_coded(int position, int index) {
-  return index > 0 && index < position / kPageTokens;
-}
 
 TARE_HOST_DEVICE bool ends_coded_page(int position) {
   return (position + 1) % kPageTokens == 0 && reads_coded(position + 1, position / kPageTokens);

@@ -41,11 +41,14 @@ struct RotationsCall {
   const float* frequencies;
   float amplitude;
   Rows out;
+  bool has_long = false;  ///< Whether as many frequencies again follow, for long sequences.
 };
 
 /// The angle is rounded to F32, as it is in transformers.
 TARE_HOST_DEVICE void write_rotation(const RotationsCall& call, int row, int index) {
-  const float angle = static_cast<float>(call.places[row].position) * call.frequencies[index];
+  const Place place = call.places[row];
+  const int skipped = call.has_long && place.is_long ? call.out.width / 2 : 0;
+  const float angle = static_cast<float>(place.position) * call.frequencies[skipped + index];
   call.out.row(row)[index] = cosf(angle) * call.amplitude;
   call.out.row(row)[index + call.out.width / 2] = sinf(angle) * call.amplitude;
 }
@@ -58,12 +61,13 @@ struct GroupsCall {
   int group_size = 0;
   const float* norm_weights = nullptr;  ///< If set, group * weights / sqrt(mean square + epsilon).
   float epsilon = 0;
-  Rows rotations = {};  ///< If set, element i turns with element i + group_size / 2.
+  Rows rotations = {};  ///< If set, each element i below half their width turns with i + that half.
   Target target = Target::kRows;
   Rows out = {};
   Cache cache = {};
   const Place* places = nullptr;
   Rows residual = {};  ///< If set, it is added to a norm that is neither rotated nor cached.
+  float scale = 1;     ///< Of that sum.
 };
 
 /// Only such a call may have groups larger than a head.

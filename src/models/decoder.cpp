@@ -22,18 +22,8 @@ Sizes read_sizes(const Config& config) {
       .layers = read_layers(config),
       .heads = config.integer("num_attention_heads", {1, 1024}),
   };
-  sizes.kv_heads =
-      config.find_integer("num_key_value_heads", {1, sizes.heads}).value_or(sizes.heads);
-  if (sizes.heads % sizes.kv_heads != 0) {
-    config.refuse("num_key_value_heads", fmt::format("it must divide the {} heads", sizes.heads));
-  }
-  sizes.head_size =
-      config.find_integer("head_dim", {2, kMaxHeadSize}).value_or(sizes.hidden / sizes.heads);
-  if (sizes.head_size < 2 || sizes.head_size > kMaxHeadSize || sizes.head_size % 2 != 0) {
-    config.refuse(config.has("head_dim") ? "head_dim" : "num_attention_heads",
-                  fmt::format("a head needs an even size from 2 to {}, and would have {}",
-                              kMaxHeadSize, sizes.head_size));
-  }
+  sizes.kv_heads = read_kv_heads(config, "num_key_value_heads", sizes.heads, sizes.heads);
+  sizes.head_size = read_head_size(config, "head_dim", sizes.hidden / sizes.heads);
   return sizes;
 }
 
@@ -56,39 +46,65 @@ Value Decoder::embed() {
 
 Value Decoder::rotations(const Rope& rope) {
   model_.context_length = std::max(model_.context_length, rope.stretched_context);
-  return graph().rotations(rope.frequencies, rope.amplitude);
+  return graph().rotations({rope.frequencies, rope.amplitude, rope.short_context});
 }
 
 Value Decoder::attention(Value x, const std::string& name, const AttentionBlock& block) {
   const int size = sizes_.head_size;
-  Value queries = linear(x, name + ".q_proj", sizes_.heads * size, block.input_bias);
-  Value keys = linear(x, name + ".k_proj", sizes_.kv_heads * size, block.input_bias);
-  const Value values = linear(x, name + ".v_proj", sizes_.kv_heads * size, block.input_bias);
+  const int queries = sizes_.heads * size;
+  const int keys = sizes_.kv_heads * size;
+  const std::vector<Value> inputs =
+      block.is_fused ? linear_parts(x, name + ".qkv_proj",
+                                    {{"q", queries}, {"k", keys}, {"v", keys}}, block.input_bias)
+                     : std::vector{linear(x, name + ".q_proj", queries, block.input_bias),
+                                   linear(x, name + ".k_proj", keys, block.input_bias),
+                                   linear(x, name + ".v_proj", keys, block.input_bias)};
+  const Value attended = attend(inputs[0], inputs[1], inputs[2], name, block);
+  return linear(attended, name + ".o_proj", sizes_.hidden, block.output_bias);
+}
+
+Value Decoder::attend(Value queries, Value keys, Value values, const std::string& name,
+                      const AttentionBlock& block) {
+  const int size = graph().width(queries) / sizes_.heads;
   if (block.head_norms) {
     queries = norm(queries, name + ".q_norm", size);
     keys = norm(keys, name + ".k_norm", size);
   }
-  queries = graph().rotate(queries, block.rotations);
-  keys = graph().rotate(keys, block.rotations);
-  const Value attended = graph().attention(
+  if (block.rotations) {
+    queries = graph().rotate(queries, *block.rotations, size);
+    keys = graph().rotate(keys, *block.rotations, size);
+  }
+  return graph().attention(
       queries, keys, values,
       {.head_size = size,
        .scale = static_cast<float>(block.scale != 0 ? block.scale : 1 / std::sqrt(size)),
        .window = block.window,
        .cache_type = model_.dtype});
-  return linear(attended, name + ".o_proj", sizes_.hidden, block.output_bias);
 }
 
 Value Decoder::mlp(Value x, const std::string& name, const MlpBlock& block) {
-  const Value gate = linear(x, name + ".gate_proj", sizes_.intermediate, block.bias);
-  const Value up = linear(x, name + ".up_proj", sizes_.intermediate, block.bias);
-  const Value gated = graph().multiply(graph().activate(gate, block.activation), up);
+  const int size = block.size != 0 ? block.size : sizes_.intermediate;
+  const std::vector<Value> inputs =
+      block.is_fused
+          ? linear_parts(x, name + ".gate_up_proj", {{"gate", size}, {"up", size}}, block.bias)
+          : std::vector{linear(x, name + ".gate_proj", size, block.bias),
+                        linear(x, name + ".up_proj", size, block.bias)};
+  const Value gated = graph().multiply(graph().activate(inputs[0], block.activation), inputs[1]);
   return linear(gated, name + ".down_proj", sizes_.hidden, block.bias);
 }
 
-Value Decoder::logits(Value x) {
+Value Decoder::logits(Value x, std::optional<double> cap) {
   x = norm(graph().keep_outputs(x), "norm");
-  return graph().linear(x, weights_.head({sizes_.vocabulary, sizes_.hidden}, tied_));
+  x = graph().linear(x, weights_.head({sizes_.vocabulary, sizes_.hidden}, tied_));
+  if (!cap) return x;
+  x = graph().activate(graph().scale(x, static_cast<float>(1 / *cap)), Activation::kTanh);
+  return graph().scale(x, static_cast<float>(*cap));
+}
+
+Value Decoder::plain_norm(Value x, int size) {
+  const std::vector<float> zeros(size);
+  return graph().rms_norm(x, {"zeros", DType::kF32, {size}, std::as_bytes(std::span(zeros))},
+                          {norm_options_.epsilon, 1});
 }
 
 Value Decoder::norm(Value x, const std::string& name, int size) {
@@ -97,12 +113,57 @@ Value Decoder::norm(Value x, const std::string& name, int size) {
 }
 
 Value Decoder::linear(Value x, const std::string& name, int outputs, bool bias) {
-  const int inputs = graph().nodes().at(x.node).width;
+  const int inputs = graph().width(x);
   x = graph().linear(x, weights_.get({name + ".weight", {outputs, inputs}}));
   return bias ? graph().add_bias(x, weights_.get({name + ".bias", {outputs}})) : x;
 }
 
+std::vector<Value> Decoder::linear_parts(Value x, const std::string& name,
+                                         const std::vector<Part>& parts, bool bias, int repeats) {
+  int period = 0;
+  for (const Part& part : parts) period += part.rows;
+  const int outputs = period * repeats;
+  const TensorSource matrix = weights_.get({name + ".weight", {outputs, graph().width(x)}});
+  std::optional<TensorSource> biases;
+  if (bias) {
+    biases = weights_.get({name + ".bias", {outputs}});
+    biases->shape.push_back(1);
+  }
+  std::vector<Value> products;
+  for (int first = 0; const Part& part : parts) {
+    std::vector<int> rows(static_cast<size_t>(part.rows) * repeats);
+    for (int i = 0; i < std::ssize(rows); ++i)
+      rows[i] = i / part.rows * period + first + i % part.rows;
+    first += part.rows;
+    const Value product = graph().linear(
+        x, select_rows(matrix, rows, fmt::format("{}[{}]", matrix.name, part.label)));
+    products.push_back(biases ? graph().add_bias(product, select_rows(*biases, rows, biases->name))
+                              : product);
+  }
+  return products;
+}
+
 std::string layer_name(int layer) { return fmt::format("layers.{}", layer); }
+
+std::optional<double> read_logit_cap(const Config& config) {
+  return config.find_number("final_logit_softcapping", {1e-6, 1e9});
+}
+
+int read_head_size(const Config& config, std::string_view key, int otherwise) {
+  const int size = config.find_integer(key, {2, kMaxHeadSize}).value_or(otherwise);
+  if (size < 2 || size > kMaxHeadSize || size % 2 != 0) {
+    config.refuse(config.has(key) ? key : "num_attention_heads",
+                  fmt::format("a head needs an even size from 2 to {}, and would have {}",
+                              kMaxHeadSize, size));
+  }
+  return size;
+}
+
+int read_kv_heads(const Config& config, std::string_view key, int heads, int otherwise) {
+  const int count = config.find_integer(key, {1, heads}).value_or(otherwise);
+  if (heads % count != 0) config.refuse(key, fmt::format("it must divide the {} heads", heads));
+  return count;
+}
 
 Activation read_activation(const Config& config, std::string_view key) {
   const std::string name = config.text(key);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -26,17 +27,26 @@ struct Sizes {
 };
 
 struct AttentionBlock {
-  Value rotations;
+  std::optional<Value> rotations;
   int window = 0;
   double scale = 0;  ///< Of the scores. Zero stands for 1 / sqrt(head size).
   bool input_bias = false;
   bool output_bias = false;
   bool head_norms = false;  ///< Whether each head of queries and of keys is normalised.
+  bool is_fused = false;    ///< Whether one matrix, qkv_proj, makes queries, keys and values.
 };
 
 struct MlpBlock {
   Activation activation = Activation::kSilu;
   bool bias = false;
+  bool is_fused = false;  ///< Whether one matrix, gate_up_proj, makes both.
+  int size = 0;           ///< Zero stands for the model's intermediate size.
+};
+
+/// Some of the rows of a fused projection.
+struct Part {
+  std::string_view label;
+  int rows;
 };
 
 /// Adds blocks to a model's graph. A `name` is that of a module: "layers.0.self_attn".
@@ -46,24 +56,34 @@ class Decoder {
   Decoder(const Config& config, WeightStore& weights, float norm_offset = 0);
 
   [[nodiscard]] const Sizes& sizes() const { return sizes_; }
+  [[nodiscard]] NormOptions norm_options() const { return norm_options_; }
   TokenGraph& graph() { return model_.graph; }
 
   Value embed();
   Value rotations(const Rope& rope);
   Value norm(Value x, const std::string& name) { return norm(x, name, sizes_.hidden); }
+  /// Of each group of `size` elements.
+  Value norm(Value x, const std::string& name, int size);
+  /// The same without weights.
+  Value plain_norm(Value x, int size);
+  Value linear(Value x, const std::string& name, int outputs, bool bias = false);
+  /// The products of a matrix whose rows are those of each part in turn, `repeats` times over.
+  std::vector<Value> linear_parts(Value x, const std::string& name, const std::vector<Part>& parts,
+                                  bool bias = false, int repeats = 1);
   /// Grouped-query attention, with its four projections.
   Value attention(Value x, const std::string& name, const AttentionBlock& block);
+  /// What comes between those: the heads' norms and rotation, and attention itself.
+  Value attend(Value queries, Value keys, Value values, const std::string& name,
+               const AttentionBlock& block);
   /// down(activation(gate(x)) * up(x)).
   Value mlp(Value x, const std::string& name, const MlpBlock& block);
-  /// The final norm and the output head, for the tokens whose logits are asked for.
-  Value logits(Value x);
+  /// The final norm and the output head, for the tokens whose logits are asked for. With a
+  /// cap, the logits are cap * tanh(logits / cap).
+  Value logits(Value x, std::optional<double> cap = {});
 
   Model finish() { return std::move(model_); }
 
  private:
-  Value norm(Value x, const std::string& name, int size);
-  Value linear(Value x, const std::string& name, int outputs, bool bias);
-
   WeightStore& weights_;
   Sizes sizes_;
   NormOptions norm_options_;
@@ -72,6 +92,14 @@ class Decoder {
 };
 
 std::string layer_name(int layer);
+
+/// `final_logit_softcapping`, if it is set.
+std::optional<double> read_logit_cap(const Config& config);
+
+/// A head's size under that key, or `otherwise`.
+int read_head_size(const Config& config, std::string_view key, int otherwise);
+/// A number of KV heads under that key, which must divide `heads`, or `otherwise`.
+int read_kv_heads(const Config& config, std::string_view key, int heads, int otherwise);
 
 Activation read_activation(const Config& config, std::string_view key);
 

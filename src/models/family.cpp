@@ -10,11 +10,13 @@ namespace tare {
 
 extern const Family kLlama, kMistral, kMinistral, kQwen2, kQwen3, kGemma3;
 extern const Family kMixtral, kQwen3Moe, kGraniteMoe;
+extern const Family kGemma4, kGemma4Unified, kPhi3, kSmolLm3;
 
 namespace {
 
-constexpr std::array kFamilies = {&kLlama,  &kMistral, &kMinistral, &kQwen2,     &kQwen3,
-                                  &kGemma3, &kMixtral, &kQwen3Moe,  &kGraniteMoe};
+constexpr std::array kFamilies = {&kLlama,         &kMistral, &kMinistral, &kQwen2,      &kQwen3,
+                                  &kGemma3,        &kMixtral, &kQwen3Moe,  &kGraniteMoe, &kGemma4,
+                                  &kGemma4Unified, &kPhi3,    &kSmolLm3};
 
 const Family& find_family(const Config& config) {
   const std::string type = config.text("model_type");
@@ -30,11 +32,11 @@ const Family& find_family(const Config& config) {
 }
 
 /// Options that any family's configuration may carry, and that would change its results.
-void refuse_general_options(const Config& config) {
+void refuse_general_options(const Config& config, const Family& family) {
   if (!config.find_flag("is_causal").value_or(true)) {
     config.refuse("is_causal", "only causal attention works");
   }
-  if (!config.child("per_layer_config").empty()) {
+  if (!family.has_layer_settings && !config.child("per_layer_config").empty()) {
     config.refuse("per_layer_config", "all layers must have the same settings");
   }
 }
@@ -47,10 +49,10 @@ Architecture::Architecture(const Config& config)
       is_multimodal_(config.text("model_type") != family_.model_type),
       text_(is_multimodal_ ? config.child("text_config") : config),
       quantisation_(read_quantisation(config)) {
-  refuse_general_options(config);
+  refuse_general_options(config, family_);
   if (is_multimodal_) {
     if (text_.empty()) config.refuse("text_config", "it must describe the text model");
-    refuse_general_options(text_);
+    refuse_general_options(text_, family_);
     if (text_.find_text("model_type").value_or(std::string(family_.model_type)) !=
         family_.model_type) {
       text_.refuse("model_type", fmt::format("it must be {}", family_.model_type));

@@ -18,6 +18,7 @@ struct Family {
   std::string_view defaults;
   /// Sets the model's graph, sizes and type. It reads all options before it asks for a weight.
   Model (*build)(const Config& config, WeightStore& weights);
+  bool has_layer_settings = false;  ///< Whether `build` reads `per_layer_config`.
 };
 
 /// A config.json that asks for no family or quantisation that Tare lacks.

@@ -95,38 +95,90 @@ Rope yarn(double theta, int head_size, const Config& parameters, int trained_con
   return rope;
 }
 
+/// LongRoPE (Ding et al., 2024): each pair has a factor for short sequences, and one for long ones.
+Rope longrope(double theta, int size, const Config& parameters, int trained_context, int context) {
+  Rope rope{.short_context = trained_context};
+  const std::vector<float> slowness = slownesses(theta, size);
+  for (const char* key : {"short_factor", "long_factor"}) {
+    const std::vector<double> factors = parameters.numbers(key, kFactors);
+    if (factors.size() != slowness.size()) {
+      parameters.refuse(key, "it must have " + std::to_string(slowness.size()) + " numbers");
+    }
+    for (size_t i = 0; i < factors.size(); ++i) {
+      rope.frequencies.push_back(1 / (single(factors[i]) * slowness[i]));
+    }
+  }
+  const double factor =
+      parameters.find_number("factor", kFactors).value_or(1.0 * context / trained_context);
+  const double usual =
+      factor <= 1 ? 1 : std::sqrt(1 + std::log(factor) / std::log(std::max(trained_context, 2)));
+  rope.amplitude =
+      single(parameters.find_number("attention_factor", kFactorsOrZero).value_or(usual));
+  return rope;
+}
+
+/// Gemma 4: the pairs are those of a whole head, and all but the fastest stand still.
+Rope proportional(double theta, int head_size, double share, const Config& parameters) {
+  Rope rope = linear(theta, head_size, parameters.find_number("factor", kFactors).value_or(1));
+  std::fill(rope.frequencies.begin() + static_cast<int>(share * head_size / 2),
+            rope.frequencies.end(), 0);
+  return rope;
+}
+
 }  // namespace
 
-Rope read_rope(const Config& model, int head_size) {
+Rope read_rope(const Config& model, int head_size, RopeOptions options) {
   const Config scaling = model.child("rope_scaling");
   const Config parameters = scaling.empty() ? model.child("rope_parameters") : scaling;
   for (const char* key : {"full_attention", "sliding_attention"}) {
     if (parameters.has(key)) parameters.refuse(key, "this family has one rope for all layers");
   }
   const double theta = model.find_number("rope_theta", kRopeThetas).value_or(10'000);
-  return read_rope(model, parameters, theta, head_size);
+  return read_rope(model, parameters, theta, head_size, options);
 }
 
-Rope read_rope(const Config& model, const Config& parameters, double theta, int head_size) {
-  for (const Config& config : {model, parameters}) {
-    if (config.find_number("partial_rotary_factor", kFactorsOrZero).value_or(1) != 1) {
-      config.refuse("partial_rotary_factor", "this family rotates whole heads");
-    }
-  }
+Rope read_rope(const Config& model, const Config& parameters, double theta, int head_size,
+               RopeOptions options) {
   theta = parameters.find_number("rope_theta", kRopeThetas).value_or(theta);
   const char* kind_key = parameters.has("rope_type") ? "rope_type" : "type";
   const std::string kind = parameters.find_text(kind_key).value_or("default");
-  if (kind == "default") return linear(theta, head_size, 1);
-  if (kind == "linear") return linear(theta, head_size, parameters.number("factor", kFactors));
+  const char* share_key = "partial_rotary_factor";
+  const Config& sharer = parameters.has(share_key) ? parameters : model;
+  const double share = sharer.find_number(share_key, {0, 1}).value_or(1);
+  if (kind == "proportional") return proportional(theta, head_size, share, parameters);
+
+  const auto size = static_cast<int>(head_size * share);
+  if (share != 1 && !options.may_be_partial)
+    sharer.refuse(share_key, "this family rotates whole heads");
+  if (size < 2 || size % 2 != 0) {
+    sharer.refuse(share_key, "it must leave an even number of each head's elements, and some");
+  }
+  if (kind == "default") return linear(theta, size, 1);
+  if (kind == "linear") return linear(theta, size, parameters.number("factor", kFactors));
 
   const char* trained_key = "original_max_position_embeddings";
   const int context = model.integer("max_position_embeddings", kContextLengths);
   const int trained = (model.has(trained_key) ? model : parameters)
                           .find_integer(trained_key, kContextLengths)
                           .value_or(context);
-  if (kind == "llama3") return llama3(theta, head_size, parameters, trained);
-  if (kind == "yarn") return yarn(theta, head_size, parameters, trained, context);
-  parameters.refuse(kind_key, "the kinds of rope that work are default, linear, llama3 and yarn");
+  if (kind == "llama3") return llama3(theta, size, parameters, trained);
+  if (kind == "longrope" || (options.yarn_is_longrope && (kind == "su" || kind == "yarn"))) {
+    return longrope(theta, size, parameters, trained, context);
+  }
+  if (kind == "yarn") return yarn(theta, size, parameters, trained, context);
+  parameters.refuse(
+      kind_key,
+      "the kinds of rope that work are default, linear, llama3, yarn, longrope and proportional");
+}
+
+Config ropes_by_layer_type(const Config& model) {
+  const Config ropes = model.child("rope_parameters");
+  for (const std::string& key : ropes.keys()) {
+    if (key != "sliding_attention" && key != "full_attention") {
+      ropes.refuse(key, "it belongs under full_attention or sliding_attention");
+    }
+  }
+  return ropes;
 }
 
 }  // namespace tare

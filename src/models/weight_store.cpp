@@ -53,6 +53,12 @@ std::vector<TensorSource> CheckpointWeights::get_stack(const WeightRequest& requ
   return parts;
 }
 
+void CheckpointWeights::ignore(const std::string& beginning) {
+  for (const auto& [name, tensor] : checkpoint_.tensors) {
+    if (name.starts_with(prefix_ + beginning)) taken_.insert(name);
+  }
+}
+
 TensorSource CheckpointWeights::embedding(const std::vector<int64_t>& shape, bool tied) {
   const std::string name = prefix_ + kEmbeddingName;
   TensorSource table = take(tied && !has(name) && has(head_name_) ? head_name_ : name, shape);

@@ -29,10 +29,16 @@ class WeightStore {
   }
   /// Whether it has a weight under that name, rather than making one up.
   [[nodiscard]] virtual bool contains(const std::string& /*name*/) const { return false; }
+  /// Says that any weights whose names begin so are left unused on purpose.
+  virtual void ignore(const std::string& /*beginning*/) {}
   // The two matrices [vocabulary, hidden] at the ends of a model. If tied, they may be one source.
   virtual TensorSource embedding(const std::vector<int64_t>& shape, bool tied) = 0;
   virtual TensorSource head(const std::vector<int64_t>& shape, bool tied) = 0;
 };
+
+/// Some rows of a fused projection are a matrix of their own, named "...qkv_proj.weight[q]". This
+/// is the name of the tensor in the checkpoint that a matrix is, or is such a part of.
+inline std::string stored_name(const std::string& name) { return name.substr(0, name.find('[')); }
 
 constexpr const char* kEmbeddingName = "embed_tokens.weight";
 constexpr const char* kHeadName = "lm_head.weight";
@@ -49,6 +55,7 @@ class CheckpointWeights final : public WeightStore {
   [[nodiscard]] bool contains(const std::string& name) const override {
     return has(prefix_ + name) || has(prefix_ + part_name(name, 0));
   }
+  void ignore(const std::string& beginning) override;
   /// Either of two tied matrices stands in for the other.
   TensorSource embedding(const std::vector<int64_t>& shape, bool tied) override;
   /// As in transformers, tied matrices that are both stored count as one only if they are equal.

@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "kernels/device_rows.h"
+#include "models/weight_store.h"
 
 namespace tare {
 namespace {
@@ -144,7 +145,7 @@ void Calibration::observe(const TensorSource& matrix, const Rows& x, const Routi
       squares[i] += value * value;
     }
   };
-  std::vector<double>& of_all = squares_[matrix.name];
+  std::vector<double>& of_all = squares_[stored_name(matrix.name)];
   if (!routing.is_set()) {
     for (int row = 0; row < std::min(x.count, observed_rows_); ++row) add_squares(row, of_all);
     return;
@@ -191,7 +192,7 @@ void Calibration::credit_experts() {
 Importance Calibration::importance_of(const TensorSource& matrix) const {
   if (seen_.empty()) return {};
   Importance importance(matrix.shape[1], 1);
-  const auto found = squares_.find(matrix.name);
+  const auto found = squares_.find(stored_name(matrix.name));
   if (found == squares_.end()) return importance;
   const double median = median_of(found->second);
   for (size_t i = 0; i < importance.size(); ++i) {

@@ -16,6 +16,7 @@
 #include "io/file.h"
 #include "io/quantised/scheme.h"
 #include "io/untrusted_text.h"
+#include "models/weight_store.h"
 #include "workflows/archive_plan.h"
 #include "workflows/calibration.h"
 
@@ -77,20 +78,21 @@ struct Roles {
   };
 
   explicit Roles(const TokenGraph& graph) : routers(routers_in(graph.nodes())) {
+    std::set<std::string> counted;
     for (const Node& node : graph.nodes()) {
       const TensorSource* matrix = matrix_of(node);
       if (const auto* stack = std::get_if<op::ExpertMatmul>(&node.op)) {
         for (const std::string& name : stack->expert_names) add(node, name);
         weights += matrix->shape[1] * node.width * stack->total;
-      } else if (matrix != nullptr && add(node, matrix->name)) {
+      } else if (matrix != nullptr && counted.insert(matrix->name).second) {
+        add(node, stored_name(matrix->name));
         weights += matrix->elements();
       }
     }
   }
 
-  /// Returns whether the name is new.
-  bool add(const Node& node, const std::string& name) {
-    if (!all.insert(name).second) return false;
+  void add(const Node& node, const std::string& name) {
+    if (!all.insert(name).second) return;
     if (node.inputs.empty() || node.outputs_only) {
       ends.push_back(name);
     } else if (!routers.contains(name)) {
@@ -98,7 +100,6 @@ struct Roles {
       if (readers.first == nullptr) readers.first = matrix_of(node);
       readers.names.push_back(name);
     }
-    return true;
   }
 
   std::set<std::string> all;

@@ -197,6 +197,33 @@ TEST_P(SameTokens, UnderEveryDraftSettingWithPreemptionAndTheCache) {
   }
 }
 
+TEST_P(SameTokens, InEachFamilyWithItsOwnKindOfLayer) {
+  // Phi's second request outgrows its short rope while it is answered.
+  for (
+      const char* own : {
+          R"("model_type": "phi3", "partial_rotary_factor": 0.125, "original_max_position_embeddings": 64,
+              "rope_scaling": {"type": "longrope", "short_factor": [1, 1], "long_factor": [2, 5]})",
+          R"("model_type": "smollm3", "no_rope_layer_interval": 2)",
+          R"("model_type": "gemma4_text", "global_head_dim": 64, "num_kv_shared_layers": 1,
+              "layer_types": ["full_attention", "full_attention"], "hidden_size_per_layer_input": 8,
+              "vocab_size_per_layer_input": 100)"}) {
+    const std::string shape = fmt::format(
+        R"({{"vocab_size": {}, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2,
+             "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32,
+             "max_position_embeddings": 128, {}}})",
+        kTinyVocabulary, own);
+    const std::vector<Request> two = {repetitive_requests()[0], requests()[1]};
+    Engine plain(RandomModel{shape}, {.device = options.device,
+                                      .max_sequences = 1,
+                                      .prefix_cache = false,
+                                      .draft = Draft::kNone});
+    PoisonedEngine engine(shape,
+                          {.device = options.device, .step_tokens = 19, .draft = Draft::kNgram});
+    EXPECT_EQ(answers_of(engine.loop, two), answers_of(plain, two)) << own;
+    EXPECT_EQ(engine.loop.stats().used_pages, 0);
+  }
+}
+
 // With one layer, a token's logits depend on exactly the tokens in its window.
 TEST_P(SameTokens, AtTheEdgeOfAWindowChunkedAndCached) {
   constexpr int kWindow = 34;

@@ -20,7 +20,7 @@ class RandomGraph {
       : random_(seed), head_(seed % 3 == 0 ? 64 : 8), width_(seed % 3 == 0 ? 64 << seed % 2 : 24) {
     const TensorSource table = tensor({kIds, width_});
     values_.push_back(graph.embed(table));
-    turns_ = graph.rotations(read_floats(tensor({head_ / 2})));
+    turns_ = graph.rotations({read_floats(tensor({seed % 5 == 0 ? head_ / 4 : head_ / 2}))});
     for (int i = 0; i < 8; ++i) values_.push_back(grow());
     const Value last = graph.keep_outputs(graph.add(values_.back(), any()));
     graph.linear(last, one_in(2) ? table : tensor({kIds, width_}));
@@ -51,7 +51,7 @@ class RandomGraph {
     Value value = linear(x, biased);
     for (int i = 0; i < (fits_epilogue(head_) ? 1 : 3); ++i) {
       if (one_in(4)) value = noted(graph.rms_norm(value, tensor({head_}), {}));
-      if (one_in(2)) value = noted(graph.rotate(value, turns_));
+      if (one_in(2)) value = noted(graph.rotate(value, turns_, head_));
     }
     return value;
   }
@@ -78,7 +78,8 @@ class RandomGraph {
         return one_in(2) ? graph.multiply(gate, up) : graph.multiply(up, gate);
       }
       case 2:
-        return chain(one_in(3) ? x : linear(x, biased));
+        if (one_in(3)) return chain(noted(graph.add(any(), graph.rms_norm(x, tensor({width_})))));
+        return chain(one_in(3) ? graph.columns(x, 0, width_) : linear(x, biased));
       case 3:
       case 4: {
         const std::array parts = {head(x, biased), head(x, biased), head(x, biased != one_in(4))};

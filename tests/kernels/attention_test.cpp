@@ -201,6 +201,7 @@ TEST_P(Attention, IsRightForEachTypeHeadSizeAndGroup) {
   for (const Shape& shape : std::vector<Shape>{{DType::kBF16, 64, 3, 3, 70},
                                                {DType::kBF16, 128, 2, 4, 33},
                                                {DType::kBF16, 256, 1, 7, 45},
+                                               {DType::kBF16, 512, 1, 2, 37},
                                                {DType::kBF16, 10, 2, 11, 31},
                                                {DType::kF16, 64, 2, 1, 32},
                                                {DType::kF16, 80, 1, 2, 65},
@@ -248,6 +249,7 @@ TEST_P(Attention, ReadsEncodedPagesForEachTypeHeadSizeAndGroup) {
   for (Shape shape : std::vector<Shape>{{DType::kBF16, 64, 2, 3, 100},
                                         {DType::kBF16, 128, 1, 4, 66},
                                         {DType::kBF16, 256, 1, 1, 66},
+                                        {DType::kBF16, 288, 1, 1, 66},
                                         {DType::kF16, 80, 1, 9, 66},
                                         {DType::kF32, 7, 2, 2, 97, 50}}) {
     for (const KvFormat format : kLossyFormats) {

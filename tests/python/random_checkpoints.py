@@ -39,6 +39,9 @@ def write_checkpoint(folder, config, dtype=torch.float32, **save_options):
                 weight.copy_(0.3 * noise)
             else:
                 weight.copy_(noise / weight.shape[-1] ** 0.5)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.6, 1.2, generator=generator)
     model.to(dtype).save_pretrained(folder, **save_options)
 
 

@@ -33,10 +33,28 @@ MISTRAL = {**SIZES, "model_type": "mistral"}
 QWEN2 = {**SIZES, "model_type": "qwen2", "sliding_window": 9, "max_window_layers": 1}
 QWEN3 = {**QWEN2, "model_type": "qwen3", "head_dim": 32}
 GEMMA3 = {**SIZES, "model_type": "gemma3_text", "head_dim": 16, "query_pre_attn_scalar": 24}
+PHI3 = {**SIZES, "model_type": "phi3", "pad_token_id": 0, "eos_token_id": 1}
+SMOLLM3 = {**PHI3, "model_type": "smollm3", "bos_token_id": 2, "no_rope_layer_interval": 2}
+GEMMA4 = {
+    **SIZES,
+    "model_type": "gemma4_text",
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 9,
+    "vocab_size_per_layer_input": SIZES["vocab_size"],
+    "hidden_size_per_layer_input": 12,
+}
 ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"]}
 LINEAR = {"rope_type": "linear", "factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LONGROPE = {
+    "type": "longrope",
+    "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+    "long_factor": [1.5, 2.0, 4.0, 8.0, 9.0, 16.0],
+}
 VISION = {
     "hidden_size": 8,
     "intermediate_size": 8,
@@ -93,6 +111,36 @@ CASES = {
         {**GEMMA3, **ALTERNATING, "num_key_value_heads": 1, "head_dim": 256},
         {"final_logit_softcapping": 4.0, "attention_bias": True},
     ),
+    "phi3": (PHI3, {"sliding_window": 20}),
+    # Decoding stays within the short context, and the prompt goes past it.
+    "phi4-mini": (
+        {**PHI3, "hidden_size": 64, "partial_rotary_factor": 0.75, "tie_word_embeddings": True},
+        {"rope_scaling": LONGROPE, "original_max_position_embeddings": 70},
+    ),
+    "smollm3": (SMOLLM3, {"no_rope_layers": [0, 1]}),
+    "smollm3-window": ({**SMOLLM3, "sliding_window": 9}, {"use_sliding_window": True}),
+    "gemma4": (
+        {**GEMMA4, "use_double_wide_mlp": True, "num_kv_shared_layers": 2},
+        {"final_logit_softcapping": 4.0},
+    ),
+    "gemma4-experts": (
+        {
+            **GEMMA4,
+            "hidden_size_per_layer_input": 0,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "enable_moe_block": True,
+            "num_experts": 5,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 20,
+        },
+        {},
+    ),
+    "gemma4-unified": (
+        {**SIZES, "model_type": "gemma4_unified_text", "head_dim": 16, "sliding_window": 9},
+        {},
+    ),
+    "gemma4-multimodal": ({"model_type": "gemma4", "text_config": GEMMA4}, {}),
     # As in Google's checkpoints, text_config leaves out whatever has its default value.
     "gemma3-multimodal": (
         {
@@ -232,6 +280,25 @@ def test_misplacing_a_bias_or_a_norm_would_show(checkpoint, case):
             error = relative_error(logits_of(model, TOKENS), right)
             assert error > 100 * TOLERANCE[torch.float32], name
             weight.copy_(weight.flip(0))
+
+
+def test_a_sequence_that_outgrows_a_short_rope_is_read_again(checkpoint, tmp_path):
+    folder = checkpoint("phi4-mini")
+    reference = load_reference(folder)
+    llm = tare.LLM(folder, device="cpu", draft="ngram")
+    prompt = TOKENS[:33] * 2
+    for _ in range(2):  # The second time, both ropes' pages are in the prefix cache.
+        answer, ids, logprobs = decode(llm, prompt, 8)
+        last = [logits_of(reference, prompt + answer[:count])[-1] for count in range(8)]
+        expected = torch.stack(last).log_softmax(-1).gather(-1, ids)
+        assert relative_error(logprobs, expected) < TOLERANCE[torch.float32]
+
+
+@pytest.mark.parametrize("case", ["phi3", "gemma4"])
+def test_fused_projections_and_layer_embeddings_convert(checkpoint, tmp_path, case):
+    tare.convert(checkpoint(case, torch.bfloat16), tmp_path / "int8", format="int8")
+    expected = logits_of(load_reference(checkpoint(case, torch.bfloat16)), TOKENS)
+    assert relative_error(cpu_logits(tmp_path / "int8"), expected) < 0.15
 
 
 def test_shards_give_the_same_logits(checkpoint, tmp_path):

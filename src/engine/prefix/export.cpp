@@ -13,8 +13,6 @@ namespace {
 
 /// The engine reads about this much of keys and values ahead of a slow link.
 constexpr int64_t kBytesAhead = 256 << 20;
-/// An engine holds back a prompt's last token, and reads the one before it even if it is cached.
-constexpr int kSpareTokens = 2;
 
 /// Carries runs from the engine's thread to the caller's.
 class Outlet {
@@ -103,15 +101,17 @@ struct PrefixExport::State {
     const prefix::Header& header = writer.header();
     report = {.tokens = (header.pages() - next_page) * kPageTokens, .profile = header.profile};
     if (report.tokens == 0) return;
-    prompt.resize(std::min(prompt.size(), header.tokens.size() + kSpareTokens));
+    prompt.resize(std::min<size_t>(header.tokens.size() + kSpareTokens, host.terms().context));
     reading = host.loop().submit({.max_tokens = 0, .cache_salt = header.salt, .open_prompt = true},
                                  std::make_unique<RunTap>(host.converter(), header, outlet));
     read_ahead();
   }
 
   void read_ahead() {
-    const size_t end =
-        std::min<size_t>(prompt.size(), (next_page + pages_ahead) * kPageTokens + kSpareTokens);
+    // A prompt that will outgrow a short rope must do so before any page is sent.
+    const int64_t wanted =
+        std::max<int64_t>((next_page + pages_ahead) * kPageTokens, host.short_context());
+    const size_t end = std::min<size_t>(prompt.size(), wanted + kSpareTokens);
     if (!reading || end == given) return;
     reading->append(std::span(prompt).subspan(given, end - given));
     given = end;

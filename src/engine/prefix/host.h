@@ -10,6 +10,10 @@
 
 namespace tare {
 
+/// An engine holds back a prompt's last token, and reads the one before it even if it is cached.
+/// So a prefix is computed as part of a sequence that is longer by so many tokens.
+constexpr int kSpareTokens = 2;
+
 /// Any thread may use it.
 class PrefixHost {
  public:
@@ -23,6 +27,7 @@ class PrefixHost {
   [[nodiscard]] const prefix::Identity& identity() const { return identity_; }
   [[nodiscard]] const PageConverter& converter() const { return *converter_; }
   [[nodiscard]] const Terms& terms() const { return model_.loop_options().terms; }
+  [[nodiscard]] int short_context() const { return model_.loop_options().pool.short_context; }
   [[nodiscard]] Loop& loop() const { return loop_; }
 
  private:

@@ -55,6 +55,7 @@ struct PrefixImport::State {
     tokens.assign(prefix.begin(), prefix.end());
     key = cache_key(salt, kv_floor);
     Errand errand([this](PagePool& pool, Loans& loans) {
+      pool.fit_length(loan->list, static_cast<int>(tokens.size()) + kSpareTokens);
       pool.adopt(loan->list, {tokens, *key});
       arrived = held = loan->list.shared;
       const int pages = pages_for(static_cast<int>(tokens.size()));
@@ -193,6 +194,7 @@ int cached_tokens(Engine& engine, const Request& request) {
   int pages = 0;
   Errand errand([&](PagePool& pool, Loans&) {
     PageList list;
+    pool.fit_length(list, static_cast<int>(request.prompt.size()));
     pool.adopt(list, {movable_part(request.prompt), key});
     pages = list.shared;
     pool.release(list);

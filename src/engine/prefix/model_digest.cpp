@@ -66,7 +66,10 @@ struct Parameters {
   void operator()(const op::Constant& op) const { hash.add(op.row); }
   void operator()(const op::Matmul& op) const { hash.add(op.bias); }
   void operator()(const op::Elementwise& op) const { hash.add(op.scale, op.activation); }
-  void operator()(const op::Rotations& op) const { hash.add(op.frequencies, op.amplitude); }
+  void operator()(const op::Rotations& op) const {
+    hash.add(op.frequencies, op.amplitude);
+    if (op.short_context > 0) hash.add(op.short_context);
+  }
   void operator()(const op::Groups& op) const { hash.add(op.size, op.norm_weights, op.epsilon); }
   void operator()(const op::Attention& op) const { hash.add(op.scale, op.window); }
   void operator()(const op::Route& op) const { hash.add(op.normalises, op.expert_scales); }

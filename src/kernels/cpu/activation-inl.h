@@ -14,10 +14,12 @@
 HWY_BEFORE_NAMESPACE();
 namespace tare::HWY_NAMESPACE {
 
-/// e^x, or zero where that would be a denormal, on which processors are slow. Keeps NaN.
+/// e^x, or zero where that would be a denormal, on which processors are slow. It keeps a NaN,
+/// which Highway's would make zero.
 HWY_INLINE Floats exponential(Floats x) {
   const auto vanishes = hn::Lt(x, splat(-80));
-  return hn::IfThenZeroElse(vanishes, hn::Exp(kFloats, hn::IfThenZeroElse(vanishes, x)));
+  const Floats power = hn::Exp(kFloats, hn::IfThenZeroElse(vanishes, x));
+  return hn::IfThenElse(hn::IsNaN(x), x, hn::IfThenZeroElse(vanishes, power));
 }
 
 /// x * sigmoid(gate). A NaN in the gate stays one.

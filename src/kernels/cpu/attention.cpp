@@ -179,10 +179,7 @@ class Queries {
     Floats mass = splat(0);
     for (int i = 0; i < kRangeTokens; i += kLanes) {
       const Floats exponents = hn::Mul(hn::Sub(load(scores + i), splat(peak)), splat(call_.scale));
-      // Highway's exponential would make a NaN zero, and so hide a key that is not finite.
-      const Floats weights =
-          i >= end ? splat(0)
-                   : hn::IfThenElse(hn::IsNaN(exponents), exponents, exponential(exponents));
+      const Floats weights = i >= end ? splat(0) : exponential(exponents);
       store(weights, scores + i);
       mass = hn::Add(mass, weights);
     }

@@ -23,7 +23,8 @@ void normalise_groups(const GroupsCall& call, int row) {
   }
   for (int i = 0; call.residual.data != nullptr && i < call.x.width; i += kLanes) {
     const int left = call.x.width - i;
-    store(hn::Add(load(out + i, left), load(call.residual.row(row) + i, left)), out + i, left);
+    const Floats sum = hn::Add(load(out + i, left), load(call.residual.row(row) + i, left));
+    store(hn::Mul(sum, splat(call.scale)), out + i, left);
   }
 }
 

@@ -19,11 +19,12 @@ __device__ __forceinline__ int group_of(const AttentionCall& call) {
 /// Page `index` of the token in `row`, in whichever pool that token reads it from.
 template <bool Coded>
 __device__ __forceinline__ int page_of(const AttentionCall& call, int row, Place place, int index) {
-  const bool is_coded = Coded && reads_coded(place.position, index);
+  const bool is_coded = Coded && call.coded.is_read(place.position, index);
   return (is_coded ? call.coded.places[row].pages : place.pages)[index];
 }
 
-/// A warp takes one head of one run. Neighbours share a KV head, and so the first-level cache.
+/// A warp takes slice z of one head of one run. Neighbours share a KV head, and so the first-level
+/// cache.
 template <class T, int HeadSize, bool Coded>
 __global__ void __launch_bounds__(kWarps* kWarp) attend_runs(AttentionCall call) {
   wait_for_inputs();
@@ -35,7 +36,9 @@ __global__ void __launch_bounds__(kWarps* kWarp) attend_runs(AttentionCall call)
   const int head = kv_head * group + task % group;
   const Place place = call.places[run.first];
 
-  WarpAttention<T, HeadSize, 2, Coded> attention;
+  constexpr int kSlice = kSliceSize<HeadSize>;
+  WarpAttention<T, HeadSize, 2, Coded> attention{
+      kSlice < HeadSize ? static_cast<int>(blockIdx.z) * kSlice : 0};
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int token = half * 8 + lane_id() / 4;
@@ -52,7 +55,8 @@ __global__ void __launch_bounds__(kWarps* kWarp) attend_runs(AttentionCall call)
   for (int half = 0; half < 2; ++half) {
     const int token = half * 8 + lane_id() / 4;
     const float scale = 1 / reduce_lanes<4>(attention.mass[half], Sum());
-    attention.for_each_sum(half, [&](int element, float sum) {
+    attention.for_each_sum(half, [&](int at, float sum) {
+      const int element = attention.first_value + at;
       if (token >= run.count || element >= call.keys.head_size) return;
       store(call.out, run.first + token, head * call.keys.head_size + element, sum * scale);
     });
@@ -107,15 +111,20 @@ __device__ __forceinline__ bool arrives_last(uint32_t* counter, int blocks) {
   return last;
 }
 
-/// Block (x, y, z) takes some heads x of token y, and every kSplits-th stretch of kWarps pages
-/// from stretch z on. `states` is [token][head][split], and `counters` [token][x].
+/// Block (x, y, z) takes a slice of some heads x of token y, and every kSplits-th stretch of kWarps
+/// pages from stretch z on. `states` is [token][slice][head][split], and `counters` [token][x].
 template <class T, int HeadSize, bool Coded>
 __global__ void __launch_bounds__(kWarps* kWarp)
-    attend_token(AttentionCall call, int first_row, State<HeadSize>* states, uint32_t* counters) {
+    attend_token(AttentionCall call, int first_row, State<kSliceSize<HeadSize>>* states,
+                 uint32_t* counters) {
+  constexpr int kSlice = kSliceSize<HeadSize>;
+  constexpr int kSlices = HeadSize / kSlice;
   admit_next_kernel();
+  const int slice = static_cast<int>(blockIdx.x) % kSlices;
+  const int task = static_cast<int>(blockIdx.x) / kSlices;
   const int group = group_of(call);
-  const int kv_head = static_cast<int>(blockIdx.x) % call.keys.heads;
-  const int skipped = static_cast<int>(blockIdx.x) / call.keys.heads * kBlockQueries;
+  const int kv_head = task % call.keys.heads;
+  const int skipped = task / call.keys.heads * kBlockQueries;
   const int first_head = kv_head * group + skipped;
   const int heads = min(kBlockQueries, group - skipped);
   const int row = first_row + static_cast<int>(blockIdx.y);
@@ -129,7 +138,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   const auto ask_for = [&](int index) {
     if (index >= end_page) return 0;
     const int page = page_of<Coded>(call, row, place, index);
-    if (Coded && reads_coded(place.position, index)) {
+    if (Coded && call.coded.is_read(place.position, index)) {
       prefetch_by_warp(call.coded.head(call.keys, kv::Part::kKeys, page, kv_head).data,
                        call.coded.head_bytes(call.keys));
       return page;
@@ -142,7 +151,7 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   int next_page = ask_for(index);
   wait_for_inputs();
 
-  WarpAttention<T, HeadSize, 1, Coded> attention;
+  WarpAttention<T, HeadSize, 1, Coded> attention{slice * kSlice};
   const int query = lane_id() / 4;
   if (query < heads) attention.set_query(0, call, row, first_head + query, place.position);
   for (; index < end_page; index += kSplits * kWarps) {
@@ -151,10 +160,10 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     attention.add_page(call, page, kv_head, index, place.position + 1);
   }
 
-  auto* of_warps = reinterpret_cast<State<HeadSize>*>(dynamic_shared());
+  auto* of_warps = reinterpret_cast<State<kSlice>*>(dynamic_shared());
   const float mass = reduce_lanes<4>(attention.mass[0], Sum());
   if (query < heads) {
-    State<HeadSize>& own = of_warps[query * kWarps + warp_id()];
+    State<kSlice>& own = of_warps[query * kWarps + warp_id()];
     attention.for_each_sum(0, [&](int element, float sum) { own.sums[element] = sum; });
     if (lane_id() % 4 == 0) {
       own.peak = attention.peak[0];
@@ -164,50 +173,56 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   __syncthreads();
 
   const int size = call.keys.head_size;
-  const auto write = [&](int head, int element, const Merged& merged) {
+  const auto write = [&](int head, int at, const Merged& merged) {
+    const int element = slice * kSlice + at;
     if (element >= size) return;
     store(call.out, row, (first_head + head) * size + element, merged.sum / merged.mass);
   };
-  states += (int64_t{blockIdx.y} * group * call.keys.heads + first_head) * kSplits;
-  for (int i = thread_id(); i < heads * HeadSize; i += block_threads()) {
-    const int head = i / HeadSize;
-    const Merged merged = merge<kWarps>(of_warps + head * kWarps, kWarps, i % HeadSize);
+  states +=
+      ((int64_t{blockIdx.y} * kSlices + slice) * group * call.keys.heads + first_head) * kSplits;
+  for (int i = thread_id(); i < heads * kSlice; i += block_threads()) {
+    const int head = i / kSlice;
+    const Merged merged = merge<kWarps>(of_warps + head * kWarps, kWarps, i % kSlice);
     if (splits == 1) {
-      write(head, i % HeadSize, merged);
+      write(head, i % kSlice, merged);
       continue;
     }
-    State<HeadSize>& state = states[head * kSplits + split];
-    state.sums[i % HeadSize] = merged.sum;
-    if (i % HeadSize == 0) {
+    State<kSlice>& state = states[head * kSplits + split];
+    state.sums[i % kSlice] = merged.sum;
+    if (i % kSlice == 0) {
       state.peak = merged.peak;
       state.mass = merged.mass;
     }
   }
   if (splits == 1 || !arrives_last(&counters[blockIdx.y * gridDim.x + blockIdx.x], splits)) return;
-  for (int i = thread_id(); i < heads * HeadSize; i += block_threads()) {
-    const int head = i / HeadSize;
-    write(head, i % HeadSize, merge<kSplits>(states + head * kSplits, splits, i % HeadSize));
+  for (int i = thread_id(); i < heads * kSlice; i += block_threads()) {
+    const int head = i / kSlice;
+    write(head, i % kSlice, merge<kSplits>(states + head * kSplits, splits, i % kSlice));
   }
 }
 
 template <class T, int HeadSize, bool Coded>
 void attend(Context& context, const AttentionCall& call) {
+  constexpr int kSlice = kSliceSize<HeadSize>;
+  constexpr int kSlices = HeadSize / kSlice;
   Gpu& gpu = context.gpu;
   const int heads = call.queries.width / call.keys.head_size;
   const int group = heads / call.keys.heads;
   const int singles = call.queries.count - (context.blas ? call.prompt_rows : 0);
   for (int first = 0; first < singles; first += kLaunchTokens) {
-    const dim3 blocks(call.keys.heads * ceil_div(group, kBlockQueries),
+    const dim3 blocks(kSlices * call.keys.heads * ceil_div(group, kBlockQueries),
                       std::min(kLaunchTokens, singles - first), kSplits);
-    launch(gpu, attend_token<T, HeadSize, Coded>, blocks, kWarps * kWarp,
-           std::min(group, kBlockQueries) * kWarps * static_cast<int>(sizeof(State<HeadSize>)),
-           call, first,
-           context.floats.reserve<State<HeadSize>>(gpu, int64_t{blocks.y} * heads * kSplits),
-           context.counters.reserve<uint32_t>(gpu, int64_t{blocks.x} * kLaunchTokens));
+    launch(
+        gpu, attend_token<T, HeadSize, Coded>, blocks, kWarps * kWarp,
+        std::min(group, kBlockQueries) * kWarps * static_cast<int>(sizeof(State<kSlice>)), call,
+        first,
+        context.floats.reserve<State<kSlice>>(gpu, int64_t{blocks.y} * kSlices * heads * kSplits),
+        context.counters.reserve<uint32_t>(gpu, int64_t{blocks.x} * kLaunchTokens));
   }
   if (singles == call.queries.count) return;
   launch(gpu, attend_runs<T, HeadSize, Coded>,
-         dim3(call.keys.heads, ceil_div(call.run_count * group, kWarps)), kWarps * kWarp, 0, call);
+         dim3(call.keys.heads, ceil_div(call.run_count * group, kWarps), kSlices), kWarps * kWarp,
+         0, call);
 }
 
 /// The code is chosen inside the kernel, page by page, which spares two thirds of its variants.
@@ -225,7 +240,9 @@ void attention(Context& context, const AttentionCall& call) {
   with_type(call.keys.dtype, [&]<class T>(T) {
     const int size = padded_head_size(call.keys);
     if (size == 64) return attend<T, 64>(context, call);
-    return size == 128 ? attend<T, 128>(context, call) : attend<T, 256>(context, call);
+    if (size == 128) return attend<T, 128>(context, call);
+    if (size == 256) return attend<T, 256>(context, call);
+    return attend<T, 512, true>(context, call);  // These are rare, and slow to compile.
   });
 }
 

@@ -7,12 +7,13 @@
 
 namespace tare::cuda {
 
-static_assert(kPageTokens == 32 && kMaxHeadSize == 256);
+static_assert(kPageTokens == 32 && kMaxHeadSize == 512);
 
 /// Zeros pad a head to one of the sizes that attention is compiled for.
 TARE_HOST_DEVICE int padded_head_size(const Cache& cache) {
-  if (cache.head_size <= 64) return 64;
-  return cache.head_size <= 128 ? 128 : 256;
+  int size = 64;
+  while (size < cache.head_size) size *= 2;
+  return size;
 }
 
 TARE_HOST_DEVICE int head_bytes(const Cache& cache) {

@@ -30,6 +30,12 @@ __global__ void write_rotations(RotationsCall call) {
   }
 }
 
+__device__ __forceinline__ float with_residual(const GroupsCall& call, int row, int column,
+                                               float value) {
+  return call.residual.data != nullptr ? (value + call.residual.row(row)[column]) * call.scale
+                                       : value;
+}
+
 /// A block normalises one group that is a whole row, or larger than a head.
 __global__ void normalise_group(GroupsCall call) {
   admit_next_kernel();
@@ -42,62 +48,50 @@ __global__ void normalise_group(GroupsCall call) {
   const float factor = norm_factor(x, size, call.epsilon);
 #pragma unroll 8
   for (int i = thread_id(); i < size; i += block_threads()) {
-    float value = x[i] * factor * call.norm_weights[i];
-    if (call.residual.data != nullptr) value += call.residual.row(row)[first + i];
-    store(call.out, row, first + i, value);
+    store(call.out, row, first + i,
+          with_residual(call, row, first + i, x[i] * factor * call.norm_weights[i]));
   }
 }
 
 constexpr int kHeadWarps = 4;
-constexpr int kPairsALane = kMaxHeadSize / 2 / kWarp;
 
-/// A warp takes one head of call z. Each lane has the elements i and i + half for a few i.
+/// A warp takes one head of call z.
 __global__ void process_heads(const __grid_constant__ GroupsCalls all) {
   admit_next_kernel();
   const GroupsCall& call = all.calls[blockIdx.z];
   const int size = call.group_size;
-  const int half = ceil_div(size, 2);
   const int row = static_cast<int>(blockIdx.x);
   const int head = static_cast<int>(blockIdx.y) * kHeadWarps + warp_id();
   if (head * size >= call.x.width) return;
-  const auto for_each_element = [&](const auto& use) {
-#pragma unroll
-    for (int i = 0; i < 2 * kPairsALane; ++i) {
-      const int pair = i / 2 * kWarp + lane_id();
-      if (pair < half && pair + i % 2 * half < size) use(i, pair + i % 2 * half);
-    }
-  };
-
+  const float* x = call.x.row(row) + head * size;
+  const float* weights = call.norm_weights;
   const HeadWriter writer(call, row);
-  float weights[2 * kPairsALane] = {};
-  if (call.norm_weights != nullptr) {
-    for_each_element([&](int i, int element) { weights[i] = call.norm_weights[element]; });
-  }
+  if (weights != nullptr) prefetch_weights(weights, size);
   wait_for_inputs();
 
-  float values[2 * kPairsALane] = {};
-  float turns[2 * kPairsALane] = {};
-  for_each_element([&](int i, int element) {
-    values[i] = call.x.row(row)[head * size + element];
-    if (call.rotations.data != nullptr) turns[i] = call.rotations.row(row)[element];
-  });
-  if (call.norm_weights != nullptr) {
+  float factor = 1;
+  if (weights != nullptr) {
     float squares = 0;
-#pragma unroll
-    for (const float value : values) squares = fmaf(value, value, squares);
-    const float scale = inverse_root_mean(reduce_lanes(squares, Sum()), size, call.epsilon);
-    for_each_element([&](int i, int) { values[i] = values[i] * scale * weights[i]; });
+#pragma unroll 4
+    for (int i = lane_id(); i < size; i += kWarp) squares = fmaf(x[i], x[i], squares);
+    factor = inverse_root_mean(reduce_lanes(squares, Sum()), size, call.epsilon);
   }
-  if (call.rotations.data != nullptr) {
-#pragma unroll
-    for (int i = 0; i < 2 * kPairsALane; i += 2) {
-      turn(values[i], values[i + 1], turns[i], turns[i + 1]);
-    }
+  const auto element = [&](int i) {
+    return weights != nullptr ? x[i] * factor * weights[i] : x[i];
+  };
+  const int half = call.rotations.width / 2;
+#pragma unroll 2
+  for (int i = lane_id(); i < half; i += kWarp) {
+    float a = element(i);
+    float b = element(half + i);
+    turn(a, b, call.rotations.row(row)[i], call.rotations.row(row)[half + i]);
+    writer.write(head, i, a);
+    writer.write(head, half + i, b);
   }
-  for_each_element([&](int i, int element) {
-    if (call.residual.data != nullptr) values[i] += call.residual.row(row)[head * size + element];
-    writer.write(head, element, values[i]);
-  });
+#pragma unroll 2
+  for (int i = 2 * half + lane_id(); i < size; i += kWarp) {
+    writer.write(head, i, with_residual(call, row, head * size + i, element(i)));
+  }
   if (call.target == GroupsCall::Target::kRows) return;
   for (int i = size + lane_id(); i < padded_head_size(call.cache); i += kWarp) {
     writer.write(head, i, 0);

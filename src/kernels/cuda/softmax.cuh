@@ -9,18 +9,26 @@ namespace tare::cuda {
 /// Below every score, and finite, so that a query that has seen nothing yet makes no NaN.
 constexpr float kNoPeak = -3e38F;
 
+/// How many of a head's values one warp sums. Those of the largest heads would not fit its
+/// registers, so each slice of them has a warp of its own, which finds the scores again.
+template <int HeadSize>
+constexpr int kSliceSize = HeadSize <= 256 ? HeadSize : 128;
+
 /// Sixteen queries of one KV head. Lane l has a share of query l / 4 (the upper) and of the one 8
 /// further on (the lower). With one half only, the lower ones do not exist. If `Coded`, the
-/// call has encoded pages too.
+/// call may have encoded pages too.
 template <class T, int HeadSize, int Halves, bool Coded>
 struct WarpAttention {
+  static constexpr int kSlice = kSliceSize<HeadSize>;
+
+  int first_value;  ///< Of its slice.
   Octet<T> queries[2][HeadSize / 32] = {};
   int first[2] = {};  ///< The positions that each query sees.
   int end[2] = {};
   float peak[2] = {kNoPeak, kNoPeak};  ///< Of the scores, which are scaled for powers of two.
   float mass[2] = {};                  ///< This lane's share of the weights' sum.
   /// Piece n has the weighted values of its columns l % 4 * 2 and + 1: upper, then lower.
-  float sums[HeadSize / 8][4] = {};
+  float sums[kSlice / 8][4] = {};
 
   __device__ __forceinline__ void set_query(int half, const AttentionCall& call, int row, int head,
                                             int position) {
@@ -44,7 +52,7 @@ struct WarpAttention {
   __device__ __forceinline__ void add_page(const AttentionCall& call, int page, int kv_head,
                                            int index, int written) {
     if constexpr (Coded) {
-      if (reads_coded(written - 1, index)) return add_coded(call, page, kv_head, index);
+      if (call.coded.is_read(written - 1, index)) return add_coded(call, page, kv_head, index);
     }
     const auto* keys = reinterpret_cast<const Octet<T>*>(head_in_page(call.keys, page, kv_head));
     const auto* values =
@@ -75,19 +83,19 @@ struct WarpAttention {
       return bit_cast<T>(static_cast<Bits>(position(i) < written ? -1 : 0));
     });
 #pragma unroll
-    for (int i = 0; i < HeadSize / 8; ++i) {
-      Octet<T> piece = values[element_of(i, lane_id() / 4) * 4 + lane_id() % 4];
+    for (int i = 0; i < kSlice / 8; ++i) {
+      Octet<T> piece = values[(first_value + element_of(i, lane_id() / 4)) * 4 + lane_id() % 4];
 #pragma unroll
       for (int word = 0; word < Octet<T>::kWords; ++word) piece.words[word] &= live.words[word];
       multiply_add(sums[i], weights[0], weights[1], piece);
     }
   }
 
-  /// Calls use(element, weighted value) for this lane's share of a query.
+  /// Calls use(element of the slice, weighted value) for this lane's share of a query.
   template <class Use>
   __device__ __forceinline__ void for_each_sum(int half, const Use& use) const {
 #pragma unroll
-    for (int i = 0; i < HeadSize / 4; ++i) {
+    for (int i = 0; i < kSlice / 4; ++i) {
       use(element_of(i / 2, lane_id() % 4 * 2 + i % 2), sums[i / 2][2 * half + i % 2]);
     }
   }
@@ -150,7 +158,7 @@ struct WarpAttention {
       }
     }
     float scores[kPageTokens / 8][4] = {};
-    for_each_piece(keys, [&](int block, int row, const kv::Levels& levels) {
+    for_each_piece<kBlocks>(keys, 0, [&](int block, int row, const kv::Levels& levels) {
       multiply_add(scores[row], scaled[0][block], scaled[1][block], levels);
     });
 
@@ -165,9 +173,10 @@ struct WarpAttention {
       weights[half] =
           kv::Levels::of([&](int i) { return narrow<BFloat16>(own[i] * widen(value_scales[i])); });
     }
-    for_each_piece(values, [&](int block, int row, const kv::Levels& levels) {
-      multiply_add(sums[block * 4 + row], weights[0], weights[1], levels);
-    });
+    for_each_piece<kSlice / kv::kBlockSide>(
+        values, first_value / kv::kBlockSide, [&](int block, int row, const kv::Levels& levels) {
+          multiply_add(sums[block * 4 + row], weights[0], weights[1], levels);
+        });
   }
 
   /// A smaller head reads its last block again: its queries are zero there, and its sums unused.
@@ -175,15 +184,15 @@ struct WarpAttention {
     return block < kBlocks / 2 ? block : min(block, head.size / kv::kBlockSide - 1);
   }
 
-  template <class Use>
-  __device__ __forceinline__ static void for_each_piece(const kv::Head& head, const Use& use) {
+  template <int Blocks, class Use>
+  __device__ __forceinline__ static void for_each_piece(const kv::Head& head, int first,
+                                                        const Use& use) {
     head.with_code([&](auto code) {
-      kv::BlockShare<decltype(code)> shares[kBlocks];
+      kv::BlockShare<decltype(code)> shares[Blocks];
 #pragma unroll
-      for (int block = 0; block < kBlocks; ++block)
-        shares[block].load(head, held_block(head, block));
+      for (int i = 0; i < Blocks; ++i) shares[i].load(head, held_block(head, first + i));
 #pragma unroll
-      for (int i = 0; i < 4 * kBlocks; ++i) use(i / 4, i % 4, shares[i / 4].row(code, i % 4));
+      for (int i = 0; i < 4 * Blocks; ++i) use(i / 4, i % 4, shares[i / 4].row(code, i % 4));
     });
   }
 

@@ -14,12 +14,7 @@ struct Ropes {
 };
 
 Ropes read_ropes(const Config& config, int head_size) {
-  const Config by_layer_type = config.child("rope_parameters");
-  for (const std::string& key : by_layer_type.keys()) {
-    if (key != "sliding_attention" && key != "full_attention") {
-      by_layer_type.refuse(key, "it belongs under full_attention or sliding_attention");
-    }
-  }
+  const Config by_layer_type = ropes_by_layer_type(config);
   const Config local = by_layer_type.child("sliding_attention");
   const Config global =
       config.child("rope_scaling").with_defaults(by_layer_type.child("full_attention"));
@@ -40,7 +35,7 @@ Model build(const Config& config, WeightStore& weights) {
   const std::vector<int> windows = read_windows(config, read_window(config), [&](int layer) {
     return (layer + 1) % config.integer("sliding_window_pattern", {1, kMaxLayers}) != 0;
   });
-  const std::optional<double> cap = config.find_number("final_logit_softcapping", {1e-6, 1e9});
+  const std::optional<double> cap = read_logit_cap(config);
   const MlpBlock mlp{read_activation(config, "hidden_activation")};
   const bool bias = config.flag("attention_bias");
   AttentionBlock attention{
@@ -66,11 +61,7 @@ Model build(const Config& config, WeightStore& weights) {
     y = decoder.mlp(y, layer + ".mlp", mlp);
     x = graph.add(x, decoder.norm(y, layer + ".post_feedforward_layernorm"));
   }
-  x = decoder.logits(x);
-  if (cap) {
-    x = graph.activate(graph.scale(x, static_cast<float>(1 / *cap)), Activation::kTanh);
-    graph.scale(x, static_cast<float>(*cap));
-  }
+  decoder.logits(x, cap);
   return decoder.finish();
 }
 

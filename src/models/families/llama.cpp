@@ -6,15 +6,18 @@ namespace tare {
 Model build_llama(const Config& config, WeightStore& weights, const LlamaOptions& options) {
   Decoder decoder(config, weights);
   TokenGraph& graph = decoder.graph();
-  const Rope rope = read_rope(config, decoder.sizes().head_size);
-  const MlpBlock mlp{read_activation(config, "hidden_act"), options.mlp_bias};
+  const Rope rope = read_rope(config, decoder.sizes().head_size, options.rope);
+  const MlpBlock mlp{read_activation(config, "hidden_act"), options.mlp_bias,
+                     options.attention.is_fused};
   AttentionBlock attention = options.attention;
 
   Value x = decoder.embed();
-  attention.rotations = decoder.rotations(rope);
+  const Value rotations = decoder.rotations(rope);
   for (int i = 0; i < decoder.sizes().layers; ++i) {
     const std::string layer = layer_name(i);
     attention.window = options.windows.empty() ? 0 : options.windows[i];
+    attention.rotations.reset();
+    if (options.rotates.empty() || options.rotates[i] != 0) attention.rotations = rotations;
 
     Value y = decoder.norm(x, layer + ".input_layernorm");
     x = graph.add(x, decoder.attention(y, layer + ".self_attn", attention));
