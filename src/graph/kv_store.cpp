@@ -30,6 +30,9 @@ KvStore::KvStore(Backend& backend, const std::vector<Node>& nodes, const KvOptio
   for (int layer = 0; layer < layers(); ++layer) {
     if (!is_coded(layer)) continue;
     const Cache& shape = entries_[index_of(layer, kv::Part::kKeys)].shape;
+    if (shape.dtype == DType::kF32 && backend.device() == Device::kCuda) {
+      fail("on a GPU, a lossy KV cache needs a BF16 or F16 model: load this one with dtype bf16");
+    }
     const int64_t bytes = int64_t{shape.heads} * CodedCache{options.format}.head_bytes(shape);
     layers_[layer].offset = pages_.claim(round_up(bytes, kAlignment));
   }

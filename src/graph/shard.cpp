@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "core/error.h"
+#include "core/slices.h"
 #include "formats/groups.h"
 #include "graph/rewrite.h"
 
@@ -27,12 +28,7 @@ int64_t column_step(const TensorSource& matrix) {
 }
 
 TensorSource some_rows(const TensorSource& matrix, int first, int end) {
-  TensorSource part = matrix;
-  part.name = fmt::format("{}[{}:{}]", matrix.name, first, end);
-  part.shape[0] = end - first;
-  part.read = [read = matrix.read, skipped = matrix.bytes() / matrix.shape[0] * first](
-                  int64_t offset, std::span<std::byte> into) { read(skipped + offset, into); };
-  return part;
+  return slice_rows(matrix, first, end - first, fmt::format("{}[{}:{}]", matrix.name, first, end));
 }
 
 TensorSource some_columns(const TensorSource& matrix, int first, int end) {

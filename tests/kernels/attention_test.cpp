@@ -251,7 +251,7 @@ TEST_P(Attention, ReadsEncodedPagesForEachTypeHeadSizeAndGroup) {
                                         {DType::kBF16, 256, 1, 1, 66},
                                         {DType::kBF16, 288, 1, 1, 66},
                                         {DType::kF16, 80, 1, 9, 66},
-                                        {DType::kF32, 7, 2, 2, 97, 50}}) {
+                                        {on_gpu() ? DType::kF16 : DType::kF32, 7, 2, 2, 97, 50}}) {
     for (const KvFormat format : kLossyFormats) {
       SCOPED_TRACE(testing::Message() << int(format) << ", heads of " << shape.head_size);
       shape.format = format;

@@ -225,11 +225,15 @@ void attend(Context& context, const AttentionCall& call) {
          0, call);
 }
 
-/// The code is chosen inside the kernel, page by page, which spares two thirds of its variants.
+/// Kernels that read codes are slow to compile, so there are few. They choose the code page by
+/// page, F32 has none, and for the rare heads of 512 they serve exact caches too.
 template <class T, int HeadSize>
 void attend(Context& context, const AttentionCall& call) {
-  if (call.coded.format == KvFormat::kExact) return attend<T, HeadSize, false>(context, call);
-  attend<T, HeadSize, true>(context, call);
+  constexpr bool kMayBeCoded = sizeof(T) == 2;
+  if constexpr (HeadSize < kMaxHeadSize) {
+    if (call.coded.format == KvFormat::kExact) return attend<T, HeadSize, false>(context, call);
+  }
+  attend<T, HeadSize, kMayBeCoded>(context, call);
 }
 
 }  // namespace
@@ -242,7 +246,7 @@ void attention(Context& context, const AttentionCall& call) {
     if (size == 64) return attend<T, 64>(context, call);
     if (size == 128) return attend<T, 128>(context, call);
     if (size == 256) return attend<T, 256>(context, call);
-    return attend<T, 512, true>(context, call);  // These are rare, and slow to compile.
+    return attend<T, kMaxHeadSize>(context, call);
   });
 }
 
