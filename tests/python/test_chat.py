@@ -160,6 +160,7 @@ def test_malformed_conversations_are_refused(pieces_folder):
         ("Hi", "one or more messages"),
         ([user("a"), "Hi"], "message 1 is not like"),
         ([{"role": "user", "text": "Hi"}], "message 0 has no content"),
+        ([user([{"type": "image", "url": "cat.png"}])], "type image, but only text"),
         ([user(object())], "JSON values only"),
         ([user(endless)], "nested more than"),
     ]:

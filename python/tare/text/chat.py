@@ -12,6 +12,7 @@ from tare.text.tokenizer import Tokenizer
 Message = Mapping[str, Any]
 Variables = Mapping[str, Any] | None
 
+_MEDIA = ("image", "image_url", "input_image", "video", "video_url", "audio", "input_audio")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -92,7 +93,18 @@ class Chat:
         is_assistant = fields["role"] == "assistant"
         if not is_assistant and "content" not in fields:
             raise TareError(f"message {index} has no content")
+        if medium := _medium_in(fields.get("content")):
+            raise TareError(f"message {index} has a part of type {medium}, but only text works")
         if reasoning := [fields[key] for key in _REASONING_KEYS if key in fields]:
             # Clients and templates have several names for it.
             fields = {"thinking": reasoning[0]} | fields | {"reasoning_content": reasoning[0]}
         return (self._assistant_quoter if is_assistant else self._quoter).quote(fields)
+
+
+def _medium_in(content: object) -> str | None:
+    """A template would write a placeholder for an image or a sound, which no model here reads."""
+    for part in content if isinstance(content, list | tuple) else ():
+        for medium in _MEDIA:
+            if isinstance(part, Mapping) and (part.get("type") == medium or part.get(medium)):
+                return medium
+    return None
