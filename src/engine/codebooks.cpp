@@ -105,7 +105,8 @@ Books train(Runner& runner, const Capacity& capacity, const CodebookOptions& opt
   const Cache shape = store.cache(0, kv::Part::kKeys);
   const int page_pairs = kPageTokens / 2 * shape.heads * shape.head_size;
   const int windows = std::clamp(ceil_div(kWantedPairs, page_pairs), 2, kMostWindows);
-  const int batch = std::min({capacity.pages / 2, capacity.copies / 2, capacity.outputs});
+  int batch = std::min({capacity.pages / 2, capacity.copies / 2, capacity.outputs});
+  if (capacity.states > 0) batch = std::min(batch, capacity.states);
   for (int first = 0; first < windows; first += batch) {
     const int running = std::min(batch, windows - first);
     run_windows(runner, first, running, windows, options);

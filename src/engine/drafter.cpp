@@ -74,8 +74,9 @@ void Drafter::add_candidates(Offer& offer) {
   const int matched = offer.track->index.match().length;
   if (!is_self && matched == 0) return;
   const bool owes_one = is_self || (mode_ == Draft::kNgram && matched >= kOwedMatch);
+  const int most = pool_.states().is_needed() ? kMaxTentative : kMaxDrafts;
   double chance = 1;
-  for (int i = 0; i < std::min(kMaxDrafts, offer.chunk->sequence->draft_room()); ++i) {
+  for (int i = 0; i < std::min(most, offer.chunk->sequence->draft_room()); ++i) {
     chance *= offer.track->acceptance.chance(is_self ? 0 : matched + i);
     const bool is_owed = owes_one && i == 0;
     if (chance < kLeastChance && !is_owed) break;
@@ -141,7 +142,8 @@ void Drafter::draft_from_model() {
                           .pages = std::span(sequence.pages().pages).first(pages_for(position + 1)),
                           .draws = {&draw, 1},
                           .copies = sequence.pages().copies_for(position + 1),
-                          .is_long = sequence.pages().is_long});
+                          .is_long = sequence.pages().is_long,
+                          .state = sequence.state_for_draft(position, pool_)});
       draws[sequences.size()].alternatives = -1;
       sequences.push_back(&sequence);
     }

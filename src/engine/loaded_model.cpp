@@ -62,6 +62,7 @@ LoadedModel::LoadedModel(const Model& model, const EngineOptions& options) {
   }
   memory.page_bytes = runner_->page_bytes();
   memory.copy_bytes = runner_->kv().copy_bytes();
+  memory.state_bytes = runner_->states().slot_bytes();
 
   // The workspace grows with the pool, so it is sized for a pool that has all of the room.
   const StepLimits step = step_limits(options, runner_->piece_rows(), model.context_length);
@@ -74,6 +75,7 @@ LoadedModel::LoadedModel(const Model& model, const EngineOptions& options) {
   if (size.note) notes.push_back(*size.note);
   capacity.pages = size.pool.pages;
   capacity.copies = size.pool.copies();
+  capacity.states = size.pool.states.slots();
   runner_->reserve(capacity);
   if (options.kv == KvFormat::kPq && capacity.copies > 0 && size.context > kCodebookWindow) {
     const auto on_step = [&] {

@@ -16,6 +16,7 @@ class LoadedModel : public Executor {
   LoadedModel(const Model& model, const EngineOptions& options);
 
   [[nodiscard]] const EngineInfo& info() const { return info_; }
+  [[nodiscard]] const StateStore& states() const { return runner_->states(); }
   [[nodiscard]] const LoopOptions& loop_options() const { return loop_options_; }
 
   std::span<const Pick> step(std::span<const Segment> segments) override {

@@ -157,7 +157,8 @@ void Loop::step(std::span<const Chunk> chunks) {
                          .is_prompt = sequence->in_prompt(),
                          .draws = std::span(draws_).subspan(first, sequence->draw_count(count)),
                          .copies = sequence->pages().copies_for(sequence->computed() + count),
-                         .is_long = sequence->pages().is_long});
+                         .is_long = sequence->pages().is_long,
+                         .state = sequence->state_for(count, pool_)});
     first += segments_.back().draws.size();
   }
 

@@ -40,10 +40,21 @@ int PagePool::open(PageList& list, int end) {
 }
 
 void PagePool::adopt(PageList& list, Prefix prefix) {
-  while (fills_next(list, prefix)) {
-    const auto entry = cache_.find(next_key(list, prefix));
-    if (entry == cache_.end()) break;
-    share(list, entry->second);
+  if (!fills_next(list, prefix)) return close(list, list.shared);
+  std::vector<int32_t> found;
+  size_t usable = 0;
+  int reach = list.shared;
+  for (auto entry = cache_.find(next_key(list, prefix)); entry != cache_.end();) {
+    const uint64_t serial = pages_[entry->second].serial;
+    found.push_back(entry->second);
+    if (!states_.is_needed() || states_.has_snapshot(serial)) usable = found.size();
+    if (++reach == std::ssize(prefix.tokens) / kPageTokens) break;
+    entry = cache_.find(key_of(list, prefix, reach, serial));
+  }
+  for (const int32_t page : std::span(found).first(usable)) share(list, page);
+  list.state.fork = reach * kPageTokens;
+  if (states_.is_needed() && usable > 0) {
+    states_.restore(list.state, pages_[found[usable - 1]].serial, list.shared * kPageTokens);
   }
   close(list, list.shared);
 }
@@ -61,6 +72,9 @@ void PagePool::publish(PageList& list, Prefix prefix) {
     }
   }
   close(list, static_cast<int>(prefix.tokens.size() / kPageTokens));
+  const int ended = list.state.taking_at / kPageTokens;
+  const bool is_shared = ended > 0 && ended <= list.shared;
+  states_.publish(list.state, is_shared ? pages_[list.pages[ended - 1]].serial : 0);
 }
 
 void PagePool::shrink(PageList& list, int size) {
@@ -79,6 +93,7 @@ void PagePool::shrink(PageList& list, int size) {
 void PagePool::release(PageList& list) {
   list.shared = 0;
   shrink(list, 0);
+  states_.release(list.state);
 }
 
 bool PagePool::fit_length(PageList& list, int length) {
@@ -98,13 +113,15 @@ bool PagePool::fills_next(const PageList& list, Prefix prefix) const {
 }
 
 PagePool::Key PagePool::next_key(const PageList& list, Prefix prefix) const {
-  Key key{.is_long = list.is_long};
-  if (list.shared == 0) {
-    key.salt = prefix.salt;
-  } else {
-    key.parent = pages_[list.pages[list.shared - 1]].serial;
-  }
-  std::copy_n(&prefix.tokens[size_t{kPageTokens} * list.shared], kPageTokens, key.tokens.begin());
+  const uint64_t parent = list.shared > 0 ? pages_[list.pages[list.shared - 1]].serial : 0;
+  return key_of(list, prefix, list.shared, parent);
+}
+
+PagePool::Key PagePool::key_of(const PageList& list, Prefix prefix, int index, uint64_t parent) {
+  Key key{.parent = parent,
+          .salt = std::string(index == 0 ? prefix.salt : ""),
+          .is_long = list.is_long};
+  std::copy_n(&prefix.tokens[size_t{kPageTokens} * index], kPageTokens, key.tokens.begin());
   return key;
 }
 

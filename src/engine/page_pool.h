@@ -12,6 +12,7 @@
 #include <string_view>
 #include <vector>
 
+#include "engine/state_pool.h"
 #include "kernels/calls.h"
 #include "tare/request.h"
 
@@ -27,6 +28,7 @@ struct PageList {
   /// and before number `open_from` are full, and have given theirs up.
   std::vector<int32_t> copies = {};
   int open_from = 1;
+  StateHold state = {};  ///< For recurrent layers.
   bool is_long = false;  ///< As in Segment. Lists share pages only if they agree on it.
 
   [[nodiscard]] int size() const { return static_cast<int>(pages.size()); }
@@ -52,13 +54,19 @@ struct PoolOptions {
   int seats = 0;
   int spare_copies = 0;   ///< For steps that write to several pages of a list.
   int short_context = 0;  ///< As in TokenGraph.
+  /// With recurrent layers too, only so many lists may hold pages.
+  StateOptions states = {};
 
   [[nodiscard]] int copies() const { return 2 * seats + spare_copies; }
+  /// Whether so many lists may hold pages at once.
+  [[nodiscard]] bool can_seat(int lists) const {
+    return (seats == 0 || lists <= seats) && (states.seats == 0 || lists <= states.seats);
+  }
 };
 
 class PagePool {
  public:
-  explicit PagePool(PoolOptions options) : options_(options) {}
+  explicit PagePool(PoolOptions options) : options_(options), states_(options.states) {}
 
   [[nodiscard]] int total() const { return options_.pages; }
   [[nodiscard]] int used() const { return used_; }
@@ -66,8 +74,9 @@ class PagePool {
   [[nodiscard]] int available() const { return total() - used_; }
   /// Whether the list may keep its pages, or take its first.
   [[nodiscard]] bool has_seat(const PageList& list) const {
-    return options_.seats == 0 || lists_ + (list.size() == 0 ? 1 : 0) <= options_.seats;
+    return options_.can_seat(lists_ + (list.size() == 0 ? 1 : 0));
   }
+  [[nodiscard]] StatePool& states() { return states_; }
 
   /// Makes the list one for a sequence of `length` tokens. Returns false if it had to be emptied.
   bool fit_length(PageList& list, int length);
@@ -81,7 +90,8 @@ class PagePool {
   int open(PageList& list, int end);
   /// Gives back its pages after the first `size`, none of which is shared.
   void shrink(PageList& list, int size);
-  /// Extends the list's shared pages by those of `prefix` that are cached.
+  /// Extends the list's shared pages by those of `prefix` that are cached: with recurrent layers,
+  /// up to the last that has a snapshot.
   void adopt(PageList& list, Prefix prefix);
   /// Caches the full pages of `prefix`, all of which has been computed. Where an equal page is
   /// cached already, the list takes that one instead. From now on they are read only encoded.
@@ -113,6 +123,7 @@ class PagePool {
   /// Whether `prefix` fills the page after the list's shared ones, and that page's key.
   [[nodiscard]] bool fills_next(const PageList& list, Prefix prefix) const;
   [[nodiscard]] Key next_key(const PageList& list, Prefix prefix) const;
+  [[nodiscard]] static Key key_of(const PageList& list, Prefix prefix, int index, uint64_t parent);
   /// Makes a cached page the list's next shared one.
   void share(PageList& list, int32_t page);
   int32_t take_unheld();
@@ -125,6 +136,7 @@ class PagePool {
   void drop_copy(int32_t& copy);
 
   PoolOptions options_;
+  StatePool states_;
   std::vector<Page> pages_;  ///< Those that have ever been used.
   LowestFirst free_;
   std::list<int32_t> idle_;  ///< Cached and not held, least recently used first.

@@ -122,9 +122,9 @@ void ParallelModel::settle_limits() {
   const auto [terms, pool, step] =
       std::tie(loop_options_.terms, loop_options_.pool, loop_options_.step);
   const int own_context = terms.context;
-  for (int* limit :
-       {&terms.context, &pool.pages, &pool.cached_pages, &pool.seats, &pool.spare_copies,
-        &step.sequences, &step.budget.tokens, &step.budget.scores}) {
+  for (int* limit : {&terms.context, &pool.pages, &pool.cached_pages, &pool.seats,
+                     &pool.spare_copies, &pool.states.seats, &pool.states.snapshots,
+                     &step.sequences, &step.budget.tokens, &step.budget.scores}) {
     *limit = std::ranges::min(of_all_ranks(*limit));
   }
   info_.context = terms.context;
@@ -164,11 +164,13 @@ std::span<const Pick> ParallelModel::step(std::span<const Segment> segments) {
 
 void ParallelModel::announce(Order order, std::span<const Segment> segments) {
   words_ = {0, static_cast<int32_t>(order)};
-  for (const auto& [tokens, position, pages, is_prompt, draws, copies, is_long] : segments) {
+  for (const auto& [tokens, position, pages, is_prompt, draws, copies, is_long, state] : segments) {
     for (const size_t count : {tokens.size(), pages.size(), draws.size(), copies.size()}) {
       words_.push_back(static_cast<int32_t>(count));
     }
     words_.insert(words_.end(), {position, is_prompt ? 1 : 0, is_long ? 1 : 0});
+    words_.insert(words_.end(), {state.slot, state.source, state.behind, state.tentative,
+                                 state.snapshot, state.snapshot_at});
     words_.insert(words_.end(), tokens.begin(), tokens.end());
     words_.insert(words_.end(), pages.begin(), pages.end());
     words_.insert(words_.end(), copies.begin(), copies.end());
@@ -200,9 +202,10 @@ void ParallelModel::follow() {
       const auto take = [&](int count) {
         return std::exchange(rest, rest.subspan(count)).first(count);
       };
-      const std::span<const int32_t> head = take(7);
+      const std::span<const int32_t> head = take(13);
+      const StateUse state{head[7], head[8], head[9], head[10], head[11], head[12]};
       segments.push_back({take(head[0]), head[4], take(head[1]), head[5] != 0,
-                          std::span(draws).first(head[2]), take(head[3]), head[6] != 0});
+                          std::span(draws).first(head[2]), take(head[3]), head[6] != 0, state});
     }
     own_->step(segments);
   }

@@ -79,6 +79,18 @@ void Sequence::adopt_cached(PagePool& pool) {
   computed_ = std::max(computed_, pages_.shared * kPageTokens);
 }
 
+int Sequence::open_pages(int count, PagePool& pool) {
+  const int end = pool.states().chunk_end(pages_.state, computed_, computed_ + count, landmark());
+  return pool.open(pages_, end) - computed_;
+}
+
+StateUse Sequence::state_for(int count, PagePool& pool) {
+  const int end = computed_ + count;
+  StateUse use = pool.states().use(pages_.state, computed_, end, end - drafts_);
+  pool.states().add_snapshot(pages_.state, computed_, end, landmark(), use);
+  return use;
+}
+
 void Sequence::release_pages(PagePool& pool) {
   pool.release(pages_);
   computed_ = 0;
@@ -206,6 +218,10 @@ int Sequence::score_end() const {
 }
 
 Prefix Sequence::prefix(int count) const { return {std::span(tokens_).first(count), salt_}; }
+
+int Sequence::landmark() const {
+  return open_ ? 0 : (news_.usage.prompt_tokens - 1) / kPageTokens * kPageTokens;
+}
 
 void Sequence::accept(const Pick& pick) {
   tokens_.push_back(pick.token);

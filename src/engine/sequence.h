@@ -55,8 +55,12 @@ class Sequence {
   [[nodiscard]] int missing_pages() const { return pages_for(goal()) - pages_.size(); }
   void take_missing_pages(PagePool& pool) { pool.grow(pages_, pages_for(goal())); }
   /// Readies the pages for the next `count` tokens, and returns for how many it could: one or more.
-  int open_pages(int count, PagePool& pool) {
-    return pool.open(pages_, computed_ + count) - computed_;
+  int open_pages(int count, PagePool& pool);
+  /// What a step does with its recurrent state for a chunk of `count`. Call it once for that step.
+  StateUse state_for(int count, PagePool& pool);
+  /// The same for a step of the draft model, on the token at `position`.
+  StateUse state_for_draft(int position, PagePool& pool) {
+    return pool.states().use(pages_.state, position, position + 1, computed_);
   }
   /// What they held has to be computed again.
   void release_pages(PagePool& pool);
@@ -98,6 +102,8 @@ class Sequence {
   /// The logits of the tokens before this one are wanted for scores.
   [[nodiscard]] int score_end() const;
   [[nodiscard]] Prefix prefix(int count) const;
+  /// How much of the prompt an equal one could take from the cache. Zero while it is open.
+  [[nodiscard]] int landmark() const;
   /// Removes the drafts, and returns how many of the last of `picks` followed a wrong one.
   int settle_drafts(std::span<const Pick> picks, EngineStats& totals);
   /// Forgets what was computed after the first `count` tokens, none of which had been published.

@@ -14,6 +14,7 @@ constexpr int64_t kMaxPages = 1 << 24;
 constexpr int kScoresPerStep = 64;
 /// A host's memory is shared with everything else, so by default little is kept for the cache.
 constexpr int64_t kMaxHostCacheBytes = int64_t{2} << 30;
+constexpr int kSnapshotsASequence = 4;
 
 int wanted_context(const EngineOptions& options, int model_context) {
   return options.max_context > 0 ? options.max_context : model_context;
@@ -52,6 +53,37 @@ PoolOptions share_out_copies(int sequences, int spare, int context, int64_t byte
   return {.seats = seats, .spare_copies = copies - 2 * seats};
 }
 
+/// The seats and snapshots for recurrent states in a pool of `bytes`. If memory is short they take
+/// half of it, or less if a context needs that, but a context that may shrink leaves them a
+/// quarter.
+StateOptions share_out_states(const EngineOptions& options, int snapshots, int64_t context_bytes,
+                              int64_t bytes, const Memory& memory) {
+  if (memory.state_bytes == 0) return {};
+  const int sequences = options.max_sequences;
+  const int64_t pages_bytes = context_bytes - memory.state_bytes;
+  int64_t share =
+      std::min(std::max(bytes / 2, bytes - sequences * pages_bytes), bytes - pages_bytes);
+  if (options.max_context == 0) share = std::max(share, bytes / 4);
+  const auto slots =
+      static_cast<int>(std::clamp<int64_t>(share / memory.state_bytes, 1, sequences + snapshots));
+  const int seats = std::min(slots - std::min(snapshots, slots / 2), sequences);
+  return {seats, slots - seats};
+}
+
+/// What the prefix cache may commit for its own sake, in pages and again in snapshots.
+int64_t cache_allowance(const EngineOptions& options, const Memory& memory) {
+  const bool is_shared =
+      memory.device == Device::kCpu && options.kv_bytes == 0 && options.memory_fraction == 0;
+  return is_shared ? std::min(memory.room / 8, kMaxHostCacheBytes) : memory.room;
+}
+
+int wanted_snapshots(const EngineOptions& options, const Memory& memory) {
+  if (memory.state_bytes == 0 || !options.prefix_cache) return 0;
+  const int most = kSnapshotsASequence * (options.max_sequences + 1);
+  return static_cast<int>(
+      std::clamp<int64_t>(cache_allowance(options, memory) / memory.state_bytes, 2, most));
+}
+
 }  // namespace
 
 void check_options(const EngineOptions& options, int model_context) {
@@ -87,11 +119,17 @@ PoolSize size_pool(const EngineOptions& options, int model_context, const Memory
   const int wanted = wanted_context(options, model_context);
   const int64_t context_bytes = memory.sequence_bytes(wanted);
   const int spare = pages_for(step_tokens);
+  const int snapshots = wanted_snapshots(options, memory);
+  const int64_t spare_bytes = spare * memory.copy_bytes + snapshots * memory.state_bytes;
   const int64_t bytes =
-      std::max<int64_t>(allowance(options, context_bytes, spare * memory.copy_bytes, memory), 0);
-  const PoolOptions pool = share_out_copies(options.max_sequences, spare, wanted, bytes, memory);
+      std::max<int64_t>(allowance(options, context_bytes, spare_bytes, memory), 0);
+  const StateOptions states = share_out_states(options, snapshots, context_bytes, bytes, memory);
+  const int64_t left = bytes - states.slots() * memory.state_bytes;
+  const int sequences = states.seats > 0 ? states.seats : options.max_sequences;
+  PoolOptions pool = share_out_copies(sequences, spare, wanted, left, memory);
+  pool.states = states;
   const int64_t pages = std::clamp<int64_t>(
-      (bytes - pool.copies() * memory.copy_bytes) / memory.page_bytes, 0, kMaxPages);
+      (left - pool.copies() * memory.copy_bytes) / memory.page_bytes, 0, kMaxPages);
 
   PoolSize size{.pool = pool,
                 .context = static_cast<int>(std::min<int64_t>(wanted, pages * kPageTokens))};
@@ -103,11 +141,8 @@ PoolSize size_pool(const EngineOptions& options, int model_context, const Memory
     size.note = fmt::format("the context is shrunk to {} tokens to fit: {}", size.context, cause);
   }
 
-  int64_t cached = pages;
-  if (memory.device == Device::kCpu && options.kv_bytes == 0 && options.memory_fraction == 0) {
-    const int64_t cache_bytes = std::min(memory.room / 8, kMaxHostCacheBytes);
-    cached = std::clamp<int64_t>(cache_bytes / memory.page_bytes, 1, pages);
-  }
+  const int64_t cached =
+      std::clamp<int64_t>(cache_allowance(options, memory) / memory.page_bytes, 1, pages);
   size.pool.pages = static_cast<int>(pages);
   size.pool.cached_pages = options.prefix_cache ? static_cast<int>(cached) : 0;
   return size;

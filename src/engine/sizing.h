@@ -22,11 +22,12 @@ struct Memory {
   int64_t before_loading = 0;  ///< What was free then.
   int64_t room = 0;            ///< What is free beside the weights and the workspace.
   int64_t page_bytes = 0;
-  int64_t copy_bytes = 0;  ///< Of a page's exact copy, if the cache is lossy.
+  int64_t copy_bytes = 0;   ///< Of a page's exact copy, if the cache is lossy.
+  int64_t state_bytes = 0;  ///< Of a sequence's recurrent state, if it has one.
 
   /// What a sequence of so many tokens holds between steps.
   [[nodiscard]] int64_t sequence_bytes(int tokens) const {
-    return pages_for(tokens) * page_bytes + 2 * copy_bytes;
+    return pages_for(tokens) * page_bytes + 2 * copy_bytes + state_bytes;
   }
 };
 

@@ -54,7 +54,8 @@ bool extend(Node& node, const op::Elementwise& then) {
     return true;
   }
   return then == op::Elementwise{} &&
-         (groups != nullptr || is_product(node) || std::holds_alternative<op::Attention>(node.op));
+         (groups != nullptr || is_product(node) || std::holds_alternative<op::Attention>(node.op) ||
+          std::holds_alternative<op::Delta>(node.op));
 }
 
 /// Row i of `gates` becomes row 2i, and row i of `values` row 2i + 1.
@@ -178,7 +179,7 @@ class Absorber {
     if (then == nullptr) return std::nullopt;
     const bool combines = then->combine != Combine::kNone;
     for (int side = combines && only_combines(node, then->combine) ? 1 : 0; side >= 0; --side) {
-      if (!is_absorbable(node.inputs[side])) continue;
+      if (!is_absorbable(node.inputs[side]) || at(node.inputs[side]).width != node.width) continue;
       Node fused = at(node.inputs[side]);
       if (!extend(fused, *then)) continue;
       if (combines) fused.inputs.push_back(node.inputs[1 - side]);

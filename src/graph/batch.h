@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "kernels/calls.h"
+#include "kernels/delta_call.h"
 
 namespace tare {
 
@@ -17,6 +18,7 @@ struct Batch {
     int prompt_tokens = 0;
     int runs = 0;
     int outputs = 0;
+    int passages = 0;  ///< With recurrent layers, one for each sequence.
 
     auto operator<=>(const Size&) const = default;
   };
@@ -27,6 +29,7 @@ struct Batch {
   /// With a lossy cache: the same, but with the tables of the pages' exact copies.
   const Place* copy_places = nullptr;
   const Run* runs = nullptr;
+  const Passage* passages = nullptr;
   const int32_t* output_rows = nullptr;
 };
 

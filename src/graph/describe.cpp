@@ -31,6 +31,10 @@ Words steps_of(const op::Rotations& /*op*/, const Node& /*node*/) { return {"ang
 Words steps_of(const op::Attention& /*op*/, const Node& /*node*/) { return {"attention"}; }
 Words steps_of(const op::KeepOutputs& /*op*/, const Node& /*node*/) { return {"keep outputs"}; }
 
+Words steps_of(const op::Delta& /*op*/, const Node& /*node*/) {
+  return {"convolve", "delta rule", "norm", "gate"};
+}
+
 Words steps_of(const op::Elementwise& op, const Node& /*node*/) {
   using enum ElementwiseCall::Combine;
   return {word_if(op.scale != 1, "scale"), word_for(op.activation),
@@ -91,11 +95,14 @@ class Describer {
     return rows * node.width * bytes_of(node.dtype);
   }
 
+  [[nodiscard]] int64_t sequences() const {
+    return work_.size.tokens - std::max(work_.size.prompt_tokens, 1) + 1;
+  }
+
   /// The tokens that attention reads. The rows of a prompt share them.
   [[nodiscard]] int64_t attended(const op::Attention& attention) const {
     const int fresh = std::max(work_.size.prompt_tokens, 1);
-    const int64_t sequences = work_.size.tokens - fresh + 1;
-    return sequences * (work_.context + fresh - first_visible(work_.context, attention.window));
+    return sequences() * (work_.context + fresh - first_visible(work_.context, attention.window));
   }
 
   [[nodiscard]] LaunchReport describe(const std::vector<int>& members) const {
@@ -112,6 +119,9 @@ class Describer {
         if (index == members[0] || std::ranges::count(words, step) == 0) words.push_back(step);
       }
       add_weights(node, report);
+      if (const auto* delta = std::get_if<op::Delta>(&node.op)) {
+        report.cache_bytes += 2 * sequences() * delta->shape.matrix_bytes();  // Read and written.
+      }
       for (const Value input : node.inputs) {
         const Node& from = plan_.nodes[input.node];
         const int owner = owner_of(plan_.nodes, input);

@@ -103,6 +103,14 @@ class Executable::Launcher {
                         prompt_rows(), batch_.runs, batch_.size.runs, coded});
   }
 
+  void run(const op::Delta& op) {
+    const StateStore& store = owner_.kv_->states();
+    backend_.delta({op.shape, input(index_, 0), input(index_, 1), input(index_, 2),
+                    input(index_, 3), out(), vector(index_), op.activation, op.epsilon,
+                    store.states(owner_.state_of_[index_]), store.slot_bytes() / 4, batch_.passages,
+                    batch_.size.passages});
+  }
+
   void run(const op::KeepOutputs& /*op*/) {
     backend_.elementwise({.a = input(index_, 0), .out = out(), .picked_rows = batch_.output_rows});
   }
@@ -167,7 +175,11 @@ Executable::Executable(Backend& backend, const Graph& graph, const LoadOptions& 
       tuning_(Tuning::load(backend)),
       observer_(options.observer) {
   int caches = 0;
-  for (const Node& node : plan_.nodes) cache_of_.push_back(is_cache(node) ? caches++ : -1);
+  int states = 0;
+  for (const Node& node : plan_.nodes) {
+    cache_of_.push_back(is_cache(node) ? caches++ : -1);
+    state_of_.push_back(std::holds_alternative<op::Delta>(node.op) ? states++ : -1);
+  }
 }
 
 bool Executable::is_recordable() const {

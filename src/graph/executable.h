@@ -42,6 +42,7 @@ class Executable {
   Plan plan_;
   std::shared_ptr<KvStore> kv_;
   LoadedWeights weights_;
+  std::vector<int> state_of_;  ///< For each node that is recurrent, its number in the store.
   std::vector<int> cache_of_;  ///< For each node that is a cache, its number in the store.
   Tuning tuning_;
   decltype(LoadOptions::observer) observer_;

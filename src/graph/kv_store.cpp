@@ -14,7 +14,7 @@ constexpr int kAlignment = 64;
 }  // namespace
 
 KvStore::KvStore(Backend& backend, const std::vector<Node>& nodes, const KvOptions& options)
-    : backend_(backend) {
+    : backend_(backend), states_(nodes) {
   find_layers(nodes);
   for (Layer& layer : layers_) layer.format = options.format;
   for (const int layer : options.exact_layers) {

@@ -11,6 +11,7 @@
 #include "formats/kv/codebook.h"
 #include "graph/load_options.h"
 #include "graph/node.h"
+#include "graph/state_store.h"
 #include "kernels/backend.h"
 
 namespace tare {
@@ -48,6 +49,9 @@ class KvStore {
   [[nodiscard]] std::byte* copy(int index) const {
     return copies_.memory.as() + index * copies_.stride;
   }
+  /// What recurrent layers keep in place of pages.
+  [[nodiscard]] StateStore& states() { return states_; }
+
   void fill_page(int page, std::byte value);
 
  private:
@@ -75,6 +79,7 @@ class KvStore {
   }
 
   Backend& backend_;
+  StateStore states_;
   std::vector<Entry> entries_;
   std::vector<Layer> layers_;
   Pool pages_;

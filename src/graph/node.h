@@ -8,6 +8,7 @@
 
 #include "core/tensor_source.h"
 #include "kernels/calls.h"
+#include "kernels/delta_call.h"
 #include "tare/graph.h"
 
 namespace tare {
@@ -101,6 +102,14 @@ struct Attention {
   bool shares_cache = false;  ///< Whether an earlier attention has read the same one.
 };
 
+/// The gated delta rule. Its inputs and parameters are those of a DeltaCall, in that order.
+struct Delta {
+  DeltaShape shape;
+  std::vector<float> parameters;
+  Activation activation = Activation::kSilu;
+  float epsilon = 0;
+};
+
 struct KeepOutputs {};
 
 /// A view of some of its input's columns.
@@ -119,7 +128,7 @@ struct Opaque {
 struct Node {
   using Op = std::variant<op::Input, op::Embed, op::Constant, op::Matmul, op::Elementwise,
                           op::Rotations, op::Groups, op::Attention, op::KeepOutputs, op::Columns,
-                          op::Opaque, op::Route, op::ExpertMatmul, op::Mix>;
+                          op::Opaque, op::Route, op::ExpertMatmul, op::Mix, op::Delta>;
 
   Op op;
   std::vector<Value> inputs;

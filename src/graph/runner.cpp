@@ -83,6 +83,8 @@ int64_t Runner::page_bytes() const { return state_->model.kv()->page_bytes(); }
 
 KvStore& Runner::kv() { return *state_->model.kv(); }
 
+const StateStore& Runner::states() const { return state_->model.kv()->states(); }
+
 int Runner::vocabulary() const { return state_->model.plan().nodes.back().width; }
 
 int Runner::piece_rows() const { return state_->model.plan().piece_rows(); }
@@ -100,8 +102,9 @@ void Runner::reserve(const Capacity& capacity) {
   state.model.reserve(capacity.tokens, capacity.outputs);
   if (state.draft) state.draft->reserve(capacity.outputs, capacity.outputs);
   state.model.kv()->reserve(capacity.pages, capacity.copies);
+  state.model.kv()->states().reserve(state.backend, capacity.states);
   state.picks = state.backend.allocate(capacity.outputs * int64_t{sizeof(Pick)});
-  state.step.emplace(state.backend, capacity, vocabulary());
+  state.step.emplace(state.backend, capacity, vocabulary(), states().slot_bytes() > 0);
 }
 
 std::span<const Pick> Runner::step(std::span<const Segment> segments) {

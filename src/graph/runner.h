@@ -6,6 +6,7 @@
 #include <span>
 
 #include "graph/load_options.h"
+#include "graph/state_store.h"
 #include "graph/token_graph.h"
 #include "kernels/backend.h"
 
@@ -19,6 +20,7 @@ struct Capacity {
   int outputs = 0;
   int pages = 0;
   int copies = 0;  ///< With a lossy cache, the exact copies of pages. See KvStore.
+  int states = 0;  ///< With recurrent layers, the slots for their states. See StateStore.
 };
 
 /// Consecutive tokens of one sequence.
@@ -36,6 +38,7 @@ struct Segment {
   std::span<const int32_t> copies = {};
   /// Whether the whole sequence is longer than the graph's short_context.
   bool is_long = false;
+  StateUse state = {};
 };
 
 /// One thread at a time may use a runner.
@@ -62,7 +65,8 @@ class Runner {
   /// The bytes of one KV page, over all layers.
   [[nodiscard]] int64_t page_bytes() const;
   [[nodiscard]] KvStore& kv();
-  /// The bytes that `reserve` takes besides those of the pages.
+  [[nodiscard]] const StateStore& states() const;
+  /// The bytes that `reserve` takes besides those of the pages and states.
   [[nodiscard]] int64_t workspace_bytes(const Capacity& capacity) const;
   [[nodiscard]] int vocabulary() const;
   /// How many tokens of prompt suit a step.

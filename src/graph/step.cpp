@@ -25,16 +25,21 @@ void Step::Parcel::send(Backend& backend) {
   host.clear();
 }
 
-Step::Step(Backend& backend, const Capacity& capacity, int vocabulary)
-    : backend_(backend), capacity_(capacity), mask_words_(ceil_div(vocabulary, 32)) {
-  const size_t bytes = capacity.tokens * (sizeof(int32_t) + 2 * sizeof(Place) + sizeof(Run)) +
-                       capacity.outputs * (sizeof(int32_t) + sizeof(Draw)) + 6 * kAlignment;
+Step::Step(Backend& backend, const Capacity& capacity, int vocabulary, bool is_recurrent)
+    : backend_(backend),
+      capacity_(capacity),
+      mask_words_(ceil_div(vocabulary, 32)),
+      is_recurrent_(is_recurrent) {
+  const size_t bytes =
+      capacity.tokens * (sizeof(int32_t) + 2 * sizeof(Place) + sizeof(Run) + sizeof(Passage)) +
+      capacity.outputs * (sizeof(int32_t) + sizeof(Draw)) + 7 * kAlignment;
   arrays_.device = backend.allocate(static_cast<int64_t>(bytes));
 }
 
 void Step::upload(std::span<const Segment> segments) {
   ids_.clear();
   runs_.clear();
+  passages_.clear();
   output_rows_.clear();
   size = {};
   for (const Segment& segment : segments) {
@@ -50,6 +55,8 @@ void Step::upload(std::span<const Segment> segments) {
       runs_.push_back(
           {size.tokens + i, run_length(segment.position + i, count - i, capacity_.copies > 0)});
     }
+    if (is_recurrent_ && count > 0)
+      add_passage(segment, static_cast<int>(&segment - segments.data()));
     size.tokens += count;
     size.prompt_tokens += segment.is_prompt ? count : 0;
     for (int back = static_cast<int>(segment.draws.size()); back > 0; --back) {
@@ -57,6 +64,7 @@ void Step::upload(std::span<const Segment> segments) {
     }
   }
   size.runs = static_cast<int>(runs_.size());
+  size.passages = static_cast<int>(passages_.size());
   size.outputs = static_cast<int>(output_rows_.size());
   if (size.tokens > capacity_.tokens || size.outputs > capacity_.outputs) {
     fail("a step of {} tokens and {} outputs exceeds the capacity of {} and {}", size.tokens,
@@ -67,9 +75,23 @@ void Step::upload(std::span<const Segment> segments) {
   places = arrays_.add<Place>(places_);
   copy_places = arrays_.add<Place>(copy_places_);
   runs = arrays_.add<Run>(runs_);
+  passages = arrays_.add<Passage>(passages_);
   output_rows = arrays_.add<int32_t>(output_rows_);
   draws = arrays_.add<Draw>(draws_);
   arrays_.send(backend_);
+}
+
+void Step::add_passage(const Segment& segment, int index) {
+  const StateUse& use = segment.state;
+  const int slot = use.slot < 0 ? index : use.slot;
+  const int end = segment.position + static_cast<int>(segment.tokens.size());
+  const Passage& passage = passages_.emplace_back(
+      Passage{size.tokens, segment.position - use.behind, segment.position, end - use.tentative,
+              end, use.source < 0 ? slot : use.source, slot, use.snapshot, use.snapshot_at});
+  if (std::max({slot, use.source, use.snapshot}) >= capacity_.states ||
+      std::max(use.behind, use.tentative) > kMaxTentative || passage.keep < passage.start) {
+    fail("a segment has no slot for its state, or too many tentative tokens");
+  }
 }
 
 void Step::upload_referents(std::span<const Segment> segments) {

@@ -11,7 +11,7 @@ namespace tare {
 
 class Step : public Batch {
  public:
-  Step(Backend& backend, const Capacity& capacity, int vocabulary);
+  Step(Backend& backend, const Capacity& capacity, int vocabulary, bool is_recurrent);
 
   /// Describes the segments to the device.
   void upload(std::span<const Segment> segments);
@@ -30,18 +30,22 @@ class Step : public Batch {
     void send(Backend& backend);
   };
 
+  /// Adds the passage of a segment whose rows come next.
+  void add_passage(const Segment& segment, int index);
   /// Sends page tables, adjustments and masks, which the other arrays point to.
   void upload_referents(std::span<const Segment> segments);
 
   Backend& backend_;
   Capacity capacity_;
   size_t mask_words_;
+  bool is_recurrent_;
   Parcel arrays_;
   Parcel referents_;  // Grows, and so moves, as steps need.
   std::vector<int32_t> ids_;
   std::vector<Place> places_;
   std::vector<Place> copy_places_;
   std::vector<Run> runs_;
+  std::vector<Passage> passages_;
   std::vector<int32_t> output_rows_;
   std::vector<Draw> draws_;
 };

@@ -1,5 +1,6 @@
 #include "graph/token_graph.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/error.h"
@@ -71,6 +72,29 @@ Value TokenGraph::columns(Value x, int first, int width) {
     fail("a width of {} has no {} columns from {} on", this->width(x), width, first);
   }
   return append({op::Columns{first}, {x}, width});
+}
+
+Value TokenGraph::spread(Value x, int width) {
+  if (this->width(x) != 1 || width < 1)
+    fail("cannot spread a width of {} to {}", this->width(x), width);
+  return append({op::Elementwise{}, {x}, width});
+}
+
+Value TokenGraph::delta(Value mixed, Value strengths, Value decays, Value gates, op::Delta rule) {
+  const DeltaShape shape = rule.shape;
+  if (std::min({shape.key_heads, shape.key_size, shape.value_size, shape.taps}) < 1 ||
+      std::max(shape.key_size, shape.value_size) > kMaxDeltaHeadSize || shape.taps > kMaxTaps ||
+      shape.value_heads % shape.key_heads != 0) {
+    fail("the delta rule needs heads of 1 to {} in equal groups, and 1 to {} taps",
+         kMaxDeltaHeadSize, kMaxTaps);
+  }
+  if (width(mixed) != shape.channels() || width(strengths) != shape.value_heads ||
+      width(decays) != shape.value_heads || width(gates) != shape.value_width() ||
+      std::ssize(rule.parameters) != shape.parameters()) {
+    fail("the inputs or parameters of the delta rule do not fit its shape");
+  }
+  if (at(mixed).outputs_only) fail("the delta rule needs every token, not only the outputs");
+  return append({std::move(rule), {mixed, strengths, decays, gates}, shape.value_width()});
 }
 
 Value TokenGraph::keep_outputs(Value x) {

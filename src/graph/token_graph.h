@@ -36,6 +36,10 @@ class TokenGraph : public Graph {
   Value attention_like(Value earlier, Value queries);
   /// A view of some of the columns. It cannot be the graph's result.
   Value columns(Value x, int first, int width);
+  /// A recurrent layer: the gated delta rule, with a state of its own in each sequence.
+  Value delta(Value mixed, Value strengths, Value decays, Value gates, op::Delta rule);
+  /// Repeats a value of one column.
+  Value spread(Value x, int width);
   /// Drops the rows of the tokens whose result nobody asked for.
   Value keep_outputs(Value x);
 

@@ -11,6 +11,7 @@ std::span<const float> vector_in(const Node& node) {
   if (const auto* matmul = std::get_if<op::Matmul>(&node.op)) return matmul->bias;
   if (const auto* groups = std::get_if<op::Groups>(&node.op)) return groups->norm_weights;
   if (const auto* rotations = std::get_if<op::Rotations>(&node.op)) return rotations->frequencies;
+  if (const auto* delta = std::get_if<op::Delta>(&node.op)) return delta->parameters;
   if (const auto* constant = std::get_if<op::Constant>(&node.op)) return constant->row;
   if (const auto* route = std::get_if<op::Route>(&node.op)) return route->expert_scales;
   return {};

@@ -6,7 +6,7 @@ target_sources(tare_rooms PRIVATE
 # vectors of a size known when compiling, and a byte shuffle.
 set(simd_sources ../formats/archive/kernels.cpp ../formats/integer/quantise.cpp
     ../comm/codecs/cpu.cpp
-    cpu/attention.cpp cpu/matmul.cpp cpu/rows.cpp cpu/sample.cpp cpu/softmax.cpp)
+    cpu/attention.cpp cpu/delta.cpp cpu/matmul.cpp cpu/rows.cpp cpu/sample.cpp cpu/softmax.cpp)
 target_sources(tare_rooms PRIVATE ${simd_sources})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(simd_options -mssse3 "-DHWY_DISABLED_TARGETS=(~(HWY_SSSE3|HWY_AVX2|HWY_AVX3))")
@@ -18,7 +18,7 @@ set_source_files_properties(${simd_sources} TARGET_DIRECTORY tare_rooms
 
 # The GPU back end: the kernels, which the tests compile for the host too, and what talks to CUDA.
 set(kernel_sources ../core/uploader.cpp ../formats/lossless/tiles.cu ../comm/codecs/cuda.cu
-    cuda/attention.cu cuda/backend.cpp cuda/experts.cu
+    cuda/attention.cu cuda/backend.cpp cuda/delta.cu cuda/experts.cu
     cuda/encode.cu cuda/guest.cpp
     cuda/matmul.cu cuda/rows.cu cuda/sample.cu)
 if(TARE_HAS_CUDA)

@@ -15,6 +15,8 @@
 
 namespace tare {
 
+struct DeltaCall;
+
 /// A matrix in one format on one device. It must not outlive the backend that packed it.
 class PackedMatrix {
  public:
@@ -111,6 +113,7 @@ class Backend {
   virtual void attention(const AttentionCall& call) = 0;
   virtual void route(const RouteCall& call) = 0;
   virtual void mix(const MixCall& call) = 0;
+  virtual void delta(const DeltaCall& call) = 0;
   virtual void sample(const SampleCall& call) = 0;
 
   /// Returns a function with the effect of `launches`, which calls only kernels, and has been run

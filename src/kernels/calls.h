@@ -23,6 +23,7 @@ constexpr float kGeluLinear = 1.5957691216057308F;  // 2 * sqrt(2 / pi)
 constexpr float kGeluCubic = 0.044715F * kGeluLinear;
 
 /// out = activation(a * scale), combined with b if there is one. A `b` of stride 0 is one row.
+/// An `a` of one column serves every column.
 struct ElementwiseCall {
   enum class Combine : uint8_t { kNone, kAdd, kMultiply };
 

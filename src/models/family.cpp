@@ -8,15 +8,15 @@
 
 namespace tare {
 
-extern const Family kLlama, kMistral, kMinistral, kQwen2, kQwen3, kGemma3;
+extern const Family kLlama, kMistral, kMinistral, kQwen2, kQwen3, kQwen35, kQwen35Moe, kGemma3;
 extern const Family kMixtral, kQwen3Moe, kGraniteMoe;
 extern const Family kGemma4, kGemma4Unified, kPhi3, kSmolLm3;
 
 namespace {
 
-constexpr std::array kFamilies = {&kLlama,         &kMistral, &kMinistral, &kQwen2,      &kQwen3,
-                                  &kGemma3,        &kMixtral, &kQwen3Moe,  &kGraniteMoe, &kGemma4,
-                                  &kGemma4Unified, &kPhi3,    &kSmolLm3};
+constexpr std::array kFamilies = {&kLlama,      &kMistral,   &kMinistral,     &kQwen2,   &kQwen3,
+                                  &kQwen35,     &kQwen35Moe, &kGemma3,        &kMixtral, &kQwen3Moe,
+                                  &kGraniteMoe, &kGemma4,    &kGemma4Unified, &kPhi3,    &kSmolLm3};
 
 const Family& find_family(const Config& config) {
   const std::string type = config.text("model_type");

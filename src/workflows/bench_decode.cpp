@@ -89,7 +89,7 @@ Rates measure(LoadedModel& model, const DecodeBenchOptions& options) {
   plain.draft = Draft::kNone;
   Loop engine(model, plain);
   if (engine.stats().total_pages / options.batch < pages_for(info.context) ||
-      (plain.pool.seats > 0 && plain.pool.seats < options.batch)) {
+      !plain.pool.can_seat(options.batch)) {
     fail("the KV pool has no room for {} requests of {} tokens at once", options.batch,
          info.context);
   }
@@ -155,12 +155,14 @@ void time_checks(LoadedModel& model, const DecodeBenchOptions& options, DecodeBe
 
 DecodeBenchResult bench_decode(const ModelSource& model, const DecodeBenchOptions& options) {
   DecodeBenchResult result;
+  int64_t state_bytes = 0;
   {
     const EngineOptions engine = engine_options(options);
     LoadedModel loaded(open_source(model, engine.base, engine.dtype), engine);
     const Rates rates = measure(loaded, options);
     if (times_checks(engine.draft)) time_checks(loaded, options, result);
     result.engine = loaded.info();
+    state_bytes = options.batch * loaded.states().step_bytes();
     result.prompt_tokens_per_second = median(rates.prompt);
     result.decode_tokens_per_second = median(rates.decode);
   }
@@ -168,7 +170,8 @@ DecodeBenchResult bench_decode(const ModelSource& model, const DecodeBenchOption
   device.device = result.engine.device;
   result.read_bytes_per_second = open_backend(device).backend->read_bandwidth();
   const double steps_per_second = result.decode_tokens_per_second / options.batch;
-  result.fraction_of_limit = steps_per_second * static_cast<double>(result.engine.step_bytes) /
+  result.fraction_of_limit = steps_per_second *
+                             static_cast<double>(result.engine.step_bytes + state_bytes) /
                              result.read_bytes_per_second;
   return result;
 }

@@ -12,6 +12,8 @@ namespace {
 constexpr Capacity kResident{.tokens = 1024, .outputs = Probe::kWindowTokens, .pages = 160};
 constexpr Capacity kStreamed{.tokens = 4096, .outputs = 512, .pages = 160};
 constexpr int kObservedOutputs = 32;
+/// With recurrent layers, each window of a step has a state, of up to a few hundred megabytes.
+constexpr int kStates = 16;
 
 int size_of(const Window& window) { return static_cast<int>(window.size()); }
 
@@ -32,13 +34,16 @@ int tokens_in(std::span<const Window> windows) {
 Probe::Probe(Backend& backend, const TokenGraph& graph, const LoadOptions& options,
              const Probe* partner)
     : runner_(backend, graph, options), capacity_(runner_.is_resident() ? kResident : kStreamed) {
+  capacity_.states = runner_.states().slot_bytes() > 0 ? kStates : capacity_.pages;
   if (partner != nullptr) capacity_ = partner->capacity_;
   runner_.reserve(capacity_);
   pages_.resize(capacity_.pages);
   std::iota(pages_.begin(), pages_.end(), 0);
 }
 
-int Probe::batch_size(int length) const { return capacity_.pages / ceil_div(length, kPageTokens); }
+int Probe::batch_size(int length) const {
+  return std::min(capacity_.pages / ceil_div(length, kPageTokens), capacity_.states);
+}
 
 void Probe::sample(std::span<Window> windows, int length, uint64_t seed, const Advance& advance) {
   const size_t pages = ceil_div(length, kPageTokens);
@@ -100,7 +105,7 @@ std::span<const Window> Probe::take(std::span<const Window>& windows, int output
     left.tokens -= size;
     left.outputs -= std::min(size, outputs);
     left.pages -= ceil_div(size, kPageTokens);
-    if (std::min({left.tokens, left.outputs, left.pages}) < 0) break;
+    if (std::min({left.tokens, left.outputs, left.pages, --left.states}) < 0) break;
   }
   const auto taken = windows.first(count);
   windows = windows.subspan(count);

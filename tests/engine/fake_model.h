@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <functional>
 #include <numeric>
+#include <set>
 #include <span>
 #include <utility>
 #include <vector>
@@ -59,7 +60,8 @@ class FakeModel : public Executor {
   explicit FakeModel(const LoopOptions& options)
       : limits_(options.step),
         slots_(size_t{kPageTokens} * options.pool.pages),
-        copies_(size_t{kPageTokens} * options.pool.copies()) {}
+        copies_(size_t{kPageTokens} * options.pool.copies()),
+        states_(options.pool.states.slots()) {}
 
   /// Called on the engine's thread after each step. It may change the picks, block or throw.
   std::function<void(std::span<const Segment>, std::span<Pick>)> on_step;
@@ -71,6 +73,7 @@ class FakeModel : public Executor {
 
   std::span<const Pick> run(std::span<const Segment> segments) {
     picks_.clear();
+    if (!states_.empty()) check_slots(segments);
     size_t tokens = 0;
     for (const Segment& segment : segments) {
       tokens += segment.tokens.size();
@@ -116,15 +119,53 @@ class FakeModel : public Executor {
     return (in_copy ? copies_ : slots_).at(page * kPageTokens + position % kPageTokens);
   }
 
+  /// A recurrent state: the tokens themselves, of which the first `held` cannot be taken back.
+  struct State {
+    std::vector<Token> tokens;
+    int held = 0;
+  };
+
+  /// Segments run side by side, so none may write a slot that another uses.
+  static void check_slots(std::span<const Segment> segments) {
+    std::set<int> used;
+    for (const Segment& segment : segments) used.insert(segment.state.source);
+    for (const Segment& segment : segments) {
+      EXPECT_TRUE(used.insert(segment.state.slot).second);
+      EXPECT_TRUE(segment.state.snapshot < 0 || used.insert(segment.state.snapshot).second);
+    }
+  }
+
+  /// Returns all tokens up to the segment's end, as its state has them.
+  std::vector<Token> recur(const Segment& segment) {
+    const StateUse& use = segment.state;
+    State state =
+        segment.position > 0 ? states_.at(use.source < 0 ? use.slot : use.source) : State();
+    EXPECT_EQ(state.held, segment.position - use.behind);
+    EXPECT_LE(use.tentative, kMaxTentative);
+    state.tokens.resize(segment.position, -1);
+    state.tokens.insert(state.tokens.end(), segment.tokens.begin(), segment.tokens.end());
+    state.held = static_cast<int>(state.tokens.size()) - use.tentative;
+    if (use.snapshot >= 0) {
+      EXPECT_GT(use.snapshot_at, segment.position);
+      states_.at(use.snapshot) = {state.tokens, use.snapshot_at};
+      states_[use.snapshot].tokens.resize(use.snapshot_at);
+    }
+    return (states_.at(use.slot) = state).tokens;
+  }
+
   void attend(const Segment& segment) {
     const int end = segment.position + static_cast<int>(segment.tokens.size());
     const int first_drawn = end - static_cast<int>(segment.draws.size());
     EXPECT_GE(first_drawn, segment.position);
     EXPECT_EQ(segment.pages.size(), pages_for(end));
+    const std::vector<Token> recalled = states_.empty() ? std::vector<Token>() : recur(segment);
     uint64_t hash = 0;
     for (int position = 0; position < end; ++position) {
       const bool coded = reads_coded(segment.position, position / kPageTokens);
       hash = extend_hash(hash, slot(segment, position, coded));
+      if (!states_.empty()) {
+        EXPECT_EQ(recalled.at(position), slot(segment, position, coded));
+      }
       if (position < first_drawn) continue;
       const Draw& draw = segment.draws[position - first_drawn];
       picks_.push_back({.token = draw.forced >= 0 ? draw.forced : fake_pick(hash, draw.mask),
@@ -135,6 +176,7 @@ class FakeModel : public Executor {
   StepLimits limits_;
   std::vector<Token> slots_;
   std::vector<Token> copies_;
+  std::vector<State> states_;
   std::vector<Token*> drafted_;
   std::vector<Pick> picks_;
 };

@@ -97,6 +97,25 @@ TEST_P(Ranks, AnswerAlikeAloneAndInABatchAndAfterAPause) {
   lead(shape_of("llama", true), 3, use, 2, KvFormat::kFp8);
 }
 
+TEST_P(Ranks, EachKeepRecurrentStateAndItsSnapshots) {
+  if (on_gpu()) return;
+  const RandomModel model{tiny_recurrent_shape()};
+  const Request request{.prompt = random_tokens(70, 1),
+                        .max_tokens = 30,
+                        .sampling = {.temperature = 0},
+                        .logprobs = 0};
+  const Output expected = Engine(model, options_for(nullptr)).generate(request);
+  lead(model, 2, [&](Engine& engine) {
+    for (const int cached : {0, 64}) {
+      const Output found = engine.generate(request);
+      ASSERT_EQ(found.tokens, expected.tokens);
+      EXPECT_EQ(found.usage.cached_tokens, cached);
+      EXPECT_NEAR(found.logprobs.back().chosen.logprob, expected.logprobs.back().chosen.logprob,
+                  1e-3);
+    }
+  });
+}
+
 TEST_P(Ranks, AllFailIfTheirModelsDifferOrOneCannotLoad) {
   for (const bool differs : {true, false}) {
     const auto transports = comm::open_threads(2);

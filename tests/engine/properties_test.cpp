@@ -142,6 +142,9 @@ TEST(Scheduler, AnswersEveryMixOfRequestsAsIfEachWereAlone) {
       options.pool.seats = any(1, 5);
       options.pool.spare_copies = any(0, 3);
     }
+    if (any(0, 1) == 1) {
+      options.pool.states = {any(1, 5), options.pool.cached_pages > 0 ? any(0, 6) : 0};
+    }
     options.step = {.sequences = any(1, 5), .budget = {.tokens = any(1, 70), .scores = any(1, 9)}};
     options.draft = static_cast<Draft>(any(0, 3));
     FakeEngine engine(options);

@@ -224,6 +224,37 @@ TEST_P(SameTokens, InEachFamilyWithItsOwnKindOfLayer) {
   }
 }
 
+TEST_P(SameTokens, WithRecurrentLayersUnderDraftsChunksPreemptionAndTheCache) {
+  // The twin is slow, so it leaves the experts to their own tests.
+  const std::string shape = tiny_recurrent_shape(GetParam() == Device::kCpu);
+  Engine plain(
+      RandomModel{shape},
+      {.device = options.device, .max_sequences = 1, .prefix_cache = false, .draft = Draft::kNone});
+  const std::vector<Answer> expected = answers_of(plain, repetitive_requests());
+  Request longer = repetitive_requests()[1];
+  for (const auto& [token, bits] : expected[1]) longer.prompt.push_back(token);
+  longer.max_tokens = 2;
+  const std::vector<Answer> expected_longer = answers_of(plain, {longer});
+
+  options.step_tokens = 19;
+  options.device.threads = 3;
+  options.device.weights = Weights::kDense;
+  for (const Draft draft : {Draft::kNgram, Draft::kSelf}) {
+    options.draft = draft;
+    PoisonedModel model(random_model(shape), options);
+    LoopOptions cramped = model.loop_options();
+    cramped.pool.pages = 4;
+    Loop loop(model, cramped);
+    EXPECT_EQ(answers_of(loop, repetitive_requests()), expected);
+    const EngineStats stats = loop.stats();
+    EXPECT_GT(stats.accepted_tokens, 0);
+    EXPECT_GT(stats.preemptions, 0);
+    // It goes on from a snapshot that a step of decoding took.
+    EXPECT_EQ(answers_of(loop, {longer}), expected_longer);
+    EXPECT_EQ(loop.stats().cached_tokens - stats.cached_tokens, 2 * kPageTokens);
+  }
+}
+
 // With one layer, a token's logits depend on exactly the tokens in its window.
 TEST_P(SameTokens, AtTheEdgeOfAWindowChunkedAndCached) {
   constexpr int kWindow = 34;

@@ -22,6 +22,19 @@ inline std::string tiny_shape(int window = 0, int layers = 2) {
       kTinyVocabulary, layers, window > 0 ? std::to_string(window) : "null");
 }
 
+/// A recurrent layer and then one with attention, each with a mixture of experts if asked.
+inline std::string tiny_recurrent_shape(bool has_experts = false) {
+  return fmt::format(
+      R"({{"model_type": "qwen3_5{}_text", "vocab_size": {}, "hidden_size": 64,
+           "intermediate_size": 64, "num_hidden_layers": 2, "full_attention_interval": 2,
+           "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32,
+           "linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 32,
+           "linear_value_head_dim": 32, "num_experts": 3, "num_experts_per_tok": 2,
+           "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32,
+           "initializer_range": 0.1, "max_position_embeddings": 128}})",
+      has_experts ? "_moe" : "", kTinyVocabulary);
+}
+
 inline std::vector<Token> random_tokens(int count, unsigned seed) {
   std::mt19937 random(seed);
   std::vector<Token> tokens(count);

@@ -58,7 +58,8 @@ def serve(
         str | None, _option("Text", "A Jinja file or source, or one of the model's by name.")
     ] = None,
     tool_call_parser: Annotated[
-        Literal["auto", "hermes", "llama3_json"], _option("Text", "auto reads the template.")
+        Literal["auto", "hermes", "llama3_json", "qwen3_coder", "qwen3_xml"],
+        _option("Text", "auto reads the template."),
     ] = "auto",
     stream_interval_ms: Annotated[
         float, _option("Text", "Send a stream's tokens this often; 0, at once.", min=0, max=1000)

@@ -11,7 +11,7 @@ from tare.serve.messages import read_messages
 from tare.serve.model import Model
 from tare.serve.reasoning import CLOSE, OPEN, ReasoningSplitter
 from tare.serve.task import Choice, Json, Task
-from tare.serve.tool_calls import CallPart, ToolCallParser
+from tare.serve.tool_calls import CallPart
 from tare.serve.tools import explain_tools, read_tools
 
 _TAIL_TOKENS = 12  # Enough to hold a tag that is spelled letter by letter.
@@ -50,7 +50,7 @@ class ChatChoice(Choice):
             self._splitter = ReasoningSplitter(is_open=task.thinking == "open")
         tools = task.prompter.tools
         if tools and tools.schemas:
-            self._parser = ToolCallParser(tools.style, tools.schemas)
+            self._parser = tools.parser()
         self._takes_one_call = bool(tools and not tools.parallel)
         self._drops_calls = self._has_spoken = False
         self._content: list[str] = []

@@ -12,7 +12,9 @@ from tare.llm import LLM
 from tare.serve.errors import ApiError
 from tare.serve.reasoning import CLOSE, OPEN
 from tare.serve.settings import MAX_SCHEMA_CHARACTERS, MAX_SCHEMA_KEYS, MAX_SCHEMA_PATTERNS
+from tare.serve.tool_calls import XML
 from tare.serve.tools import Tools
+from tare.serve.xml_grammar import function_rules
 
 # A model that is free to write whitespace may never stop.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -80,6 +82,10 @@ class Compiler:
     def _calls(self, tools: Tools) -> list[str]:
         style, rules = tools.style, []
         for index, (name, schema) in enumerate(tools.schemas.items()):
+            if style == XML:
+                _check_size(schema)
+                rules += function_rules(f"function{index}", name, schema, _json_rule)
+                continue
             head = json.dumps(f'{{"name": "{name}", "{style.key}": ')
             rules.append(f'function{index}: {head} arguments{index} "}}"')
             rules.append(f"arguments{index}: {_json_rule(schema)}")
@@ -106,11 +112,15 @@ class Compiler:
         return f"{name}{'' if tag in self._tokens else '[lazy]'}: {_ANY_TEXT} {self._tag(tag)}"
 
 
-def _json_rule(schema: Mapping[str, Any]) -> str:
+def _check_size(schema: Mapping[str, Any]) -> None:
     keys = list(_keys(schema))
     if len(keys) > MAX_SCHEMA_KEYS or keys.count("pattern") > MAX_SCHEMA_PATTERNS:
         limits = f"{MAX_SCHEMA_KEYS:,} keys or {MAX_SCHEMA_PATTERNS} patterns"
         raise ApiError(f"a schema has more than {limits}")
+
+
+def _json_rule(schema: Mapping[str, Any]) -> str:
+    _check_size(schema)
     return "%json " + json.dumps({**schema, "x-guidance": _SPACING})
 
 

@@ -19,6 +19,8 @@ class Style:
 
 HERMES = Style("arguments", "<tool_call>", "</tool_call>")
 LLAMA = Style("parameters", "", ";")
+#: Between these tags there is no JSON object: see xml_calls.py.
+XML = Style("", HERMES.opening, HERMES.closing)
 
 _HEAD = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,'

@@ -6,11 +6,13 @@ from typing import Any
 
 from tare.serve.fields import Fields
 from tare.serve.settings import MAX_TOOLS
-from tare.serve.tool_calls import HERMES, LLAMA, Style
+from tare.serve.tool_calls import HERMES, LLAMA, XML, Style, ToolCallParser
+from tare.serve.xml_calls import FUNCTION, PARAMETER, XmlCallParser, spell_call
 
-_STYLES = {"hermes": HERMES, "llama3_json": LLAMA}
-# Templates with these teach the model a syntax that is neither of ours.
+_STYLES = {"hermes": HERMES, "llama3_json": LLAMA, "qwen3_coder": XML, "qwen3_xml": XML}
+# Templates with these teach the model a syntax that is none of ours, unless it is Qwen's XML.
 _FOREIGN_MARKS = ("[TOOL_CALLS]", "<function=", "<arg_key>", "tool▁call")
+_XML_MARKS = (XML.opening, FUNCTION, PARAMETER)
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 
 
@@ -23,6 +25,12 @@ class Tools:
     required: bool
     strict: bool
     parallel: bool
+
+    def parser(self) -> ToolCallParser | XmlCallParser:
+        if self.style != XML:
+            return ToolCallParser(self.style, self.schemas)
+        functions = [tool["function"] for tool in self.declared]
+        return XmlCallParser({each["name"]: each.get("parameters") or {} for each in functions})
 
 
 def read_tools(fields: Fields, template: str, parser: str) -> Tools | None:
@@ -44,6 +52,8 @@ def read_tools(fields: Fields, template: str, parser: str) -> Tools | None:
     names, mode = _read_choice(choice, list(schemas), fields)
     if not declared:
         return None
+    if parser == "auto" and all(mark in template for mark in _XML_MARKS):
+        parser = "qwen3_xml"
     if mode == "auto" and parser == "auto" and any(mark in template for mark in _FOREIGN_MARKS):
         fields.refuse("tools", "are not supported: the model has another syntax for calls")
     if mode == "auto":  # Only what asks to be strict is held to its schema.
@@ -64,6 +74,8 @@ def explain_tools(messages: list[dict[str, Any]], tools: Tools) -> list[dict[str
     style = tools.style
 
     def spell(name: str, arguments: Any) -> str:
+        if style == XML:
+            return spell_call(name, arguments)
         call = json.dumps({"name": name, style.key: arguments}, ensure_ascii=False)
         return f"{style.opening}\n{call}\n{style.closing}" if style.opening else call
 

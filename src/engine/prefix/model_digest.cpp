@@ -71,6 +71,7 @@ struct Parameters {
     if (op.short_context > 0) hash.add(op.short_context);
   }
   void operator()(const op::Groups& op) const { hash.add(op.size, op.norm_weights, op.epsilon); }
+  void operator()(const op::Delta& op) const { hash.add(op.parameters, op.epsilon); }
   void operator()(const op::Attention& op) const { hash.add(op.scale, op.window); }
   void operator()(const op::Route& op) const { hash.add(op.normalises, op.expert_scales); }
   void operator()(const op::ExpertMatmul& op) const { hash.add(op.total, op.chosen); }

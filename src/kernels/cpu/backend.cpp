@@ -81,6 +81,7 @@ class CpuBackend final : public Backend {
   void attention(const AttentionCall& call) override { cpu::attention(workers_, call); }
   void route(const RouteCall& call) override { cpu::route(workers_, call); }
   void mix(const MixCall& call) override { cpu::mix(workers_, call); }
+  void delta(const DeltaCall& call) override { cpu::delta(workers_, call); }
   void sample(const SampleCall& call) override { cpu::sample(workers_, call); }
 
   std::function<void()> record(std::function<void()> launches) override { return launches; }

@@ -44,6 +44,7 @@ void rotations(Workers& workers, const RotationsCall& call);
 void groups(Workers& workers, std::span<const GroupsCall> calls);
 void encode(Workers& workers, const EncodeCall& call);
 void attention(Workers& workers, const AttentionCall& call);
+void delta(Workers& workers, const DeltaCall& call);
 void sample(Workers& workers, const SampleCall& call);
 /// Adds up the words, of which there are many megabytes, in several streams at once.
 uint32_t read_through(Workers& workers, std::span<const std::byte> memory, bool prefetching);

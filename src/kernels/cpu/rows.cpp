@@ -68,7 +68,8 @@ void elementwise(cpu::Workers& workers, const ElementwiseCall& call) {
     const float* a = call.a.row(call.picked_rows != nullptr ? call.picked_rows[row] : row);
     for (int i = 0; i < call.out.width; i += kLanes) {
       const int left = call.out.width - i;
-      Floats value = activate(call.activation, hn::Mul(load(a + i, left), splat(call.scale)));
+      Floats value = call.a.width == 1 ? splat(*a) : load(a + i, left);
+      value = activate(call.activation, hn::Mul(value, splat(call.scale)));
       if (call.combine != ElementwiseCall::Combine::kNone) {
         const Floats b = load(call.b.row(row) + i, left);
         value =

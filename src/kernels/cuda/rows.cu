@@ -15,7 +15,7 @@ __global__ void combine_elements(ElementwiseCall call) {
   const int step = static_cast<int>(gridDim.y) * kThreads;
   for (int i = static_cast<int>(blockIdx.y) * kThreads + thread_id(); i < call.out.width;
        i += step) {
-    float value = activate(call.activation, a[i] * call.scale);
+    float value = activate(call.activation, a[call.a.width == 1 ? 0 : i] * call.scale);
     if (call.combine == ElementwiseCall::Combine::kAdd) value += call.b.row(row)[i];
     if (call.combine == ElementwiseCall::Combine::kMultiply) value *= call.b.row(row)[i];
     store(call.out, row, i, value);
