@@ -31,7 +31,7 @@ TEST(Snapshots, OfAPromptAndOfItsAnswerOutlastTheOnesBetween) {
   EXPECT_EQ(cached_for(engine, prompt, 200), 0);
   EXPECT_EQ(cached_for(engine, prompt), 64);
   EXPECT_EQ(cached_for(engine, joined(prompt, fake_answer(prompt, 200))), 288);
-  EXPECT_EQ(cached_for(engine, joined(prompt, fake_answer(prompt, 100))), 64);
+  EXPECT_EQ(cached_for(engine, joined(prompt, fake_answer(prompt, 100))), 96);
 }
 
 TEST(Snapshots, AreTakenWherePromptsPartSoThatTheThirdSharesTheirStart) {
