@@ -85,7 +85,7 @@ HWY_INLINE void put_group(const T (&group)[N], const Values& values, int64_t fir
 /// Sets x to the values from `first` on, or adds them to it.
 template <bool Adds = false, int N>
 void read_floats(const Values& values, int64_t first, float (&HWY_RESTRICT x)[N]) {
-  with_type(values.dtype, [&]<class T>(T) TARE_SIMD_LAMBDA {
+  with_type(values.dtype, [&]<class T>(T) HWY_ATTR {
     T spare[N];
     const T* from = group_at(values, first, spare);
     for (int i = 0; i < N; i += kLanes) {
@@ -97,7 +97,7 @@ void read_floats(const Values& values, int64_t first, float (&HWY_RESTRICT x)[N]
 
 template <int N>
 void write_floats(const float (&x)[N], float scale, const Values& values, int64_t first) {
-  with_type(values.dtype, [&]<class T>(T) TARE_SIMD_LAMBDA {
+  with_type(values.dtype, [&]<class T>(T) HWY_ATTR {
     T spare[N];
     T* to = values.count - first >= N ? static_cast<T*>(values.data) + first : spare;
     for (int i = 0; i < N; i += kLanes) store_narrowed(hn::Mul(load(x + i), splat(scale)), to + i);
