@@ -25,6 +25,13 @@ SHAPES = {
     "Qwen3-4B": _shape("qwen3", 2560, 9728, (32, 8), head_dim=128),
     "Gemma-3-4B": _shape("gemma3_text", 2560, 10240, (8, 4)),
     "Gemma-4-E4B": _shape("gemma4_text", 2560, 10240, (8, 2), vocab_size_per_layer_input=8192),
+    "Qwen3.5-0.8B": _shape(
+        "qwen3_5_text", 1024, 3584, (8, 2), num_hidden_layers=24, linear_num_value_heads=16
+    ),
+    "Qwen3.5-9B": _shape("qwen3_5_text", 4096, 12288, (16, 4)),
+    "Qwen3.5-35B-A3B": _shape(
+        "qwen3_5_moe_text", 2048, 512, (16, 2), num_hidden_layers=8, num_experts=32
+    ),
 }
 
 
@@ -32,17 +39,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(SHAPES), metavar="SHAPE")
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--prompt-tokens", type=int, default=8)
     arguments = parser.parse_args()
 
     options = _native.DecodeBenchOptions()
     options.engine = engine_options(device=arguments.device, draft="none")
-    assign(options, prompt_tokens=8, tokens=24, repeats=3)
-    print("| Shape | Tokens/s | Of the limit | Limit, GB/s |\n|---|--:|--:|--:|")
+    assign(options, prompt_tokens=arguments.prompt_tokens, tokens=24, repeats=3)
+    print(
+        "| Shape | Tokens/s | Of the limit | Limit, GB/s | Prompt, tokens/s |\n|---|--:|--:|--:|--:|"
+    )
     for name in arguments.names:
         model = _native.RandomModel(SHAPES[name])
         report = _native.bench_decode(model, options, _native.Progress())
         speed, limit = report["decode_tokens_per_second"], report["read_bytes_per_second"] / 1e9
-        print(f"| {name} | {speed:.1f} | {report['fraction_of_limit']:.0%} | {limit:.0f} |")
+        share, prompt = report["fraction_of_limit"], report["prompt_tokens_per_second"]
+        print(f"| {name} | {speed:.1f} | {share:.0%} | {limit:.0f} | {prompt:.0f} |", flush=True)
 
 
 if __name__ == "__main__":
