@@ -45,9 +45,8 @@ def main() -> None:
     options = _native.DecodeBenchOptions()
     options.engine = engine_options(device=arguments.device, draft="none")
     assign(options, prompt_tokens=arguments.prompt_tokens, tokens=24, repeats=3)
-    print(
-        "| Shape | Tokens/s | Of the limit | Limit, GB/s | Prompt, tokens/s |\n|---|--:|--:|--:|--:|"
-    )
+    print("| Shape | Tokens/s | Of the limit | Limit, GB/s | Prompt, tokens/s |")
+    print("|---|--:|--:|--:|--:|")
     for name in arguments.names:
         model = _native.RandomModel(SHAPES[name])
         report = _native.bench_decode(model, options, _native.Progress())
