@@ -15,6 +15,7 @@
 #include "binding.h"
 #include "tare/bench_collectives.h"
 #include "tare/collectives.h"
+#include "tare/round_trip.h"
 
 namespace tare::python {
 namespace {
@@ -256,6 +257,57 @@ void bind_communicator(nb::module_& module) {
   }
 }
 
+struct SharedScheduler {
+  explicit SharedScheduler(SharedCommunicator& shared) : group(shared), scheduler(shared) {}
+
+  SharedCommunicator& group;
+  TripScheduler scheduler;
+};
+
+/// `job` has a method for each of the trip's functions.
+std::tuple<int, std::int64_t> run_trip(SharedScheduler& self, nb::handle job, const Counts& counts,
+                                       std::int64_t width, std::string_view codec, int chunks,
+                                       std::uintptr_t stream) {
+  const auto calling = [job](const char* method) {
+    return [job, method](const auto&... chunk) {
+      const nb::gil_scoped_acquire gil;
+      job.attr(method)(nb::cast(chunk, nb::rv_policy::copy)...);
+    };
+  };
+  const auto pack = [&](const Chunk& chunk) {
+    const nb::gil_scoped_acquire gil;
+    const nb::object memory = job.attr("pack")(nb::cast(chunk, nb::rv_policy::copy));
+    const auto [departures, arrivals] = nb::cast<std::tuple<ValuesTuple, ValuesTuple>>(memory);
+    return ChunkMemory{values_of(departures, self.group.device()),
+                       values_of(arrivals, self.group.device())};
+  };
+  const nb::gil_scoped_release released;
+  const std::scoped_lock lock(self.group.in_use);
+  const TripOutcome outcome =
+      self.scheduler.run({counts, width, pack, calling("work"), calling("unpack"), codec, chunks,
+                          calling("prepare_thread"), pointer<CUstream_st>(stream)});
+  return {outcome.chunks, outcome.bytes_sent};
+}
+
+void bind_trips(nb::module_& module) {
+  const auto pairs = [](std::vector<RowRange> Chunk::*ranges) {
+    return [ranges](const Chunk& self) {
+      nb::list list;
+      for (const auto& [first, count] : self.*ranges) list.append(nb::make_tuple(first, count));
+      return list;
+    };
+  };
+  nb::class_<Chunk>(module, "Chunk")
+      .def_ro("index", &Chunk::index)
+      .def_prop_ro("departures", pairs(&Chunk::departures))
+      .def_prop_ro("arrivals", pairs(&Chunk::arrivals))
+      .def_ro("all_arrivals", &Chunk::all_arrivals);
+  nb::class_<SharedScheduler>(module, "TripScheduler")
+      .def(nb::init<SharedCommunicator&>(), nb::keep_alive<1, 2>())
+      .def("run", &run_trip, "job"_a, "counts"_a, "width"_a, "codec"_a, "chunks"_a, "stream"_a);
+  module.def("first_station", &first_station);
+}
+
 nb::list report_collectives(const nb::object& transport, Device device,
                             const std::vector<std::string>& operations,
                             const std::vector<std::string>& codecs, const Counts& sizes,
@@ -303,6 +355,7 @@ void bind_collectives(nb::module_& module) {
       .def_ro("bytes_sent", &Outcome::bytes_sent)
       .def_ro("overflows", &Outcome::overflows);
   bind_communicator(module);
+  bind_trips(module);
   module.def("bench_collectives", &report_collectives, "transport"_a, "device"_a, "operations"_a,
              "codecs"_a, "sizes"_a, "dtype"_a, "recipe"_a, "repeats"_a);
 }

@@ -3,7 +3,8 @@ add_subdirectory(record)
 # The codecs' SIMD and CUDA sources are listed with the other kernels'.
 target_sources(tare_rooms PRIVATE
   bench.cpp calls.cpp communicator.cpp cost_model.cpp header.cpp pipeline.cpp recipes.cpp wire.cpp
-  codecs/codecs.cpp transports/mpi.cpp transports/threads.cpp)
+  codecs/codecs.cpp transports/mpi.cpp transports/threads.cpp
+  trips/chunk_costs.cpp trips/scheduler.cpp trips/traffic.cpp)
 target_link_libraries(tare_rooms PUBLIC ${CMAKE_DL_LIBS})
 
 # libtare.so loads this from its own folder, and only when asked for MPI.

@@ -3,16 +3,20 @@
 #include <algorithm>
 #include <utility>
 
+#include "graph/exchange.h"
+
 namespace tare {
 
 /// Calls the kernels of one launch. There is a `run` for each kind of node.
 class Executable::Launcher {
  public:
-  Launcher(Executable& owner, const Batch& batch, const Plan::Launch& launch)
+  /// The batch's rows begin at `first_token` of the slots.
+  Launcher(Executable& owner, const Batch& batch, const Plan::Launch& launch, int first_token = 0)
       : owner_(owner),
         backend_(owner.backend_),
         batch_(batch),
         launch_(launch),
+        first_token_(first_token),
         index_(launch.nodes[0]),
         node_(owner.plan_.nodes[index_]) {}
 
@@ -124,7 +128,7 @@ class Executable::Launcher {
             .epsilon = op.epsilon,
             .rotations = op.adds_residual ? Rows{} : input(index, 1),
             .target = op.target,
-            .out = is_cache(node) ? Rows{} : owner_.rows({index}, batch_.size),
+            .out = is_cache(node) ? Rows{} : rows({index}),
             .cache = is_cache(node) ? cache({index}) : Cache{},
             .places = is_cache(node) ? places_in({index}) : batch_.places,
             .residual = op.adds_residual ? input(index, 1) : Rows{},
@@ -140,10 +144,16 @@ class Executable::Launcher {
   /// The rows of an input that a node may lack.
   [[nodiscard]] Rows input(int index, size_t which) const {
     const std::vector<Value>& inputs = owner_.plan_.nodes[index].inputs;
-    return which < inputs.size() ? owner_.rows(inputs[which], batch_.size) : Rows{};
+    return which < inputs.size() ? rows(inputs[which]) : Rows{};
   }
 
-  [[nodiscard]] Rows out() const { return owner_.rows({index_}, batch_.size); }
+  [[nodiscard]] Rows rows(Value value) const {
+    const Rows all = owner_.rows(value, batch_.size);
+    if (first_token_ == 0) return all;
+    return all.slice(all.count / batch_.size.tokens * first_token_, all.count);
+  }
+
+  [[nodiscard]] Rows out() const { return rows({index_}); }
   [[nodiscard]] const float* vector(int index) const { return owner_.weights_.vector(index); }
   [[nodiscard]] Cache cache(Value value) const {
     return owner_.kv_->cache(owner_.cache_of_[value.node]);
@@ -162,6 +172,7 @@ class Executable::Launcher {
   Backend& backend_;
   const Batch& batch_;
   const Plan::Launch& launch_;
+  int first_token_;
   int index_;
   const Node& node_;
 };
@@ -196,7 +207,25 @@ void Executable::reserve(int tokens, int outputs) {
 }
 
 void Executable::launch(const Batch& batch) {
-  for (const Plan::Launch& launch : plan_.launches) Launcher(*this, batch, launch).run();
+  for (size_t i = 0; i < plan_.launches.size(); ++i) {
+    const bool has_prompts =
+        batch.size.prompt_tokens > 0 && !plan_.nodes[plan_.launches[i].nodes[0]].outputs_only;
+    const auto experts = has_prompts ? expert_launches_from(plan_, i) : std::nullopt;
+    if (!experts) {
+      Launcher(*this, batch, plan_.launches[i]).run();
+      continue;
+    }
+    const auto make = [&](int first, int count) {
+      const Batch piece{{.tokens = count, .prompt_tokens = count}};
+      for (size_t j = i; j < experts->last; ++j) {
+        Launcher(*this, piece, plan_.launches[j], first).run();
+      }
+    };
+    const int sum = plan_.launches[experts->last].nodes[0];
+    experts->sum->overlapped(backend_, rows(plan_.nodes[sum].inputs[0], batch.size),
+                             rows({sum}, batch.size), make);
+    i = experts->last;
+  }
 }
 
 Rows Executable::rows(Value value, const Batch::Size& size) const {

@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "core/slices.h"
 #include "formats/groups.h"
+#include "graph/experts.h"
 #include "graph/rewrite.h"
 
 namespace tare {
@@ -171,8 +172,29 @@ class Sharder {
     return all;
   }
 
+  /// Appends an ExpertMatmul or a Mix with this rank's experts, of `total`.
+  Value divide_experts(Node node, int total) {
+    const auto first_of = [&](int rank) {
+      return static_cast<int>(comm::first_station(rank, exchange_.size, total));
+    };
+    const int first = first_of(exchange_.rank);
+    const int count = first_of(exchange_.rank + 1) - first;
+    if (is<op::ExpertMatmul>(node)) {
+      // A stack cannot be empty. A rank without experts holds one, which its Mix leaves out.
+      keep_experts(node, {first, std::max(count, 1)});
+      return graph_.append(std::move(node));
+    }
+    keep_experts(node, {first, count});
+    const int width = node.width;
+    return graph_.append({exchange_.sum_of_experts(), {graph_.append(std::move(node))}, width});
+  }
+
   /// Appends this rank's part of a node, if it is divided.
   std::optional<Value> divide(int index, Node node) {
+    if (is<op::ExpertMatmul>(node) || is<op::Mix>(node)) {
+      const Node& route = nodes_[nodes_[index].inputs[1].node];
+      return divide_experts(std::move(node), nodes_[route.inputs.at(0).node].width);
+    }
     const int rank = exchange_.rank;
     auto* matmul = std::get_if<op::Matmul>(&node.op);
     if (groups_[index] > 0) {

@@ -16,8 +16,8 @@ struct Shard {
 ///
 /// The values between two layers of matmuls form a region, such as attention or a gated MLP. If all
 /// that happens there keeps some groups of columns apart, each rank takes some of the groups: rows
-/// of the matrices before, and columns of those after, whose products the ranks add up. Every rank
-/// computes whatever else there is.
+/// of the matrices before, and columns of those after, whose products the ranks add up. Each also
+/// takes a range of a layer's experts, whose mixes they add up. Every rank computes all the rest.
 Shard shard_graph(const TokenGraph& whole, Exchange& exchange);
 
 }  // namespace tare

@@ -6,7 +6,9 @@
 #include <thread>
 
 #include "comm/tensors.h"
+#include "comm/trips/chunk_costs.h"
 #include "support/errors.h"
+#include "tare/round_trip.h"
 
 namespace tare::comm {
 namespace {
@@ -309,6 +311,81 @@ TEST_P(Collectives, AutoIsExactAndTheSameOnAllRanks) {
       EXPECT_TRUE(rank.is_replicated(rank.tensor(DType::kF32, choice)));
     }
   });
+}
+
+TEST_P(Collectives, RoundTripsBringEveryRowBackFromItsOwnStation) {
+  constexpr int kRanks = 3;
+  on_ranks(kRanks, [](Rank& rank) {
+    TripScheduler scheduler(rank);
+    for (int seed = 0; seed < (on_gpu() ? 3 : 24); ++seed) {
+      // A row is its station and its place. Many counts are zero.
+      std::mt19937 random(seed * kRanks + rank.rank());
+      std::vector<int64_t> counts(1 + seed % 8);
+      Floats rows;
+      for (size_t station = 0; station < counts.size(); ++station) {
+        counts[station] = random() % 2 * (random() % 40);
+        for (int i = 0; i < counts[station]; ++i) {
+          rows.insert(rows.end(), {static_cast<float>(station), static_cast<float>(rows.size())});
+        }
+      }
+      const int64_t first = first_station(rank.rank(), kRanks, std::ssize(counts));
+      Floats results(rows.size(), -1);
+      std::vector<std::pair<TestTensor, TestTensor>> memory;
+      const auto pack = [&](const Chunk& chunk) {
+        Floats sent;
+        for (const auto& [from, count] : chunk.departures) {
+          sent.insert(sent.end(), rows.begin() + 2 * from, rows.begin() + 2 * (from + count));
+        }
+        int64_t coming = 0;
+        for (const RowRange& range : chunk.arrivals) coming += range.count;
+        memory.emplace_back(rank.tensor(DType::kF32, sent),
+                            rank.tensor(DType::kF32, Floats(2 * coming)));
+        return ChunkMemory{*memory.back().first, *memory.back().second};
+      };
+      const auto work = [&](const Chunk& chunk) {
+        Floats arrived = memory[chunk.index].second.floats();
+        float* row = arrived.data();
+        for (size_t i = 0; i < chunk.arrivals.size(); ++i) {
+          for (int n = 0; n < chunk.arrivals[i].count; ++n, row += 2) {
+            row[0] -= static_cast<float>(first + i % (chunk.arrivals.size() / kRanks));
+          }
+        }
+        memory[chunk.index].second.write(arrived);
+      };
+      const auto unpack = [&](const Chunk& chunk) {
+        const Floats returned = memory[chunk.index].first.floats();
+        auto next = returned.begin();
+        for (const auto& [from, count] : chunk.departures) {
+          std::copy_n(std::exchange(next, next + 2 * count), 2 * count, results.begin() + 2 * from);
+        }
+      };
+      scheduler.run({counts, 2, pack, work, unpack, seed % 2 == 0 ? "none" : "lossless", seed % 5});
+      for (size_t i = 0; i < rows.size(); i += 2) rows[i] = 0;
+      EXPECT_EQ(results, rows) << "seed " << seed;
+    }
+  });
+}
+
+TEST(ChunkCosts, FindTheBestCountDespiteADisturbedTrip) {
+  EXPECT_DOUBLE_EQ(trip_seconds({1, 10, 100, 1000}, 1), 1121);
+  EXPECT_DOUBLE_EQ(trip_seconds({0, 1, 5, 0}, 4), 22);  // Only two transfers are not hidden.
+  EXPECT_DOUBLE_EQ(trip_seconds({0, 5, 1, 0}, 4), 40);  // All the work is.
+  for (const double fixed : {0.01, 1.0, 500.0}) {
+    const auto stages = [&](int chunks) {
+      return StageSeconds{5.0 / chunks, 0.2 + 40.0 / chunks, fixed + 100.0 / chunks, 0};
+    };
+    ChunkCosts costs;
+    for (int trip = 0; trip < 4; ++trip) {
+      const int chunks = costs.choose(1e6, kMostChunks);
+      StageSeconds seconds = stages(chunks);
+      if (trip == 0) seconds[kWork] += 1000;
+      costs.add(1e6 / chunks, seconds);
+    }
+    const int chosen = costs.choose(1e6, kMostChunks);
+    for (int other = 1; other <= kMostChunks; ++other) {
+      EXPECT_LT(trip_seconds(stages(chosen), chosen), 1.03 * trip_seconds(stages(other), other));
+    }
+  }
 }
 
 std::vector<Target> fastest_and_gpu() { return {all_targets().front(), all_targets().back()}; }

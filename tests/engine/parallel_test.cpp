@@ -21,6 +21,15 @@ RandomModel shape_of(std::string_view family, bool tied, int kv_heads = 3) {
       family, kTinyVocabulary, kv_heads, tied)};
 }
 
+RandomModel mixture_of(int experts) {
+  return {fmt::format(
+      R"({{"model_type": "mixtral", "vocab_size": {}, "hidden_size": 96, "intermediate_size": 160,
+           "num_hidden_layers": 3, "num_attention_heads": 3, "num_key_value_heads": 3,
+           "num_local_experts": {}, "num_experts_per_tok": 2, "max_position_embeddings": 128,
+           "torch_dtype": "float32", "initializer_range": 0.1}})",
+      kTinyVocabulary, experts)};
+}
+
 class Ranks : public OnTarget {
  protected:
   static EngineOptions options_for(std::shared_ptr<comm::Transport> ranks) {
@@ -75,9 +84,26 @@ TEST_P(Ranks, GiveTheLogitsOfOneAndEachHoldsAShare) {
   }
 }
 
+TEST_P(Ranks, EachHoldTheirOwnExpertsEvenIfSomeHaveNone) {
+  for (const auto& [experts, size] : {std::pair{5, 2}, {2, 3}}) {
+    if (on_gpu() && size > 2) continue;
+    Engine whole(mixture_of(experts), options_for(nullptr));
+    const std::vector<float> expected = logits_of(whole);
+    lead(mixture_of(experts), size, [&](Engine& engine) {
+      const std::vector<float> found = logits_of(engine);
+      EXPECT_TRUE(is_close(found, std::vector<double>(expected.begin(), expected.end()),
+                           on_gpu() ? 1e-3 : 1e-5));
+      EXPECT_LT(engine.info().dense_bytes, 0.55 * whole.info().dense_bytes);
+      // The scheduler goes on to other numbers of chunks.
+      for (int again = 0; again < (on_gpu() ? 0 : 3); ++again) EXPECT_EQ(logits_of(engine), found);
+    });
+  }
+}
+
 TEST_P(Ranks, AnswerAlikeAloneAndInABatchAndAfterAPause) {
   if (on_gpu()) return;
-  const auto use = [](Engine& engine) {
+  std::chrono::milliseconds pause(2300);  // Longer than the timeout.
+  const auto use = [&](Engine& engine) {
     std::vector<Request> requests;
     for (unsigned seed = 0; seed < 4; ++seed) {
       requests.push_back({.prompt = random_tokens(100, seed), .max_tokens = 12, .logprobs = 0});
@@ -86,7 +112,7 @@ TEST_P(Ranks, AnswerAlikeAloneAndInABatchAndAfterAPause) {
     std::vector<Generation> batch = engine.submit_all(requests);
     std::vector<Output> together;
     for (Generation& generation : batch) together.push_back(generation.wait());
-    std::this_thread::sleep_for(std::chrono::milliseconds(2300));  // Longer than the timeout.
+    std::this_thread::sleep_for(pause);
     for (size_t i = 0; i < requests.size(); ++i) {
       const Output alone = engine.generate(requests[i]);
       ASSERT_EQ(alone.tokens.size(), 12) << alone.error;
@@ -95,6 +121,8 @@ TEST_P(Ranks, AnswerAlikeAloneAndInABatchAndAfterAPause) {
     }
   };
   lead(shape_of("llama", true), 3, use, 2, KvFormat::kFp8);
+  pause = {};
+  lead(mixture_of(4), 3, use);
 }
 
 TEST_P(Ranks, EachKeepRecurrentStateAndItsSnapshots) {

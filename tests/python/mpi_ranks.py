@@ -58,7 +58,7 @@ def check_refusals():
 
 
 def check_model(folder):
-    """Its int4 matrices can be cut only between their groups."""
+    """One has int4 matrices, which can be cut only between their groups. Another has experts."""
     if rank > 0:
         return ranks.follow(folder, ranks=transport, device="cpu", threads=1)
     tokens = list(range(40))
@@ -72,6 +72,7 @@ def check_model(folder):
 
 check_against_mpi()
 check_refusals()
-check_model(sys.argv[1])
+for folder in sys.argv[1:]:
+    check_model(folder)
 group.barrier()
 print(f"rank {rank} of {size} is done")

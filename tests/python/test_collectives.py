@@ -22,14 +22,16 @@ def mpirun(ranks):
 
 
 @needs_mpi
-def test_operations_match_mpis_own_and_a_converted_model_divides(tmp_path):
+def test_operations_match_mpis_own_and_models_divide(tmp_path):
     sizes = {"hidden_size": 192, "num_attention_heads": 6, "num_key_value_heads": 3}
     _native.write_random_model(json.dumps(TINY_CONFIG | sizes), tmp_path / "plain")
     output_of(
         *TARE, "convert", tmp_path / "plain", tmp_path / "int4", "--format", "int4", "--force"
     )
-    script = Path(__file__).with_name("mpi_ranks.py")
-    assert output_of(*mpirun(3), sys.executable, script, tmp_path / "int4").count("is done") == 3
+    experts = {"model_type": "mixtral", "num_local_experts": 7, "torch_dtype": "float32"}
+    _native.write_random_model(json.dumps(TINY_CONFIG | sizes | experts), tmp_path / "moe")
+    script = [Path(__file__).with_name("mpi_ranks.py"), tmp_path / "int4", tmp_path / "moe"]
+    assert output_of(*mpirun(3), sys.executable, *script).count("is done") == 3
 
 
 @needs_mpi

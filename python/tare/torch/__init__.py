@@ -11,12 +11,15 @@ from tare.torch.distributed.functional import (
     all_to_all,
     reduce_scatter,
 )
+from tare.torch.distributed.moe import Experts, MoE, keep_experts_local
 from tare.torch.distributed.watch import watch
 from tare.torch.modules import Report, compress
 from tare.torch.tensor import PackedTensor
 
 __all__ = [
     "DeAR",
+    "Experts",
+    "MoE",
     "PackedTensor",
     "Report",
     "all_gather",
@@ -26,6 +29,7 @@ __all__ = [
     "compress",
     "ddp_hook",
     "fsdp_hook",
+    "keep_experts_local",
     "load_file",
     "reduce_scatter",
     "save_file",

@@ -1,7 +1,7 @@
 """A process group's communicators, and the thread on which they overlap with computing."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import nullcontext
 from typing import Any, TypeVar, cast
@@ -25,7 +25,7 @@ def is_lossy(codec: str) -> bool:
     return codec not in ("auto", "none") and not _native.is_exact_codec(codec)
 
 
-def _values_of(tensor: Tensor) -> tuple[int, str, int]:
+def values_of(tensor: Tensor) -> tuple[int, str, int]:
     if not tensor.is_contiguous() or (tensor.numel() and not tensor.data_ptr()):
         raise TareError(
             f"cannot send a {type(tensor).__name__} that is not plain, contiguous memory"
@@ -50,6 +50,7 @@ class Channel:
             fresh_store(group, "gloo"), self.rank, self.size, self._timeout
         )
         self._communicators: dict[torch.device, _native.Communicator] = {}
+        self._schedulers: dict[Hashable, _native.TripScheduler] = {}
         self._side_streams: dict[torch.device, torch.cuda.Stream] = {}
         self._worker = ThreadPoolExecutor(1, "tare")
         self._latest: Future[Any] | None = None
@@ -79,13 +80,25 @@ class Channel:
     ) -> _native.CollectiveOutcome:
         """A method of Communicator, with tensors as arguments, for work that has been started."""
         device = arguments[0].device
-        values = [_values_of(item) if isinstance(item, Tensor) else item for item in arguments]
-        options["residual"] = None if residual is None else _values_of(residual)
+        values = [values_of(item) if isinstance(item, Tensor) else item for item in arguments]
+        options["residual"] = None if residual is None else values_of(residual)
         is_cuda = device.type == "cuda"
         with torch.cuda.device(device) if is_cuda else nullcontext():
             options["stream"] = torch.cuda.current_stream().cuda_stream if is_cuda else 0
             method = getattr(self._communicator(device), operation)
             return cast(_native.CollectiveOutcome, method(*values, **options))
+
+    def round_trip(
+        self, kind: Hashable, device: torch.device, job: Any, **options: Any
+    ) -> tuple[int, int]:
+        """TripScheduler.run, once all that has been started is done. Each kind has its costs."""
+        self.drain()
+        is_cuda = device.type == "cuda"
+        with torch.cuda.device(device) if is_cuda else nullcontext():
+            if (kind, device) not in self._schedulers:
+                self._schedulers[kind, device] = _native.TripScheduler(self._communicator(device))
+            stream = self._side_stream(device).cuda_stream if is_cuda else 0
+            return self._schedulers[kind, device].run(job, stream=stream, **options)
 
     def _communicator(self, device: torch.device) -> _native.Communicator:
         if device not in self._communicators:
@@ -104,12 +117,15 @@ class Channel:
             )
         return self._communicators[device]
 
+    def _side_stream(self, device: torch.device) -> torch.cuda.Stream:
+        if device not in self._side_streams:
+            self._side_streams[device] = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+        return self._side_streams[device]
+
     def _on_side_stream(
         self, device: torch.device, work: Callable[[], Result]
     ) -> Callable[[], Result]:
-        if device not in self._side_streams:
-            self._side_streams[device] = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
-        stream = self._side_streams[device]
+        stream = self._side_stream(device)
         ready = torch.cuda.current_stream(device).record_event()
 
         # `work` holds its tensors until the stream is idle, so they need no record_stream.

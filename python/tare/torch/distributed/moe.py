@@ -1,0 +1,167 @@
+"""A mixture of experts whose experts are divided among the ranks of a process group."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._compile import _disable_dynamo
+from torch.nn.parallel import DistributedDataParallel
+
+from tare import _native
+from tare.errors import TareError
+from tare.torch.distributed.channel import channel_of, is_lossy
+from tare.torch.distributed.expert_passes import Routed, ThroughExperts
+from tare.torch.distributed.transport import require_group
+
+
+class Experts(nn.Module):
+    """Gated MLPs, of which this rank holds those in `own`. Its weights are that slice of
+    transformers' fused ones. All ranks of the group call it, and all run its backward pass.
+
+    `chunks` fixes their number for both passes, or as a pair for each. By default it is measured.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        experts: int,
+        *,
+        activation: Callable[[Tensor], Tensor] = nn.functional.silu,
+        codec: str = "auto",
+        chunks: int | tuple[int, int] = 0,
+        group: dist.ProcessGroup | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if min(sizes := (hidden_size, intermediate_size, experts)) < 1:
+            raise TareError(f"the sizes and the number of experts must be positive, not {sizes}")
+        is_lossy(codec)
+        rank, ranks = require_group(group).rank(), require_group(group).size()
+        self.own = range(*(_native.first_station(r, ranks, experts) for r in (rank, rank + 1)))
+        self.experts, self.activation, self.group = experts, activation, group
+        self.codec, self.chunks = codec, chunks
+        self.gradient_scale = 1.0
+        self.bytes_sent = 0
+        self.last_chunks = [0, 0]  # Of the forward pass, and of the backward pass.
+
+        def stack(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(len(self.own), *shape, device=device, dtype=dtype))
+
+        self.gate_up_proj = stack(2 * intermediate_size, hidden_size)
+        self.down_proj = stack(hidden_size, intermediate_size)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """As nn.Linear's. Ranks with one seed get different experts, whatever their number."""
+        seed = int(torch.randint(1 << 62, (), device="cpu"))
+        if self.down_proj.is_meta:
+            return
+        for index, expert in enumerate(self.own):
+            generator = torch.Generator(self.down_proj.device).manual_seed(seed + expert)
+            for stack in (self.gate_up_proj, self.down_proj):
+                bound = stack.size(2) ** -0.5
+                stack.detach()[index].uniform_(-bound, bound, generator=generator)
+
+    # As torch.compiler.disable, without importing the compiler until it is called.
+    @_disable_dynamo
+    def forward(self, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        """`x` is [..., hidden]. Each token's experts and their weights are [..., chosen]."""
+        channel = channel_of(self.group)
+        if problem := self._problem_with(x, choices, weights):
+            with suppress(TareError):  # A trip to no experts, which tells the other ranks.
+                channel.round_trip((), x.device, self, counts=[], width=0, codec="none", chunks=0)
+            raise TareError(problem)
+        tensors = [x.reshape(-1, x.size(-1)), self.gate_up_proj, self.down_proj]
+        if torch.is_autocast_enabled(x.device.type):
+            tensors = [tensor.to(torch.get_autocast_dtype(x.device.type)) for tensor in tensors]
+        routed = Routed(
+            channel,
+            order=choices.flatten().argsort(stable=True),
+            counts=choices.flatten().bincount(minlength=self.experts).tolist(),
+            chosen=choices.size(-1),
+            activation=self.activation,
+            codec=self.codec,
+            chunks=(self.chunks, self.chunks) if isinstance(self.chunks, int) else self.chunks,
+            gradient_scale=self.gradient_scale,
+            needs_gradients=torch.is_grad_enabled() and any(t.requires_grad for t in tensors),
+            report=self._note,
+        )
+        results = cast(Tensor, ThroughExperts.apply(*tensors, routed))
+        results = results.view(*choices.shape, x.size(-1))
+        return (results * weights.to(results.dtype).unsqueeze(-1)).sum(-2, dtype=results.dtype)
+
+    def extra_repr(self) -> str:
+        return f"experts={self.experts}, own={self.own}, codec={self.codec}"
+
+    def _note(self, is_backward: bool, chunks: int, bytes_sent: int) -> None:
+        self.last_chunks[is_backward] = chunks
+        self.bytes_sent += bytes_sent
+
+    def _problem_with(self, x: Tensor, choices: Tensor, weights: Tensor) -> str | None:
+        hidden, shapes = self.down_proj.size(1), [list(t.shape) for t in (x, choices, weights)]
+        chosen = choices.size(-1) if choices.dim() else 0
+        if not chosen or shapes != [[*x.shape[:-1], n] for n in (hidden, chosen, chosen)]:
+            return f"expected [..., {hidden}], and twice [..., chosen], not {shapes}"
+        if choices.is_floating_point() or ((choices < 0) | (choices >= self.experts)).any():
+            return f"choices must be integers from 0 to {self.experts - 1}"
+        if (ranks := require_group(self.group).size()) == 1:
+            return None
+        # Either would take different ranks' experts for the same ones.
+        ddp = DistributedDataParallel._active_ddp_module
+        if ddp is not None and any(p is self.down_proj for p in ddp._module_parameters):
+            return "call tare.torch.keep_experts_local(model) before DistributedDataParallel"
+        if getattr(self, "_is_fsdp_managed_module", False) and ranks == dist.get_world_size():
+            return "give fully_shard ignored_params=tare.torch.keep_experts_local(model)"
+        return None
+
+
+class MoE(nn.Module):
+    """Sends each token to the `chosen` experts that its router scores highest, and adds their
+    results, weighted by a softmax: over those alone if it `normalises`. No token is dropped.
+    Other options are those of Experts."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        experts: int,
+        chosen: int,
+        *,
+        normalises: bool = True,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        if not 1 <= chosen <= experts:
+            raise TareError(f"cannot choose {chosen} of {experts} experts")
+        self.chosen, self.normalises = chosen, normalises
+        self.experts = Experts(hidden_size, intermediate_size, experts, **options)
+        like = self.experts.down_proj
+        self.router = nn.Linear(hidden_size, experts, False, like.device, like.dtype)
+
+    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's experts, and their weights."""
+        scores = self.router(x.to(self.router.weight.dtype)).float()
+        weights, choices = scores.softmax(-1).topk(self.chosen)
+        return choices, (weights / weights.sum(-1, keepdim=True) if self.normalises else weights)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return cast(Tensor, self.experts(x, *self.route(x)))
+
+
+def keep_experts_local(model: nn.Module) -> set[nn.Parameter]:
+    """Call it before DistributedDataParallel, or give its result to fully_shard as ignored_params.
+    The experts' gradients then are those of the mean of the ranks' losses, as all others are."""
+    local: set[nn.Parameter] = set()
+    for module in model.modules():
+        if isinstance(module, Experts):
+            module.gradient_scale = 1 / require_group(module.group).size()
+            local |= {module.gate_up_proj, module.down_proj}
+    names = [name for name, p in model.named_parameters(remove_duplicate=False) if p in local]
+    names += getattr(model, "_ddp_params_and_buffers_to_ignore", [])
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)  # type: ignore[no-untyped-call]
+    return local
