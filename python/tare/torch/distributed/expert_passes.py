@@ -104,7 +104,9 @@ class _Pass(ABC):
 
     def unpack(self, chunk: _native.Chunk) -> None:
         pairs, results, _ = self._under_way.pop(chunk.index)
-        self._results.index_copy_(0, pairs, results)
+        # index_copy_ moves an element at a time, so it is given the widest that fit.
+        word = torch.int64 if results.size(1) * results.itemsize % 8 == 0 else results.dtype
+        self._results.view(word).index_copy_(0, pairs, results.view(word))
 
     @abstractmethod
     def apply(self, expert: int, rows: Tensor, places: Ranges) -> Tensor:
