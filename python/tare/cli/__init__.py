@@ -43,10 +43,7 @@ def _root(
         print(f"tare {tare.__version__}")
         raise typer.Exit
     if context.invoked_subcommand is None:
-        context.fail(
-            "Missing command: run, serve, eval, convert, pack, unpack, verify, inspect, diagnose "
-            "or bench."
-        )
+        context.fail("Missing command, such as run or serve.")
 
 
 def main() -> NoReturn:
