@@ -16,20 +16,21 @@ namespace {
 constexpr std::string_view kUsage =
     "usage: bench_decode FOLDER|SHAPE [device=auto|cpu|cuda] [weights=lossless|dense]\n"
     "                    [batch=N] [prompt=N] [tokens=N] [repeats=N] [threads=N] [deterministic]\n"
-    "                    [draft=self]";
+    "                    [draft=self] [gpu_gib=N]";
 
 /// Returns whether the argument is one of those in kUsage.
 bool apply(std::string_view argument, tare::DecodeBenchOptions& options) {
   tare::DeviceOptions& device = options.engine.device;
-  const std::map<std::string_view, int*> numbers = {{"batch=", &options.batch},
-                                                    {"prompt=", &options.prompt_tokens},
-                                                    {"tokens=", &options.tokens},
-                                                    {"repeats=", &options.repeats},
-                                                    {"threads=", &device.threads}};
+  int gibibytes = 0;
+  const std::map<std::string_view, int*> numbers = {
+      {"batch=", &options.batch},    {"prompt=", &options.prompt_tokens},
+      {"tokens=", &options.tokens},  {"repeats=", &options.repeats},
+      {"threads=", &device.threads}, {"gpu_gib=", &gibibytes}};
   for (const auto& [name, number] : numbers) {
     if (!argument.starts_with(name)) continue;
     const char* end = argument.data() + argument.size();
     const auto [stop, error] = std::from_chars(argument.data() + name.size(), end, *number);
+    if (gibibytes != 0) device.gpu_memory = int64_t{gibibytes} << 30;
     return error == std::errc() && stop == end;
   }
   if (argument == "device=cpu") {

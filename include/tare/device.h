@@ -32,6 +32,9 @@ struct DeviceOptions {
   /// On a GPU, sends prompts through the kernels that decoding uses, so that no result depends on
   /// how work is batched. Prompts are read more slowly. The CPU always behaves so.
   bool deterministic = false;
+  /// If not zero, the most bytes to allocate on a GPU. An engine whose model needs more than that,
+  /// or than is free, keeps some of its weights on the host.
+  std::int64_t gpu_memory = 0;
 };
 
 }  // namespace tare

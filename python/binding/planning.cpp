@@ -28,6 +28,33 @@ nb::dict report_plan(const PlanReport& plan) {
   return result;
 }
 
+nb::object report_placement(const PlacementReport& placement) {
+  if (placement.matrices.empty()) return nb::none();
+  nb::list matrices;
+  for (const PlacedMatrix& matrix : placement.matrices) {
+    nb::dict row;
+    row["name"] = matrix.name;
+    row["gpu_bytes"] = matrix.gpu_bytes;
+    row["host_bytes"] = matrix.host_bytes;
+    matrices.append(row);
+  }
+  nb::dict speeds;
+  speeds["gpu"] = placement.speeds.gpu;
+  speeds["host"] = placement.speeds.host;
+  speeds["link"] = placement.speeds.link;
+  speeds["round_trip"] = placement.speeds.round_trip;
+  nb::dict result;
+  result["matrices"] = matrices;
+  result["gpu_bytes"] = placement.gpu_bytes;
+  result["host_bytes"] = placement.host_bytes;
+  result["streamed_bytes"] = placement.streamed_bytes;
+  result["workspace_bytes"] = placement.workspace_bytes;
+  result["kv_bytes"] = placement.kv_bytes;
+  result["speeds"] = speeds;
+  result["token_seconds"] = placement.token_seconds;
+  return result;
+}
+
 nb::dict report_explanation(const ModelSource& model, const ExplainOptions& options) {
   const Explanation found = without_gil([&] { return explain(model, options); });
   nb::dict result;
@@ -36,6 +63,7 @@ nb::dict report_explanation(const ModelSource& model, const ExplainOptions& opti
   result["piece_rows"] = found.piece_rows;
   result["fused"] = report_plan(found.fused);
   result["unfused"] = report_plan(found.unfused);
+  result["placement"] = report_placement(found.placement);
   return result;
 }
 

@@ -48,6 +48,7 @@ class DeviceOptions:
     threads: int
     weights: Weights
     deterministic: bool
+    gpu_memory: int
 
 class EngineOptions:
     ranks: Transport | None

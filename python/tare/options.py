@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import os
+import re
 import reprlib
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
@@ -32,6 +33,7 @@ class EngineSettings(TypedDict, total=False):
     kv_calibration: str | os.PathLike[str] | Sequence[int] | None
     draft: str
     deterministic: bool
+    gpu_memory: int | str | None
     max_context: int | None
     max_sequences: int | None
     step_tokens: int | None
@@ -77,6 +79,8 @@ def engine_options(**settings: Unpack[EngineSettings]) -> _native.EngineOptions:
     for name, value in settings.items():
         if name == "kv_calibration" and isinstance(value, str | os.PathLike):
             continue
+        if name == "gpu_memory" and value is not None:
+            value = parse_size(name, value)
         struct = options.device if hasattr(options.device, name) else options
         if isinstance(default := getattr(struct, name), enum.Enum):
             value = choose(type(default), name, value)
@@ -105,6 +109,25 @@ def choose(kind: type[Choice], name: str, value: object) -> Choice:
     if not isinstance(value, str) or value not in kind.__members__:
         raise TareError(f"{name} must be {' or '.join(kind.__members__)}, not {value!r}")
     return kind[value]
+
+
+def read_size(text: str) -> int | None:
+    """8GiB is 8 x 2^30 and 8GB is 8 x 10^9. As in vLLM, 8G is the first, and 8g the second."""
+    found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([kmgt])(i?b|i)?|b)?", text.strip(), re.I)
+    if not found or not text.isascii():
+        return None
+    number, prefix, suffix = found.groups("")
+    is_binary = "i" in suffix.lower() if suffix else prefix.isupper()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return int(float(number) * (1024 if is_binary else 1000) ** power)
+
+
+def parse_size(name: str, size: object) -> int:
+    """Bytes, from a number of them or from text."""
+    count = read_size(str(size))
+    if not count or count >= 1 << 63:
+        raise TareError(f"{name} must be a size above zero, such as 8GiB, not {reprlib.repr(size)}")
+    return count
 
 
 def _require_known(names: Iterable[str], known: Collection[str]) -> None:

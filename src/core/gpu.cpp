@@ -50,7 +50,7 @@ void check(cudaError_t status, const char* doing) {
   if (status != cudaSuccess) fail("CUDA failed while {}: {}", doing, cudaGetErrorString(status));
 }
 
-Gpu::Gpu(Allocator allocator) : allocator_(std::move(allocator)) {
+Gpu::Gpu(Allocator lender) : allocator(std::move(lender)) {
   require_device();
   index_ = current_device();
   cudaDeviceProp properties{};
@@ -88,12 +88,13 @@ int64_t Gpu::free_bytes() const {
   size_t free = 0;
   size_t total = 0;
   check(cudaMemGetInfo(&free, &total), "reading the GPU's free memory");
-  return static_cast<int64_t>(free);
+  return quota.left_of(static_cast<int64_t>(free));
 }
 
 Buffer Gpu::allocate(int64_t bytes) {
   if (bytes == 0) return {};
-  Buffer buffer = allocator_ ? allocator_(bytes) : allocate_pooled(*this, bytes);
+  const auto pooled = [this](int64_t wanted) { return allocate_pooled(*this, wanted); };
+  Buffer buffer = allocator ? allocator(bytes) : quota.take(bytes, pooled);
   check(cudaMemsetAsync(buffer.as(), 0, bytes, stream.get()), "clearing GPU memory");
   return buffer;
 }
@@ -149,6 +150,22 @@ std::function<void()> Gpu::record(const std::function<void()>& launches) {
           owner = stream] {
     check(cudaGraphLaunch(executable.get(), owner.get()), "launching a graph");
   };
+}
+
+Event::Event() {
+  cudaEvent_t created = nullptr;
+  check(cudaEventCreateWithFlags(&created, cudaEventDisableTiming), "creating an event");
+  event_.reset(created, cudaEventDestroy);
+}
+
+void Event::record(Gpu& gpu) {
+  check(cudaEventRecord(event_.get(), gpu.stream.get()), "recording an event");
+}
+
+void Event::wait() const { check(cudaEventSynchronize(event_.get()), "running kernels"); }
+
+void Event::hold_back(Gpu& gpu) const {
+  check(cudaStreamWaitEvent(gpu.stream.get(), event_.get()), "waiting for another stream");
 }
 
 }  // namespace tare

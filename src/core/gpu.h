@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <functional>
 #include <memory>
 #include <span>
@@ -9,7 +10,9 @@
 #include <vector>
 
 #include "core/buffer.h"
+#include "core/quota.h"
 
+struct CUevent_st;
 struct CUstream_st;
 
 namespace tare {
@@ -19,11 +22,12 @@ class Gpu {
   /// Opens the current GPU. Throws an Error that says why, if it cannot be used.
   Gpu();
   /// A guest on the thread's current GPU, with another framework's memory and no stream of its own.
-  explicit Gpu(Allocator allocator);
+  explicit Gpu(Allocator lender);
 
   /// Sends a guest's further work to that stream. Throws unless its GPU is the current one.
   void borrow(CUstream_st* lent);
 
+  /// Within the quota.
   [[nodiscard]] int64_t free_bytes() const;
   /// Zeroed device memory. It must not outlive this object, and is freed in stream order.
   Buffer allocate(int64_t bytes);
@@ -50,21 +54,39 @@ class Gpu {
   /// Whether a kernel may start while the one before it drains (sm_90 on).
   bool overlaps_launches = false;
   std::shared_ptr<CUstream_st> stream;
+  Allocator allocator;  ///< If it is set, `allocate` hands on what it gives.
+  Quota quota;          ///< On what `allocate` takes from the GPU itself.
 
  private:
-  Allocator allocator_;
   int index_ = 0;
 };
 
+/// A point in a stream's work, which others can wait for. One that was never recorded has passed.
+class Event {
+ public:
+  Event();
+
+  /// Moves it behind all the work so far.
+  void record(Gpu& gpu);
+  /// Blocks the calling thread.
+  void wait() const;
+  /// Has another stream's further work wait.
+  void hold_back(Gpu& gpu) const;
+
+ private:
+  std::shared_ptr<CUevent_st> event_;
+};
+
 /// Device memory that grows on demand. What it has outgrown stays, since graphs may point into it.
+/// It grows to powers of two, so all of it is less than twice the one above the largest demand.
 class Scratch {
  public:
   template <class T>
   T* reserve(Gpu& gpu, int64_t count) {
     const int64_t bytes = count * int64_t{sizeof(T)};
     if (buffers_.empty() || buffers_.back().bytes() < bytes) {
-      buffers_.push_back(
-          gpu.allocate(buffers_.empty() ? bytes : std::max(bytes, 2 * buffers_.back().bytes())));
+      const auto grown = static_cast<int64_t>(std::bit_ceil<uint64_t>(bytes));
+      buffers_.push_back(gpu.allocate(buffers_.empty() ? bytes : grown));
     }
     return buffers_.back().as<T>();
   }

@@ -7,6 +7,7 @@
 
 #include "engine/codebooks.h"
 #include "engine/draft_graph.h"
+#include "engine/placing.h"
 #include "engine/sizing.h"
 #include "graph/kv_store.h"
 
@@ -55,8 +56,12 @@ LoadedModel::LoadedModel(const Model& model, const EngineOptions& options) {
   const Weights weights = options.device.weights;
   const int passes = options.draft == Draft::kSelf ? 2 : 1;
   int64_t pass_bytes = 0;
-  runner_ = std::make_unique<Runner>(*backend_, model.graph,
-                                     load_options(options, 0, passes, pass_bytes));
+  const Placement placement = place_model(*backend_, model, options);
+  LoadOptions load = load_options(options, 0, passes, pass_bytes);
+  load.placement = &placement;
+  runner_ = std::make_unique<Runner>(*backend_, model.graph, load);
+  memory.is_split = !placement.splits.empty();
+  if (memory.is_split) notes.push_back(note_on(placement.report));
   if (options.draft == Draft::kSelf) {
     runner_->load_draft(draft_graph(model.graph), load_options(options, 1, passes, pass_bytes));
   }

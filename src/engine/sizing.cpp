@@ -33,9 +33,11 @@ int64_t allowance(const EngineOptions& options, int64_t context_bytes, int64_t s
         (1 - options.memory_fraction) * static_cast<double>(memory.before_loading);
     return memory.room - static_cast<int64_t>(withheld);
   }
-  // Half is left for others, unless a context that was asked for needs more.
+  // Half is left for others, unless the model is split, or a context that was asked for needs more.
   const int64_t asked = options.max_context > 0 ? context_bytes : 0;
-  const int64_t share = std::max(memory.room / 2, std::min(asked, memory.room / 10 * 9));
+  const int64_t share = memory.is_split
+                            ? memory.room
+                            : std::max(memory.room / 2, std::min(asked, memory.room / 10 * 9));
   return std::min(share, context_bytes * options.max_sequences + spare_bytes);
 }
 

@@ -24,6 +24,7 @@ struct Memory {
   int64_t page_bytes = 0;
   int64_t copy_bytes = 0;   ///< Of a page's exact copy, if the cache is lossy.
   int64_t state_bytes = 0;  ///< Of a sequence's recurrent state, if it has one.
+  bool is_split = false;    ///< Whether weights have left the device to make that room.
 
   /// What a sequence of so many tokens holds between steps.
   [[nodiscard]] int64_t sequence_bytes(int tokens) const {

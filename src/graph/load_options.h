@@ -13,6 +13,8 @@
 
 namespace tare {
 
+struct Placement;
+
 struct KvOptions {
   KvFormat format = KvFormat::kExact;
   std::vector<int> exact_layers = {};  ///< Negative ones count from the end.
@@ -31,6 +33,8 @@ struct LoadOptions {
   std::function<void(const TensorSource& matrix, const Rows& x, const Routing& routing)> observer =
       {};
   KvOptions kv = {};
+  /// If set, which matrices a GPU shares with the host. It is read while they load.
+  const Placement* placement = nullptr;
 };
 
 }  // namespace tare

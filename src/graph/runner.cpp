@@ -23,6 +23,12 @@ using Recordings = std::map<Batch::Size, std::function<void()>>;
 
 }  // namespace
 
+int64_t workspace_bytes(const Backend& backend, const Plan& plan, const Capacity& capacity) {
+  // Sampling works on a copy of the logits.
+  return backend.scratch_bytes() + int64_t{4} * capacity.outputs * plan.nodes.back().width +
+         plan.slot_bytes(capacity.tokens, capacity.outputs);
+}
+
 struct Runner::State {
   State(Backend& device, const Graph& graph, const LoadOptions& options)
       : backend(device), model(backend, ending_in_logits(graph), options) {}
@@ -92,9 +98,7 @@ int Runner::piece_rows() const { return state_->model.plan().piece_rows(); }
 int64_t Runner::workspace_bytes(const Capacity& capacity) const {
   const int64_t for_drafts =
       state_->draft ? state_->draft->plan().slot_bytes(capacity.outputs, capacity.outputs) : 0;
-  // Sampling works on a copy of the logits.
-  return state_->backend.scratch_bytes() + int64_t{4} * capacity.outputs * vocabulary() +
-         state_->model.plan().slot_bytes(capacity.tokens, capacity.outputs) + for_drafts;
+  return tare::workspace_bytes(state_->backend, state_->model.plan(), capacity) + for_drafts;
 }
 
 void Runner::reserve(const Capacity& capacity) {

@@ -13,6 +13,7 @@
 namespace tare {
 
 class KvStore;
+struct Plan;
 
 /// The most that one step may hold, and the size of the KV pool.
 struct Capacity {
@@ -40,6 +41,9 @@ struct Segment {
   bool is_long = false;
   StateUse state = {};
 };
+
+/// The bytes that steps of a plan take on its device, besides weights, pages and states.
+int64_t workspace_bytes(const Backend& backend, const Plan& plan, const Capacity& capacity);
 
 /// One thread at a time may use a runner.
 class Runner {

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "graph/experts.h"
+#include "graph/placement/placement.h"
 
 namespace tare {
 
@@ -38,8 +39,13 @@ LoadedWeights::LoadedWeights(Backend& backend, const std::vector<Node>& nodes,
     needed += entry->bytes;
     total += source->bytes();
   }
-  is_resident_ = resident.size() == entries_.size();
-  if (const int64_t available = backend.available_bytes(); needed > available) {
+  const Placement* placement = options.placement;
+  const bool is_split = placement != nullptr && !placement->splits.empty();
+  is_resident_ = resident.size() == entries_.size() && !is_split;
+  if (is_split) {
+    for (const auto& [name, split] : placement->splits) entries_.at(name).split = split;
+    if (placement->staging.bytes() > 0) backend.offload()->reserve(placement->staging);
+  } else if (const int64_t available = backend.available_bytes(); needed > available) {
     fail("the weights need {}, but only {} of {} memory is available", describe_bytes(needed),
          describe_bytes(available), backend.device() == Device::kCpu ? "host" : "GPU");
   }
@@ -75,7 +81,10 @@ std::shared_ptr<const PackedMatrix> LoadedWeights::matrix(int node) {
 }
 
 std::shared_ptr<const PackedMatrix> LoadedWeights::pack(Entry& entry) {
-  std::shared_ptr<const PackedMatrix> matrix = backend_.pack(for_products(*entry.source), weights_);
+  const TensorSource source = for_products(*entry.source);
+  std::shared_ptr<const PackedMatrix> matrix =
+      entry.split ? backend_.offload()->pack(source, weights_, *entry.split)
+                  : backend_.pack(source, weights_);
   bytes_ += matrix->info().bytes - entry.bytes;
   entry.bytes = matrix->info().bytes;
   return matrix;

@@ -3,12 +3,13 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "graph/load_options.h"
 #include "graph/node.h"
-#include "kernels/backend.h"
+#include "kernels/offload.h"
 
 namespace tare {
 
@@ -29,6 +30,7 @@ class LoadedWeights {
   [[nodiscard]] int64_t dense_bytes() const { return dense_bytes_; }
   /// Those of the experts that one token does not choose.
   [[nodiscard]] int64_t idle_bytes() const;
+  /// Whether all of every matrix stays on the device.
   [[nodiscard]] bool is_resident() const { return is_resident_; }
 
  private:
@@ -36,6 +38,7 @@ class LoadedWeights {
     const TensorSource* source = nullptr;
     int64_t bytes = 0;  ///< An estimate, until it has been packed.
     const op::ExpertMatmul* experts = nullptr;
+    std::optional<Split> split = {};
     std::shared_ptr<const PackedMatrix> resident = {};
   };
 

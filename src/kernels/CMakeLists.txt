@@ -20,7 +20,9 @@ set_source_files_properties(${simd_sources} TARGET_DIRECTORY tare_rooms
 set(kernel_sources ../core/uploader.cpp ../formats/lossless/tiles.cu ../comm/codecs/cuda.cu
     cuda/attention.cu cuda/backend.cpp cuda/delta.cu cuda/experts.cu
     cuda/encode.cu cuda/guest.cpp
-    cuda/matmul.cu cuda/rows.cu cuda/sample.cu)
+    cuda/matmul.cu cuda/rows.cu cuda/sample.cu cuda/finish.cu
+    cuda/offload/relay.cpp cuda/offload/offload.cpp cuda/offload/split_matrix.cpp
+    cuda/offload/streamer.cpp)
 if(TARE_HAS_CUDA)
   # tools/gpu-check runs the second on any later GPU, to test the code for Ampere.
   add_library(tare_gpu STATIC)

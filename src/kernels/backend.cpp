@@ -33,11 +33,12 @@ OpenedBackend open_backend(const DeviceOptions& options) {
   if (options.threads < 0 || options.threads > kMaxThreads) {
     fail("threads is {}; expected 1 to {}, or 0 for all cores", options.threads, kMaxThreads);
   }
+  if (options.gpu_memory < 0) fail("gpu_memory must be at least 0, but is {}", options.gpu_memory);
   const int threads = options.threads > 0 ? options.threads : available_cores();
   OpenedBackend opened;
   if (options.device != Device::kCpu) {
     try {
-      return cuda::open_backend(threads, options.deterministic);
+      return cuda::open_backend(threads, options);
     } catch (const Error& why) {
       if (options.device == Device::kCuda) fail("cannot use device cuda: {}", why.what());
       if (has_nvidia_gpu())

@@ -15,6 +15,7 @@
 
 namespace tare {
 
+class Offload;
 struct DeltaCall;
 
 /// A matrix in one format on one device. It must not outlive the backend that packed it.
@@ -99,6 +100,8 @@ class Backend {
   /// About how many bytes `pack` will take, known without reading the matrix.
   [[nodiscard]] virtual int64_t estimate_bytes(const TensorSource& source,
                                                Weights weights) const = 0;
+  /// The host as a helper for matrices that do not fit. Null if this device is the host.
+  virtual Offload* offload() { return nullptr; }
   /// The bytes of one page of `cache`, of which only the type and the shape are read.
   [[nodiscard]] virtual int64_t page_bytes(const Cache& cache) const = 0;
   /// Where an element lies within its head. Heads have equal shares of a page.

@@ -1,6 +1,8 @@
 #include "tare/explain.h"
 
 #include "core/error.h"
+#include "engine/placing.h"
+#include "engine/sizing.h"
 #include "engine/source.h"
 #include "graph/describe.h"
 
@@ -19,8 +21,15 @@ Explanation explain(const ModelSource& source, const ExplainOptions& options) {
   const Batch::Size size =
       prompt > 0 ? Batch::Size{.tokens = prompt, .prompt_tokens = prompt, .outputs = 1}
                  : Batch::Size{.tokens = options.batch, .outputs = options.batch};
-  Explanation found = describe_plans(model.graph, open_backend(options.engine.device),
-                                     {size, options.context, options.engine.device.weights});
+  check_options(options.engine, model.context_length);
+  const OpenedBackend opened = open_backend(options.engine.device);
+  Explanation found =
+      describe_plans(model.graph, opened, {size, options.context, options.engine.device.weights});
+  try {
+    found.placement = place_model(*opened.backend, model, options.engine).report;
+  } catch (const Error& refusal) {
+    found.notes.emplace_back(refusal.what());
+  }
   found.notes.insert(found.notes.end(), model.notes.begin(), model.notes.end());
   for (PlanReport* plan : {&found.fused, &found.unfused}) {
     plan->launches.push_back(

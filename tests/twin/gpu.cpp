@@ -6,9 +6,11 @@
 #include <stdexcept>
 #include <utility>
 
+#include "core/error.h"
 #include "kernels/cuda/blas.h"
 #include "tare/transport.h"
 #include "twin/fibers.h"
+#include "twin/memory.h"
 
 namespace tare {
 namespace {
@@ -22,7 +24,22 @@ void require_no_recording() {
   if (recording()) throw std::logic_error("a graph may hold nothing but kernels");
 }
 
+Buffer allocate_counted(int64_t bytes) {
+  twin::Memory& memory = twin::memory();
+  if (bytes > memory.size - memory.held)
+    fail("cannot allocate {} bytes of the twin's memory", bytes);
+  const auto buffer = std::make_shared<Buffer>(allocate_host(bytes));
+  memory.peak = std::max<int64_t>(memory.peak, memory.held += bytes);
+  return {buffer->as(), bytes,
+          [buffer](void* /*data*/) { twin::memory().held -= buffer->bytes(); }};
+}
+
 }  // namespace
+
+twin::Memory& twin::memory() {
+  static Memory memory;
+  return memory;
+}
 
 void twin::submit(std::function<void()> launch) {
   if (recording()) {
@@ -33,28 +50,32 @@ void twin::submit(std::function<void()> launch) {
 }
 
 // NOLINTBEGIN(readability-convert-member-functions-to-static): the real ones use their stream
-Gpu::Gpu(Allocator allocator)
+Gpu::Gpu(Allocator lender)
     : name("host twin"),
       multiprocessors(2),
       shared_bytes(96 << 10),  // With static shared memory, the 99 KB of sm_86.
       cache_bytes(6 << 20),
-      allocator_(std::move(allocator)) {}
+      allocator(std::move(lender)) {}
 
 Gpu::Gpu() : Gpu(Allocator()) {}
 
 void Gpu::borrow(CUstream_st* /*lent*/) {}
 
-int64_t Gpu::free_bytes() const { return int64_t{4} << 30; }
+int64_t Gpu::free_bytes() const { return quota.left_of(twin::memory().size - twin::memory().held); }
 
 Buffer Gpu::allocate(int64_t bytes) {
   require_no_recording();
-  if (!allocator_) return allocate_host(bytes);
-  Buffer buffer = allocator_(bytes);
+  if (bytes == 0) return {};
+  if (!allocator) return quota.take(bytes, allocate_counted);
+  Buffer buffer = allocator(bytes);
   std::memset(buffer.as(), 0, bytes);
   return buffer;
 }
 
-Buffer Gpu::allocate_pinned(int64_t bytes) { return allocate(bytes); }
+Buffer Gpu::allocate_pinned(int64_t bytes) {
+  require_no_recording();
+  return allocate_host(bytes);
+}
 
 void Gpu::upload(void* to, std::span<const std::byte> from) {
   require_no_recording();
@@ -89,6 +110,15 @@ std::function<void()> Gpu::record(const std::function<void()>& launches) {
 std::shared_ptr<comm::Transport> comm::open_nccl(Transport& /*host*/) {
   throw Error("the host twin has no NCCL");
 }
+
+// The twin does all work at once, in the order of the calls, so nothing is ever left to wait for.
+Event::Event() = default;
+
+void Event::record(Gpu& /*gpu*/) { require_no_recording(); }
+
+void Event::wait() const { require_no_recording(); }
+
+void Event::hold_back(Gpu& /*gpu*/) const { require_no_recording(); }
 
 struct cuda::Blas::State {};
 

@@ -8,9 +8,21 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from tare.errors import TareError
+from tare.options import parse_size
+
 
 def _engine(text: str, *names: str, **limits: Any) -> Any:
     return typer.Option(*names, help=text, rich_help_panel="Engine", **limits)
+
+
+def _check_size(size: str | None) -> str | None:
+    try:
+        if size is not None:
+            parse_size("it", size)
+    except TareError as error:
+        raise typer.BadParameter(str(error)) from None
+    return size
 
 
 Device = Annotated[Literal["auto", "cpu", "cuda"], _engine("auto takes a GPU if one can be used.")]
@@ -70,6 +82,17 @@ _ENGINE_FLAGS: dict[str, tuple[Any, object]] = {
             bool, _engine("On a GPU, make results independent of batching.", "--deterministic")
         ],
         False,
+    ),
+    "gpu_memory": (
+        Annotated[
+            str | None,
+            _engine(
+                "Most GPU memory to take, such as 8GiB. Weights past it stay on the host.",
+                metavar="SIZE",
+                callback=_check_size,
+            ),
+        ],
+        None,
     ),
 }
 

@@ -1,6 +1,7 @@
 """tare explain and tare tune: how a model's step is planned, and which kernels run it."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
@@ -49,15 +50,49 @@ def explain(
     plans = [report["fused"], report["unfused"]]
     write_table([["", "fused", "unfused"], *zip(_TOTALS, *map(_totals, plans), strict=True)])
     print(f"\nPrompts are read in pieces of {report['piece_rows']} tokens.")
+    if report["placement"]:
+        write_placement(report["placement"])
+
+
+def write_placement(placement: Mapping[str, Any]) -> None:
+    """Matrices of one name and size stand once, with the bytes of one."""
+    print("\nThe model is split between the GPU and the host.\n")
+    sides = ("gpu_bytes", "host_bytes")
+    counts = Counter(
+        (_short(each["name"]), *(describe_bytes(each[key]) if each[key] else "" for key in sides))
+        for each in placement["matrices"]
+    )
+    size = {key: describe_bytes(value) for key, value in placement.items() if "bytes" in key}
+    speeds = placement["speeds"]
+    rows = [
+        ["matrix", "times", "GPU", "host"],
+        *([name, str(count), *sizes] for (name, *sizes), count in counts.items()),
+        ["all weights", "", size["gpu_bytes"], size["host_bytes"]],
+        ["copy for prompts", "", "", size["streamed_bytes"]],
+        ["workspace", "", size["workspace_bytes"], ""],
+        ["KV cache, at least", "", size["kv_bytes"], ""],
+    ]
+    write_table(rows)
+    gpu, host, link = (describe_bytes(speeds[key]) for key in ("gpu", "host", "link"))
+    trip = f"a round trip {speeds['round_trip'] * 1e6:.0f} us"
+    print(f"\nMeasured: GPU {gpu}/s, host {host}/s, link {link}/s, {trip}.")
+    print(f"Projected: {placement['token_seconds'] * 1e3:.1f} ms for a token's matmuls.")
+    if streamed := placement["streamed_bytes"]:
+        print(f"Each piece of a prompt keeps the link busy for {streamed / speeds['link']:.2f} s.")
+    else:
+        print("Nothing is streamed for prompts.")
+
+
+def _short(matrix: str) -> str:
+    return re.sub(r"\S*?([^.\s]+)\.weight\b", r"\1", matrix)
 
 
 def _folded(launches: Sequence[Mapping[str, Any]]) -> list[list[str]]:
     """Launches that every layer repeats stand once, with the bytes of one."""
     counts: dict[tuple[str, ...], int] = {}
     for launch in launches:
-        matrix = re.sub(r"\S*?([^.\s]+)\.weight\b", r"\1", launch["matrix"])
         sizes = [describe_bytes(launch[key]) if launch[key] else "" for key in _BYTES.values()]
-        row = (launch["work"], matrix, *sizes)
+        row = (launch["work"], _short(launch["matrix"]), *sizes)
         counts[row] = counts.get(row, 0) + 1
     return [[*row[:2], str(count), *row[2:]] for row, count in counts.items()]
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
@@ -14,19 +13,17 @@ from tare.cli import flags, prefixes
 from tare.cli.output import describe_saving, say
 from tare.files import read_text
 from tare.llm import LLM
-from tare.options import EngineSettings
+from tare.options import EngineSettings, read_size
 from tare.serve.settings import Prefill, Settings
-
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
 def _count(text: str) -> int:
     """As vLLM writes them: 8k is 8,000, 8K is 8,192, and auto or -1 is the default."""
     if text in ("auto", "-1"):
         return 0
-    if not (match := re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?)([kmgKMG]?)", text)):
+    if (count := read_size(text)) is None:
         raise typer.BadParameter(f"{text!r} is not a number such as 8192, 8k or 8K")
-    return int(float(match[1]) * _UNITS[match[2]])
+    return count
 
 
 def _option(panel: str, text: str, *names: str, **settings: Any) -> Any:

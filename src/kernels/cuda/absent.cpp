@@ -11,7 +11,7 @@ namespace {
 
 }  // namespace
 
-OpenedBackend open_backend(int /*threads*/, bool /*deterministic*/) { refuse(); }
+OpenedBackend open_backend(int /*threads*/, const DeviceOptions& /*options*/) { refuse(); }
 
 std::unique_ptr<Guest> make_guest(const Rows& /*weights*/, const Allocator& /*allocator*/,
                                   const Executor& /*executor*/) {

@@ -5,13 +5,16 @@
 #include "formats/tile.h"
 #include "kernels/cuda/experts.h"
 #include "kernels/cuda/kernels.h"
+#include "kernels/cuda/offload/offload.h"
 
 namespace tare::cuda {
 namespace {
 
 class CudaBackend final : public Backend {
  public:
-  explicit CudaBackend(int threads) : threads_(threads), context_(threads) {}
+  CudaBackend(int threads, int64_t most_bytes) : threads_(threads), context_(threads) {
+    gpu().quota = Quota(most_bytes);
+  }
 
   void load_blas() { context_.blas.emplace(gpu()); }
 
@@ -58,6 +61,10 @@ class CudaBackend final : public Backend {
     const TileShape shape{static_cast<int>(source.shape[0]), static_cast<int>(source.shape[1])};
     return shape.padded_rows() * shape.stride() * (packs ? 113 : 10 * bits_of(source.dtype)) / 80;
   }
+  Offload* offload() override {
+    if (!offload_) offload_ = make_offload(*this, context_);
+    return offload_.get();
+  }
   [[nodiscard]] int64_t page_bytes(const Cache& cache) const override {
     return int64_t{cache.heads} * cache_head_bytes(cache);
   }
@@ -85,15 +92,16 @@ class CudaBackend final : public Backend {
 
   int threads_;
   Context context_;
+  std::unique_ptr<Offload> offload_;
 };
 
 }  // namespace
 
-OpenedBackend open_backend(int threads, bool deterministic) {
-  auto backend = std::make_unique<CudaBackend>(threads);
+OpenedBackend open_backend(int threads, const DeviceOptions& options) {
+  auto backend = std::make_unique<CudaBackend>(threads, options.gpu_memory);
   std::vector<std::string> notes;
   try {
-    if (!deterministic) backend->load_blas();
+    if (!options.deterministic) backend->load_blas();
   } catch (const Error& why) {
     notes.push_back(fmt::format("prompts will be read slowly: {}", why.what()));
   }

@@ -8,6 +8,6 @@
 namespace tare::cuda {
 
 /// Throws an Error that says why, if no GPU can be used.
-OpenedBackend open_backend(int threads, bool deterministic);
+OpenedBackend open_backend(int threads, const DeviceOptions& options);
 
 }  // namespace tare::cuda

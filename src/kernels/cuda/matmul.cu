@@ -4,6 +4,7 @@
 #include "formats/integer/octets.cuh"
 #include "formats/lossless/tiles.cuh"
 #include "formats/sparse/tiles.cuh"
+#include "kernels/cuda/finish.h"
 #include "kernels/cuda/kernels.h"
 #include "kernels/cuda/matmul.cuh"
 #include "kernels/cuda/reorder.cuh"
@@ -29,30 +30,6 @@ int slab_rows(TileShape shape) {
   const auto most =
       static_cast<int>(std::clamp<int64_t>(kMostElements / shape.stride(), kMultiple, 16384));
   return round_up(ceil_div(shape.rows, ceil_div(shape.rows, most)), kMultiple);
-}
-
-/// The epilogue of products that cuBLASLt made, of the matrix's rows from `first` on.
-__global__ void finish_products(const __grid_constant__ MatmulCall call, Rows products, int first) {
-  wait_for_inputs();
-  const int per_output = call.gate == Activation::kNone ? 1 : 2;
-  const int row = static_cast<int>(blockIdx.x);
-  const float* from = products.row(row);
-#pragma unroll 2
-  for (int i = thread_id(); i < products.width / per_output; i += block_threads()) {
-    finish(call, row, first / per_output + i, [&](int product) { return from[product - first]; });
-  }
-}
-
-MatmulCall rows_of(MatmulCall call, int first, int count) {
-  call.x = call.x.slice(first, count);
-  call.out = call.out.slice(first, count);
-  call.residual = call.residual.slice(first, count);
-  for (GroupsCall& heads : std::span(call.heads.calls, call.heads.count)) {
-    heads.rotations = heads.rotations.slice(first, count);
-    heads.out = heads.out.slice(first, count);
-    if (heads.places != nullptr) heads.places += first;
-  }
-  return call;
 }
 
 template <class Format>
@@ -202,9 +179,7 @@ class Matrix final : public PackedMatrix {
                     DType::kF32, call.x.count, slab.count, stride};
       }
       context_.blas->algorithms(gemm, 1)[0]();
-      if (!library_finishes) {
-        launch(context_.gpu, finish_products, call.x.count, 512, 0, call, gemm.out, first);
-      }
+      if (!library_finishes) finish_products(context_.gpu, call, gemm.out, first);
     });
   }
 

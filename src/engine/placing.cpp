@@ -1,0 +1,67 @@
+#include "engine/placing.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/machine.h"
+#include "engine/draft_graph.h"
+#include "engine/sizing.h"
+#include "graph/kv_store.h"
+#include "graph/plan.h"
+#include "graph/runner.h"
+
+namespace tare {
+namespace {
+
+/// Weights leave the GPU to make room for this much context, unless the options ask for another.
+constexpr int kUsualContext = 4096;
+
+/// `spare` is what the workspace leaves. A context may take nine tenths of the pool's room.
+int64_t pool_bytes(KvStore kv, const Model& model, const EngineOptions& options, int64_t spare) {
+  if (options.kv_bytes > 0) return options.kv_bytes;
+  const Memory memory{.page_bytes = kv.page_bytes(),
+                      .copy_bytes = kv.copy_bytes(),
+                      .state_bytes = kv.states().slot_bytes()};
+  const auto room_for = [&](int tokens) { return (memory.sequence_bytes(tokens) / 9 + 2) * 10; };
+  if (options.max_context > 0) return room_for(options.max_context);
+  return std::clamp(spare / 4, room_for(1),
+                    room_for(std::min(model.context_length, kUsualContext)));
+}
+
+}  // namespace
+
+Placement place_model(Backend& backend, const Model& model, const EngineOptions& options) {
+  if (backend.device() == Device::kCpu) return {};
+  const Weights weights = options.device.weights;
+  const Plan plan(model.graph, backend, true);
+  const StepLimits step = step_limits(options, plan.piece_rows(), model.context_length);
+  const Capacity capacity{.tokens = step.sequences + step.budget.tokens,
+                          .outputs = step.sequences + step.budget.scores};
+  Room room{.gpu_bytes = backend.available_bytes(),
+            .host_bytes = available_host_bytes(),
+            .workspace_bytes = workspace_bytes(backend, plan, capacity),
+            .step_tokens = capacity.tokens};
+  if (options.memory_fraction > 0 && options.kv_bytes == 0) {
+    room.gpu_bytes =
+        static_cast<int64_t>(options.memory_fraction * static_cast<double>(room.gpu_bytes));
+  }
+  if (options.draft == Draft::kSelf) {
+    const Plan draft(draft_graph(model.graph), backend, true);
+    room.workspace_bytes += estimate_weight_bytes(backend, draft.nodes, weights) +
+                            draft.slot_bytes(capacity.outputs, capacity.outputs);
+  }
+  room.kv_bytes = pool_bytes(KvStore(backend, plan.nodes, {options.kv, options.kv_exact_layers}),
+                             model, options, room.gpu_bytes - room.workspace_bytes);
+  return place(backend, plan.nodes, weights, room);
+}
+
+std::string note_on(const PlacementReport& report) {
+  const std::string copy = fmt::format(", with a copy of {} to stream for prompts",
+                                       describe_bytes(report.streamed_bytes));
+  return fmt::format(
+      "the model is split to fit: {} of its weights are on the GPU, and {} on the host{}",
+      describe_bytes(report.gpu_bytes), describe_bytes(report.host_bytes),
+      report.streamed_bytes > 0 ? copy : "");
+}
+
+}  // namespace tare

@@ -1,0 +1,20 @@
+// Doing a matmul in parts: some of its rows, or some of its matrix's.
+#pragma once
+
+#include "core/gpu.h"
+#include "kernels/calls.h"
+
+namespace tare::cuda {
+
+/// The call for `count` of its tokens, from `first` on.
+MatmulCall rows_of(MatmulCall call, int first, int count);
+
+/// The call's epilogue for `products` that were made elsewhere, of the matrix's rows from `first`
+/// on. If there is a list, it takes only those `products.count` rows. Both may be in pinned memory.
+void finish_products(Gpu& gpu, const MatmulCall& call, const Rows& products, int first,
+                     const int32_t* listed = nullptr);
+
+/// Copies rows of any type as F32, with zeros up to the stride. `out` may be in pinned memory.
+void widen_rows(Gpu& gpu, const Rows& x, const Rows& out);
+
+}  // namespace tare::cuda
