@@ -216,7 +216,9 @@ void Executable::launch(const Batch& batch) {
       continue;
     }
     const auto make = [&](int first, int count) {
-      const Batch piece{{.tokens = count, .prompt_tokens = count}};
+      const int decoded = batch.size.tokens - batch.size.prompt_tokens;
+      const int prompts = std::clamp(first + count - decoded, 0, count);
+      const Batch piece{{.tokens = count, .prompt_tokens = prompts}};
       for (size_t j = i; j < experts->last; ++j) {
         Launcher(*this, piece, plan_.launches[j], first).run();
       }
