@@ -47,7 +47,8 @@ Placement place_model(Backend& backend, const Model& model, const EngineOptions&
   }
   if (options.draft == Draft::kSelf) {
     const Plan draft(draft_graph(model.graph), backend, true);
-    room.workspace_bytes += estimate_weight_bytes(backend, draft.nodes, weights) +
+    // The estimate of encoded matrices leaves out their padding.
+    room.workspace_bytes += estimate_weight_bytes(backend, draft.nodes, weights) / 16 * 17 +
                             draft.slot_bytes(capacity.outputs, capacity.outputs);
   }
   room.kv_bytes = pool_bytes(KvStore(backend, plan.nodes, {options.kv, options.kv_exact_layers}),

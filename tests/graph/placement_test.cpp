@@ -284,6 +284,16 @@ TEST_P(SplitModels, KeepTheSameTokensIfDeterministic) {
   EXPECT_EQ(answers(again, {3, 11}), alone);
 }
 
+TEST_P(SplitModels, KeepRoomForADraftWithNearlyAllOnTheHost) {
+  options.draft = Draft::kSelf;
+  const RandomModel model{tiny_shape()};
+  const PlacementReport report = cap(model, 0.97);
+  EXPECT_GT(report.host_bytes, 4 * report.gpu_bytes);
+  Engine engine(model, options);
+  EXPECT_GT(engine.info().draft_bytes, 0);
+  EXPECT_EQ(answers(engine, {3}).size(), 4);
+}
+
 TEST_P(SplitModels, NeedNoFlagOnASmallGpu) {
   if (twin::memory == nullptr) return;
   const RandomModel model{tiny_shape()};
