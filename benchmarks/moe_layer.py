@@ -72,8 +72,9 @@ def plain(layer, x):
     return (pairs * weights.to(x.dtype).unsqueeze(2)).sum(1)
 
 
-def race(width, ways, rounds):
-    """Ways are a codec, or None for PyTorch, and chunks. They take turns."""
+def race(width, ways, rounds=7):
+    """Ways are a codec, or None for PyTorch, and chunks. They take turns. For chunks, None is the
+    scheduler's first choice from its costs, made before it can learn from the forced ones."""
     torch.manual_seed(0)
     layer = tare.torch.MoE(HIDDEN, width, EXPERTS, CHOSEN)
     torch.manual_seed(1 + dist.get_rank())
@@ -90,7 +91,6 @@ def race(width, ways, rounds):
         dist.all_reduce(slowest, dist.ReduceOp.MAX)
         return float(slowest), link_bytes() - before, layer.experts.last_chunks, inputs.grad.float()
 
-    # The scheduler learns from forced trips too. It must not be helped by those of other counts.
     exact = step(None, 0)[3]
     for codec in dict.fromkeys(codec for codec, _ in ways if codec):
         for _ in range(LEARNING_STEPS):
@@ -108,17 +108,31 @@ def race(width, ways, rounds):
         )
 
 
-WAYS = {
-    "codecs": [(None, 0), ("none", 0), ("lossless", 0), ("fp8", 0), ("fp8", 1)],
-    # None: the first choice that the scheduler makes from its costs.
-    "chunks": [("fp8", chunks) for chunks in (None, 1, 2, 4, 8, 16, 32)],
-}
+def time_exchanges():
+    """PyTorch's four of a step, with nothing between them."""
+    rows = torch.zeros(TOKENS * CHOSEN, HIDDEN, dtype=torch.bfloat16)
+    seconds = []
+    for _ in range(5):
+        dist.barrier()
+        start = time.perf_counter()
+        for _ in range(4):
+            dist.all_to_all_single(torch.empty_like(rows), rows)
+        seconds.append(time.perf_counter() - start)
+    say(f"four calls of all_to_all_single: {statistics.median(seconds) * 1e3:.1f} ms")
+
 
 if __name__ == "__main__":
     if "RANK" not in os.environ:
+        # Both layers then reuse freed memory, as they would with a GPU's caching allocator.
+        os.environ.update(MALLOC_MMAP_THRESHOLD_=str(1 << 30), MALLOC_TRIM_THRESHOLD_=str(1 << 30))
         sys.exit(launch(sys.argv))
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
-    for width in sys.argv[2:]:
-        race(int(width), WAYS[sys.argv[1]], rounds=7)
+    time_exchanges()
+    for width in map(int, sys.argv[2:]):
+        if sys.argv[1] == "codecs":
+            race(width, [(None, 0), ("none", 0), ("lossless", 0), ("fp8", 0), ("fp8", 1)])
+        else:
+            for codec in ("lossless", "fp8"):
+                race(width, [(codec, chunks) for chunks in (None, 1, 2, 4, 8, 16)])
     dist.destroy_process_group()

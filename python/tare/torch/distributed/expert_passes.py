@@ -39,15 +39,20 @@ class Routed:
         return self.activation(gate) * up
 
 
+def _parts(rows: Tensor, ranges: Ranges) -> Iterator[tuple[tuple[int, int], Tensor]]:
+    """Each range, with as many of the rows as it counts."""
+    return zip(ranges, rows.split_with_sizes([count for _, count in ranges]), strict=True)
+
+
 def _gather(source: Tensor, ranges: Ranges, dtype: torch.dtype) -> Tensor:
     rows = source.new_empty(sum(count for _, count in ranges), source.size(1), dtype=dtype)
-    for (first, count), part in zip(ranges, rows.split([n for _, n in ranges]), strict=True):
+    for (first, count), part in _parts(rows, ranges):
         part.copy_(source[first : first + count])
     return rows
 
 
 def _scatter(rows: Tensor, target: Tensor, ranges: Ranges) -> None:
-    for (first, count), part in zip(ranges, rows.split([n for _, n in ranges]), strict=True):
+    for (first, count), part in _parts(rows, ranges):
         target[first : first + count] = part
 
 
@@ -161,8 +166,7 @@ class _Backward(_Pass):
         if self.down_gradient is not None:
             self.down_gradient[expert].addmm_(rows.T, hidden, alpha=scale)
         if self.gate_up_gradient is not None:
-            parts = gradient.split([count for _, count in places])
-            for (first, count), part in zip(places, parts, strict=True):
+            for (first, count), part in _parts(gradient, places):
                 inputs = self.inputs[first : first + count]
                 self.gate_up_gradient[expert].addmm_(part.T, inputs, alpha=scale)
         return gradient @ self.gate_up[expert]
