@@ -18,12 +18,14 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 find_program(CCACHE ccache)
 if(CCACHE)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+  # With relative paths, build folders share the objects of generated sources too.
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${CCACHE})
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
 endif()
 
 include(cmake/dependencies.cmake)
 include(cmake/cuda.cmake)
+include(cmake/unity.cmake)
 
 add_subdirectory(src)
 include(cmake/install.cmake)

@@ -16,6 +16,9 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS
                     binding/module.cpp binding/archive.cpp binding/convert.cpp binding/engine.cpp
                     binding/guest_matrix.cpp binding/planning.cpp binding/prefix.cpp binding/reports.cpp binding/comm.cpp binding/diagnosis.cpp)
+if(COMMAND tare_unite)
+  tare_unite(_native)
+endif()
 target_link_libraries(_native PRIVATE tare::tare)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_compile_definitions(_native PRIVATE TARE_VERSION="${tare_VERSION}")

@@ -17,6 +17,7 @@ target_link_libraries(tare_rooms PUBLIC tare_settings)
 foreach(room core formats kernels io comm graph models engine workflows)
   add_subdirectory(${room})
 endforeach()
+tare_unite(tare_rooms)
 
 add_library(tare SHARED)
 add_library(tare::tare ALIAS tare)

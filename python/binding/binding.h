@@ -21,6 +21,11 @@ auto without_gil(const Call& call) {
   return call();
 }
 
+template <class T = void>
+T* pointer(std::uintptr_t address) {
+  return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
 /// Lets one Python thread watch and cancel another's long call. The worker never takes the GIL,
 /// which a loading tokenizer holds for as long as the weights take to pack.
 struct Progress {

@@ -29,11 +29,6 @@ using Array = nb::ndarray<>;
 using Tensor = std::variant<ValuesTuple, Array>;
 using Counts = std::vector<std::int64_t>;
 
-template <class T = void>
-T* pointer(std::uintptr_t address) {
-  return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
-}
-
 std::uintptr_t address_of(const void* data) { return reinterpret_cast<std::uintptr_t>(data); }
 
 DType dtype_called(std::string_view name) {

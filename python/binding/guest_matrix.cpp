@@ -17,11 +17,6 @@ using RowsTuple = std::tuple<std::uintptr_t, int, std::int64_t>;
 /// The number of threads, the address of GOMP_parallel or zero, and the CUDA stream.
 using ExecutorTuple = std::tuple<int, std::uintptr_t, std::uintptr_t>;
 
-template <class T = void>
-T* pointer(std::uintptr_t address) {
-  return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
-}
-
 Bf16Rows rows_of(const RowsTuple& rows) {
   const auto& [address, count, stride] = rows;
   return {pointer(address), count, stride};

@@ -150,7 +150,7 @@ void Drafter::draft_from_model() {
     if (segments.empty()) return;
 
     std::span<const Pick> picks;
-    const double seconds = seconds_of([&] { picks = executor_.draft(segments); });
+    const double seconds = seconds_of([&] { picks = stepper_.draft(segments); });
     draft_seconds_ = draft_seconds_ == 0
                          ? seconds
                          : (3 * draft_seconds_ + std::min(seconds, 2 * draft_seconds_)) / 4;

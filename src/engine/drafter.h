@@ -7,10 +7,10 @@
 #include <vector>
 
 #include "engine/acceptance.h"
-#include "engine/executor.h"
 #include "engine/ngram_index.h"
 #include "engine/scheduler.h"
 #include "engine/step_times.h"
+#include "engine/stepper.h"
 #include "tare/engine.h"
 
 namespace tare {
@@ -18,8 +18,8 @@ namespace tare {
 /// It decides only how fast an answer comes: Sequence keeps a draft if it is the model's own pick.
 class Drafter {
  public:
-  Drafter(Draft mode, Executor& executor, PagePool& pool)
-      : mode_(mode), executor_(executor), pool_(pool) {}
+  Drafter(Draft mode, Stepper& stepper, PagePool& pool)
+      : mode_(mode), stepper_(stepper), pool_(pool) {}
 
   /// Lengthens the chunks by at most `room` drafts in all, if the step does nothing but decode.
   void extend(std::span<Chunk> chunks, int room);
@@ -59,7 +59,7 @@ class Drafter {
   void draft_from_model();
 
   Draft mode_;
-  Executor& executor_;
+  Stepper& stepper_;
   PagePool& pool_;
   std::unordered_map<uint64_t, Track> tracks_;
   StepTimes times_;

@@ -11,7 +11,7 @@
 
 namespace tare {
 
-class LoadedModel : public Executor {
+class LoadedModel : public Stepper {
  public:
   LoadedModel(const Model& model, const EngineOptions& options);
 

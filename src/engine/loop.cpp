@@ -19,12 +19,12 @@ constexpr std::chrono::milliseconds kPatience(100);
 
 }  // namespace
 
-Loop::Loop(Executor& executor, const LoopOptions& options)
-    : executor_(executor),
+Loop::Loop(Stepper& stepper, const LoopOptions& options)
+    : stepper_(stepper),
       terms_(std::make_shared<const Terms>(options.terms)),
       pool_(options.pool),
       scheduler_(pool_, options.step),
-      drafter_(options.draft, executor, pool_),
+      drafter_(options.draft, stepper, pool_),
       totals_{.total_pages = pool_.total()},
       stats_(totals_),
       thread_([this] { run(); }) {}
@@ -163,14 +163,14 @@ void Loop::step(std::span<const Chunk> chunks) {
   }
 
   std::span<const Pick> picks;
-  const double seconds = seconds_of([&] { picks = executor_.step(segments_); });
+  const double seconds = seconds_of([&] { picks = stepper_.step(segments_); });
 
   first = 0;
   for (const auto& [sequence, tokens] : chunks) {
     const auto count = static_cast<int>(tokens.size());
     const auto own = picks.subspan(first, sequence->draw_count(count));
     const auto logits = sequence->logits_for(count);
-    if (!logits.empty()) executor_.read_logits(static_cast<int>(first), logits);
+    if (!logits.empty()) stepper_.read_logits(static_cast<int>(first), logits);
     sequence->advance(count, own, pool_, totals_);
     Job& job = jobs_.at(sequence->id());
     if (job.tap) job.tap->after_step(sequence->pages());

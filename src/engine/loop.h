@@ -11,9 +11,9 @@
 
 #include "engine/admission.h"
 #include "engine/drafter.h"
-#include "engine/executor.h"
 #include "engine/inbox.h"
 #include "engine/scheduler.h"
+#include "engine/stepper.h"
 #include "tare/engine.h"
 
 namespace tare {
@@ -28,8 +28,8 @@ struct LoopOptions {
 /// The public methods are those of Engine.
 class Loop {
  public:
-  /// `executor` must outlive the loop.
-  Loop(Executor& executor, const LoopOptions& options);
+  /// `stepper` must outlive the loop.
+  Loop(Stepper& stepper, const LoopOptions& options);
   ~Loop();
 
   std::vector<Generation> submit_all(std::vector<Request> requests);
@@ -53,7 +53,7 @@ class Loop {
   /// Publishes the statistics, and only then the news, so that a reader never sees stale figures.
   void report();
 
-  Executor& executor_;
+  Stepper& stepper_;
   const std::shared_ptr<const Terms> terms_;
   const std::shared_ptr<Inbox> inbox_ = std::make_shared<Inbox>();
 

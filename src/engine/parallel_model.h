@@ -12,7 +12,7 @@
 
 namespace tare {
 
-class ParallelModel final : public Executor {
+class ParallelModel final : public Stepper {
  public:
   /// All ranks construct theirs together.
   ParallelModel(Model model, const EngineOptions& options);

@@ -7,7 +7,7 @@
 namespace tare {
 namespace {
 
-constexpr size_t kAlignment = 16;
+constexpr size_t kArrayAlignment = 16;
 
 }  // namespace
 
@@ -16,7 +16,7 @@ const T* Step::Parcel::add(std::span<const T> array) {
   const size_t offset = host.size();
   const auto bytes = std::as_bytes(array);
   host.insert(host.end(), bytes.begin(), bytes.end());
-  host.resize(round_up(host.size(), kAlignment));
+  host.resize(round_up(host.size(), kArrayAlignment));
   return reinterpret_cast<const T*>(device.as() + offset);
 }
 
@@ -32,7 +32,7 @@ Step::Step(Backend& backend, const Capacity& capacity, int vocabulary, bool is_r
       is_recurrent_(is_recurrent) {
   const size_t bytes =
       capacity.tokens * (sizeof(int32_t) + 2 * sizeof(Place) + sizeof(Run) + sizeof(Passage)) +
-      capacity.outputs * (sizeof(int32_t) + sizeof(Draw)) + 7 * kAlignment;
+      capacity.outputs * (sizeof(int32_t) + sizeof(Draw)) + 7 * kArrayAlignment;
   arrays_.device = backend.allocate(static_cast<int64_t>(bytes));
 }
 
@@ -97,9 +97,9 @@ void Step::add_passage(const Segment& segment, int index) {
 void Step::upload_referents(std::span<const Segment> segments) {
   size_t bytes = 0;
   for (const Segment& segment : segments) {
-    bytes += segment.pages.size_bytes() + segment.copies.size_bytes() + 2 * kAlignment;
+    bytes += segment.pages.size_bytes() + segment.copies.size_bytes() + 2 * kArrayAlignment;
     for (const Draw& draw : segment.draws) {
-      bytes += draw.adjustment_count * sizeof(Adjustment) + 2 * kAlignment;
+      bytes += draw.adjustment_count * sizeof(Adjustment) + 2 * kArrayAlignment;
       bytes += draw.mask != nullptr ? mask_words_ * sizeof(uint32_t) : 0;
     }
   }

@@ -18,7 +18,7 @@ namespace fs = std::filesystem;
 
 constexpr const char* kIndex = "model.safetensors.index.json";
 constexpr const char* kSingleFile = "model.safetensors";
-constexpr int64_t kMaxIndexBytes = 100'000'000;
+constexpr int64_t kMaxShardIndexBytes = 100'000'000;
 
 /// The names of the tensors in each shard.
 using Shards = std::map<std::string, std::vector<std::string>>;
@@ -43,7 +43,7 @@ bool stays_inside_folder(const std::string& name) {
 }
 
 Shards read_index(const fs::path& file) {
-  const Config index = Config::read(file, kMaxIndexBytes);
+  const Config index = Config::read(file, kMaxShardIndexBytes);
   const Config weight_map = index.child("weight_map");
   if (weight_map.empty()) index.refuse("weight_map", "it must list the tensors");
   Shards shards;

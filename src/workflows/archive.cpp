@@ -15,9 +15,9 @@ namespace fs = std::filesystem;
 using File = ArchivePlan::File;
 
 /// One call of pack, unpack or verify.
-class Run {
+class ArchiveJob {
  public:
-  Run(ArchivePlan plan, Direction direction, const ArchiveOptions& options)
+  ArchiveJob(ArchivePlan plan, Direction direction, const ArchiveOptions& options)
       : plan_(std::move(plan)),
         options_(options),
         total_(check_headers(direction)),
@@ -149,7 +149,7 @@ ArchiveSummary convert(const fs::path& source, const fs::path& destination, Dire
                        const ArchiveOptions& options) {
   ArchivePlan plan = plan_archives(source, direction);
   check_destination(plan, destination, options);
-  Run run(std::move(plan), direction, options);
+  ArchiveJob run(std::move(plan), direction, options);
   return run.write(destination, [&](const File& file, const ByteSink& sink) {
     direction == Direction::kPack ? run.pack(file, sink) : run.unpack(file, sink);
   });
@@ -170,7 +170,7 @@ ArchiveSummary unpack(const fs::path& source, const fs::path& destination,
 bool is_archive(const fs::path& file) { return is_archive(file_bytes(file)); }
 
 ArchiveSummary verify(const fs::path& path, const ArchiveOptions& options) {
-  return Run(plan_archives(path, Direction::kUnpack), Direction::kUnpack, options).verify();
+  return ArchiveJob(plan_archives(path, Direction::kUnpack), Direction::kUnpack, options).verify();
 }
 
 }  // namespace tare

@@ -15,10 +15,9 @@ namespace tare {
 namespace {
 
 constexpr std::array kFormats = {KvFormat::kExact, KvFormat::kFp8, KvFormat::kInt4, KvFormat::kPq};
-constexpr int kRounds = 7;
 constexpr int kMaxHeads = 1024;
 constexpr int64_t kMaxTokens = 1 << 24;
-constexpr int64_t kMaxCopies = 256;
+constexpr int64_t kMaxCaches = 256;
 /// Keys and values repeat after so many pages, which are all the exact ones that a lossy cache has.
 constexpr int kPeriod = 8;
 constexpr int kPeriodTokens = kPeriod * kPageTokens;
@@ -43,7 +42,7 @@ class Caches {
     const int64_t copy_pages = int64_t{sequence_pages_} * load.sequences;
     copies_ = static_cast<int>(
         std::clamp<int64_t>(ceil_div(options.working_set_bytes, copy_pages * page_bytes()), 1,
-                            std::min(kMaxCopies, ceil_div(kMaxTokens, copy_pages * kPageTokens))));
+                            std::min(kMaxCaches, ceil_div(kMaxTokens, copy_pages * kPageTokens))));
     const auto pages = static_cast<int>(copies_ * copy_pages);
     if (2 * pages * page_bytes() > backend.available_bytes()) {
       fail("caches for {} x {} tokens do not fit in {}", load.sequences, load.tokens,

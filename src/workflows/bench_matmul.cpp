@@ -15,7 +15,6 @@ namespace {
 
 constexpr int kMaxBatch = 4096;
 constexpr int64_t kMaxCopies = 1024;
-constexpr int kRounds = 7;
 
 /// So many copies of a matrix that together they take `bytes`.
 struct Copies {

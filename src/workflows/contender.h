@@ -9,6 +9,9 @@
 
 namespace tare {
 
+/// How often each contender is timed.
+constexpr int kRounds = 7;
+
 using Launch = std::function<void()>;
 
 /// One way to do some work, on each copy of its data in turn. It runs each launch as it is made.

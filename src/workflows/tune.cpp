@@ -18,7 +18,6 @@
 namespace tare {
 namespace {
 
-constexpr int kRounds = 6;
 /// A variant must take less than this share of the usual one's time, or the gain may be noise.
 constexpr double kMargin = 0.97;
 /// Logits are rarely wanted for more rows.

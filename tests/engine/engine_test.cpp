@@ -11,17 +11,15 @@
 #include "engine/admission.h"
 #include "engine/sizing.h"
 #include "engine/tiny_model.h"
+#include "support/matchers.h"
 
 namespace tare {
 namespace {
 
 using testing::ElementsAre;
 using testing::HasSubstr;
-using testing::ThrowsMessage;
 
 const EngineOptions kOnCpu{.device = {.device = Device::kCpu, .threads = 1}};
-
-auto fails_with(const std::string& text) { return ThrowsMessage<Error>(HasSubstr(text)); }
 
 class EngineTest : public testing::Test {
  protected:
@@ -104,7 +102,7 @@ TEST_F(EngineTest, MasksChooseEachToken) {
     generation.supply_mask(mask);
     EXPECT_THAT(generation.next().tokens, ElementsAre(token));
   }
-  EXPECT_THAT([&] { engine.generate({.prompt = {1}, .masked = true}); }, fails_with("submit it"));
+  EXPECT_THAT([&] { engine.generate({.prompt = {1}, .masked = true}); }, throws_about("submit it"));
 }
 
 TEST_F(EngineTest, AnswersDifferUnlessTheirSeedsAreEqual) {
@@ -143,9 +141,9 @@ TEST_F(EngineTest, ShrinksOnlyADefaultContextToFit) {
   EXPECT_EQ(small.generate({.prompt = {1}, .ignore_eos = true}).tokens.size(), 63);
 
   options.max_context = 65;
-  EXPECT_THAT([&] { Engine(RandomModel{tiny_shape()}, options); }, fails_with("65 tokens needs"));
+  EXPECT_THAT([&] { Engine(RandomModel{tiny_shape()}, options); }, throws_about("65 tokens needs"));
   options.max_context = 9999;
-  EXPECT_THAT([&] { Engine(RandomModel{tiny_shape()}, options); }, fails_with("model's context"));
+  EXPECT_THAT([&] { Engine(RandomModel{tiny_shape()}, options); }, throws_about("model's context"));
 }
 
 TEST(Engine, AProgressCallbackCanStopTheLoading) {
@@ -180,8 +178,8 @@ TEST(Sizing, LeavesRoomForOthersUnlessToldOtherwise) {
   EXPECT_EQ(pages({.max_sequences = 2}, 8192), 512);
   EXPECT_EQ(pages({.max_context = 10'000 * 32}, 1 << 20), 10'000);
   EXPECT_EQ(pages({.memory_fraction = 0.75}, 8192), 11'000);
-  EXPECT_THAT([&] { pages({.kv_bytes = 17'000 * kPage}, 8192); }, fails_with("does not fit"));
-  EXPECT_THAT([&] { pages({.memory_fraction = 0.1}, 8192); }, fails_with("room for 0 bytes"));
+  EXPECT_THAT([&] { pages({.kv_bytes = 17'000 * kPage}, 8192); }, throws_about("does not fit"));
+  EXPECT_THAT([&] { pages({.memory_fraction = 0.1}, 8192); }, throws_about("room for 0 bytes"));
 
   Memory host = gpu;
   host.device = Device::kCpu;

@@ -55,7 +55,7 @@ inline LoopOptions fake_options(int pages = 64, int context = 256) {
 }
 
 /// It also checks that each step keeps Runner's contract and the loop's limits.
-class FakeModel : public Executor {
+class FakeModel : public Stepper {
  public:
   explicit FakeModel(const LoopOptions& options)
       : limits_(options.step),

@@ -6,17 +6,14 @@
 
 #include "core/error.h"
 #include "engine/fake_model.h"
+#include "support/matchers.h"
 
 namespace tare {
 namespace {
 
 using testing::ElementsAre;
-using testing::HasSubstr;
-using testing::ThrowsMessage;
 
 const std::vector<uint32_t> kAllTokens(3, ~0U);
-
-auto fails_with(const std::string& text) { return ThrowsMessage<Error>(HasSubstr(text)); }
 
 TEST(Loop, StopsAtStopTokensEndTokensAndLimits) {
   const auto prompt = prompt_of(5);
@@ -62,7 +59,7 @@ TEST(Loop, RefusesBadRequestsAtSubmission) {
   };
   for (const auto& each : cases) {
     const std::vector<Request> requests = {{.prompt = {1}}, each.first};
-    EXPECT_THAT([&] { engine.loop.submit_all(requests); }, fails_with(each.second));
+    EXPECT_THAT([&] { engine.loop.submit_all(requests); }, throws_about(each.second));
   }
   EXPECT_EQ(engine.generate({.prompt = {1}, .max_tokens = 2}).tokens.size(), 2);
   EXPECT_EQ(engine.loop.stats().generated_tokens, 2);
@@ -71,13 +68,13 @@ TEST(Loop, RefusesBadRequestsAtSubmission) {
 TEST(Loop, RefusesBadChangesAndCarriesOn) {
   FakeEngine engine;
   Generation open = engine.loop.submit({.max_tokens = 1, .masked = true, .open_prompt = true});
-  EXPECT_THAT([&] { open.close_prompt(); }, fails_with("empty"));
+  EXPECT_THAT([&] { open.close_prompt(); }, throws_about("empty"));
   open.append(prompt_of(200));
-  EXPECT_THAT([&] { open.append(prompt_of(100)); }, fails_with("300 tokens"));
+  EXPECT_THAT([&] { open.append(prompt_of(100)); }, throws_about("300 tokens"));
   open.supply_mask(kAllTokens);
-  EXPECT_THAT([&] { open.supply_mask(kAllTokens); }, fails_with("has a mask already"));
+  EXPECT_THAT([&] { open.supply_mask(kAllTokens); }, throws_about("has a mask already"));
   open.close_prompt();
-  EXPECT_THAT([&] { open.append(prompt_of(1)); }, fails_with("not open"));
+  EXPECT_THAT([&] { open.append(prompt_of(1)); }, throws_about("not open"));
   EXPECT_EQ(open.wait().tokens, fake_answer(prompt_of(200), 1));
 }
 
@@ -205,11 +202,11 @@ TEST(Loop, AFailedPickFailsOnlyItsRequest) {
   std::vector<Request> requests(4, {.prompt = {1}, .max_tokens = 5});
   requests[3].masked = true;
   auto generations = engine.loop.submit_all(requests);
-  EXPECT_THAT([&] { generations[1].wait(); }, fails_with("logits at position 0 are not finite"));
+  EXPECT_THAT([&] { generations[1].wait(); }, throws_about("logits at position 0 are not finite"));
   EXPECT_EQ(generations[0].wait().tokens.size(), 5);
   EXPECT_EQ(generations[2].wait().tokens.size(), 5);
   generations[3].supply_mask({});
-  EXPECT_THAT([&] { generations[3].wait(); }, fails_with("leave no token"));
+  EXPECT_THAT([&] { generations[3].wait(); }, throws_about("leave no token"));
   EXPECT_EQ(engine.loop.stats().failure, "");
 }
 
@@ -217,10 +214,10 @@ TEST(Loop, ADeviceErrorFailsEveryRequestFromThenOn) {
   FakeEngine engine;
   engine.model.on_step = [](auto, auto) { fail("the device is lost"); };
   for (Generation& each : engine.loop.submit_all(std::vector<Request>(20, {.prompt = {1}}))) {
-    EXPECT_THAT([&] { each.wait(); }, fails_with("the device is lost"));
+    EXPECT_THAT([&] { each.wait(); }, throws_about("the device is lost"));
   }
   EXPECT_EQ(engine.loop.stats().failure, "the device is lost");
-  EXPECT_THAT([&] { engine.generate({.prompt = {1}}); }, fails_with("the device is lost"));
+  EXPECT_THAT([&] { engine.generate({.prompt = {1}}); }, throws_about("the device is lost"));
 }
 
 TEST(Loop, ANotifierIsReadableWhileThereIsNews) {
@@ -270,7 +267,7 @@ TEST(Loop, WritesEveryRowOfLogitsEvenOfACachedPrompt) {
     hash = extend_hash(hash, tokens[i]);
     ASSERT_EQ(logits[i * kFakeVocabulary], fake_score(hash)) << i;
   }
-  EXPECT_THAT([&] { engine.loop.logits(prompt_of(3), logits); }, fails_with("3 x 96 floats"));
+  EXPECT_THAT([&] { engine.loop.logits(prompt_of(3), logits); }, throws_about("3 x 96 floats"));
 }
 
 }  // namespace

@@ -86,16 +86,16 @@ TEST(Records, OfAnEarlierJobAndDamagedOnesAreLeftOut) {
   } else {
     waitpid(child, nullptr, 0);
   }
-  EXPECT_EQ(diagnose(folder.path()).fault, Fault::kUnknown);
+  EXPECT_EQ(tare::diagnose(folder.path()).fault, Fault::kUnknown);
   for (int rank = 0; rank < 3; ++rank) Recorder(rank_of_three(rank, folder.path() / "copied", 2));
   folder.write("stray.record", "text");
 
-  const Diagnosis found = diagnose(folder.path());
+  const Diagnosis found = tare::diagnose(folder.path());
   EXPECT_EQ(found.fault, Fault::kNone);
   EXPECT_EQ(found.records, 3);
   ASSERT_EQ(found.notes.size(), 2);
   EXPECT_TRUE(found.notes[0].ends_with("stray.record is not a record"));
-  EXPECT_TRUE(fails_with([&] { diagnose(folder.path() / "none"); }, {"cannot read", "none"}));
+  EXPECT_TRUE(fails_with([&] { tare::diagnose(folder.path() / "none"); }, {"cannot read", "none"}));
 }
 
 TEST(DefaultFolder, IsPrunedButForRecordsInUse) {

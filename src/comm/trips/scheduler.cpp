@@ -108,6 +108,7 @@ class Journey {
     const Chunk& chunk = chunks_[index];
     std::vector<int64_t> sent;
     std::vector<int64_t> received(group_.size());
+    sent.reserve(chunk.departures.size());
     for (const RowRange& range : chunk.departures) sent.push_back(range.count * trip_.width);
     for (size_t i = 0; i < chunk.arrivals.size(); ++i) {
       received[i * received.size() / chunk.arrivals.size()] +=

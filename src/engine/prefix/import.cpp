@@ -12,7 +12,7 @@ namespace tare {
 namespace {
 
 /// Decoding runs about this far ahead of an engine that is busy with a long step.
-constexpr int64_t kBytesAhead = 64 << 20;
+constexpr int64_t kDecodedBytesAhead = 64 << 20;
 
 std::string_view cache_name(const prefix::Identity& identity) {
   const auto lossy = std::ranges::max(identity.layers, {}, &prefix::Layer::format);
@@ -102,7 +102,7 @@ struct PrefixImport::State {
       if (!loan->recalled) converter.upload(images, table_of(loan->list), loan->list.shared);
     });
     uploads.push_back(host.loop().send(std::move(errand)));
-    await_uploads(kBytesAhead / run.bytes.size() + 1);
+    await_uploads(kDecodedBytesAhead / run.bytes.size() + 1);
     arrived = run.extent.end();
   }
 

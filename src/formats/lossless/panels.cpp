@@ -9,7 +9,6 @@ namespace {
 
 using Table = lossless::Table<4>;
 using Tile = LosslessPanels::Tile;
-constexpr int kTileColumns = LosslessPanels::kTileColumns;
 constexpr int kTileWeights = LosslessPanels::kTileWeights;
 constexpr int kPairWeights = LosslessPanels::kPairWeights;
 constexpr int kMaxTiles =

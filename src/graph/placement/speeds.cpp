@@ -12,7 +12,7 @@
 namespace tare {
 namespace {
 
-constexpr int64_t kMaxFileBytes = 1 << 10;
+constexpr int64_t kMaxSpeedsBytes = 1 << 10;
 constexpr Range<double> kBandwidths = {1, 1e16};
 
 /// It is named for both devices, as their tuning files are.
@@ -24,7 +24,7 @@ std::filesystem::path file_for(const Backend& gpu, const Backend& host) {
 }
 
 Speeds read_speeds(const std::filesystem::path& file) {
-  const Config kept = Config::read(file, kMaxFileBytes);
+  const Config kept = Config::read(file, kMaxSpeedsBytes);
   return {kept.number("gpu", kBandwidths), kept.number("host", kBandwidths),
           kept.number("link", kBandwidths), kept.number("round_trip", {0, 10})};
 }

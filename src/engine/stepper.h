@@ -8,9 +8,9 @@
 namespace tare {
 
 /// The methods are those of Runner.
-class Executor {
+class Stepper {
  public:
-  virtual ~Executor() = default;
+  virtual ~Stepper() = default;
 
   virtual std::span<const Pick> step(std::span<const Segment> segments) = 0;
   /// Without a cheaper copy of its weights, a model drafts with those that it has.
