@@ -22,10 +22,10 @@ namespace fs = std::filesystem;
 
 template <class Byte>
 using ByteArray = nb::ndarray<Byte, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
-using Input = ByteArray<const uint8_t>;
-using Output = ByteArray<uint8_t>;
+using InputBytes = ByteArray<const uint8_t>;
+using OutputBytes = ByteArray<uint8_t>;
 
-std::span<const std::byte> bytes_of(const Input& array) {
+std::span<const std::byte> bytes_of(const InputBytes& array) {
   return std::as_bytes(std::span(array.data(), array.size()));
 }
 
@@ -36,7 +36,7 @@ ArchiveSummary watched(const Paths&... paths, ArchiveOptions options, Progress& 
 }
 
 template <auto kCall>
-auto in_memory(const Input& input, int threads) {
+auto in_memory(const InputBytes& input, int threads) {
   auto result = std::make_unique<OwnedBytes>();
   {
     const nb::gil_scoped_release released;
@@ -53,7 +53,7 @@ nb::object text_of(const std::string& text) {
   return nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
 }
 
-void read(const TensorFile& file, const std::vector<std::tuple<int, int64_t, Output>>& parts) {
+void read(const TensorFile& file, const std::vector<std::tuple<int, int64_t, OutputBytes>>& parts) {
   std::vector<TensorFile::Read> reads;
   reads.reserve(parts.size());
   for (const auto& [tensor, offset, into] : parts) {
@@ -63,7 +63,7 @@ void read(const TensorFile& file, const std::vector<std::tuple<int, int64_t, Out
   file.read(reads);
 }
 
-using NamedTensor = std::tuple<std::string, std::string, std::vector<int64_t>, Input>;
+using NamedTensor = std::tuple<std::string, std::string, std::vector<int64_t>, InputBytes>;
 
 void save(const fs::path& path, const std::vector<NamedTensor>& tensors, const Metadata& metadata,
           const ArchiveOptions& options) {

@@ -89,7 +89,8 @@ class Sharder {
       for (Value& input : node.inputs) input = moved_[input.node];
       const TensorSource* matrix = matrix_of(nodes_[index]);
       const std::optional<Value> divided = divide(index, node);
-      moved_.push_back(divided ? *divided : graph_.append(std::move(node)));
+      const Value own = divided ? *divided : graph_.append(std::move(node));
+      moved_.push_back(own);
       if (matrix == nullptr) continue;
       all[matrix->name] = matrix->elements();
       if (!divided) undivided[matrix->name] = matrix->elements();
