@@ -63,6 +63,13 @@ constexpr int slot_of(int row) {
   return std::is_same_v<T, BFloat16> ? row % 16 * 2 + row / 16 : row;
 }
 
+/// Where a byte of a weight lies among those of a pair of columns. Each 16 are eight slots of the
+/// first column and then the same of the second, which is how x86 and Arm interleave bytes at every
+/// width.
+constexpr int place_in_pair(int row, int column) {
+  return slot_of<BFloat16>(row) / 8 * 16 + column % 2 * 8 + slot_of<BFloat16>(row) % 8;
+}
+
 /// Reads one panel into `rows`, row by row, with its padding: [kPanelRows][padded_columns].
 template <class T>
 void read_panel(const TensorSource& source, int panel, std::vector<T>& rows) {

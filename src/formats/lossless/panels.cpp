@@ -15,8 +15,7 @@ constexpr int kMaxTiles =
     0xffff;  // A patch has 16 bits for the tile, and the last value ends a list.
 
 constexpr int position_of(int row, int column) {
-  const int slot = slot_of<BFloat16>(row);
-  return column / 2 * kPairWeights + slot / 8 * 16 + column % 2 * 8 + slot % 8;
+  return column / 2 * kPairWeights + place_in_pair(row, column);
 }
 
 constexpr uint8_t code_of(BFloat16 weight) {

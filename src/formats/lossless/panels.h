@@ -20,9 +20,8 @@ class LosslessPanels {
   static constexpr int kPairWeights = 2 * kPanelRows;
   static constexpr int kPairs = kTileColumns / 2;
 
-  /// Eight columns, as four pairs. Each 16 bytes of a pair are eight slots of its first column and
-  /// then the same slots of its second, which is how x86 and Arm interleave bytes at every width.
-  /// A tile has kPairWeights bytes in each of the planes.
+  /// Eight columns, as four pairs in the order of place_in_pair. A tile has kPairWeights bytes in
+  /// each of the planes.
   struct Tile {
     static constexpr int kPlanes = kPairs / 2 + kPairs;
 

@@ -62,28 +62,52 @@ struct ScaledCodes {
   }
 
  private:
-  /// Through F16, whose conversion takes subnormal numbers at full speed.
+  /// A byte shuffle makes BF16 of the codes, as if all were normal numbers. The rare turns in which
+  /// one is not are mended as floats. Converting through F16 instead runs at half the speed on
+  /// Zen 3.
   template <class Use>
   HWY_INLINE void read_floats(int column, const Use& use) const {
-    const auto yield = [&](Shorts on_top, int at, int part) TARE_SIMD_LAMBDA {
-      const auto bits =
-          hn::And(hn::BitCast(kHalves, hn::ShiftRight<1>(on_top)), hn::Set(kHalves, 0xbf80));
-      use(at, part, widen_f16(hn::LowerHalf(bits)));
-      use(at, part + 1, widen_f16(hn::UpperHalf(kHalvesOfPart, bits)));
-    };
 #pragma GCC unroll 1
-    for (int turn = 0; turn < kGroupColumns / 2 / kPlanes; ++turn) {
-#pragma GCC unroll 4
-      for (int plane = 0; plane < kPlanes; ++plane, column += 2) {
-        const auto* unit =
-            reinterpret_cast<const int16_t*>(next + plane * plane_bytes) + turn * kPanelRows;
-#pragma GCC unroll 4
-        for (int part = 0; part < kParts; part += 2) {
-          const Shorts pairs = hn::Load(kShorts, unit + part * kLanes);
-          yield(hn::ShiftLeft<8>(pairs), column, part);
-          yield(pairs, column + 1, part);
-        }
+    for (int turn = 0; turn < kGroupColumns / 2 / kPlanes; ++turn, column += 2 * kPlanes) {
+      const auto* first = reinterpret_cast<const uint8_t*>(next) + turn * 2 * kPanelRows;
+      const auto codes = [&](int plane, int index) TARE_SIMD_LAMBDA {
+        return hn::Load(kBytes, first + plane * plane_bytes + index * kVectorBytes);
+      };
+      const Bytes exponent_bits = hn::Set(kBytes, 0x87);
+      Bytes least = exponent_bits;
+#pragma GCC unroll 16
+      for (int i = 0; i < kPlanes * kParts / 2; ++i) {
+        least = hn::Min(least, hn::And(codes(i % kPlanes, i / kPlanes), exponent_bits));
       }
+      if (HWY_LIKELY(hn::AllFalse(kBytes, hn::Eq(least, hn::Zero(kBytes))))) {
+#pragma GCC unroll 4
+        for (int plane = 0; plane < kPlanes; ++plane) read_pair(codes, plane, column, use);
+        continue;
+      }
+#pragma GCC unroll 1
+      for (int plane = 0; plane < kPlanes; ++plane) {
+        read_pair(codes, plane, column, [&](int at, int part, Floats value) TARE_SIMD_LAMBDA {
+          // Without an exponent, a code has no leading one, and twice the steps.
+          const Floats excess = hn::Min(hn::Sub(hn::Abs(value), splat(0x1p-14F)), splat(0));
+          use(at, part, hn::CopySignToAbs(hn::Add(hn::Abs(value), excess), value));
+        });
+      }
+    }
+  }
+
+  template <class Codes, class Use>
+  HWY_INLINE static void read_pair(const Codes& codes, int plane, int column, const Use& use) {
+    alignas(16) static constexpr uint8_t kHighBytes[] = {0x38, 0x39, 0x3a, 0x3b, 0x3c, 0x3d,
+                                                         0x3e, 0x3f, 0xb8, 0xb9, 0xba, 0xbb,
+                                                         0xbc, 0xbd, 0xbe, 0xbf};
+#pragma GCC unroll 4
+    for (int index = 0; index < kParts / 2; ++index) {
+      const Bytes swapped = codes(plane, index);
+      const Bytes high = hn::TableLookupBytes(hn::LoadDup128(kBytes, kHighBytes),
+                                              hn::And(swapped, hn::Set(kBytes, 15)));
+      const Bytes low = hn::And(swapped, hn::Set(kBytes, 0xf0));
+      use_slots(hn::InterleaveLower(kBytes, low, high), column + 2 * plane, index, use);
+      use_slots(hn::InterleaveUpper(kBytes, low, high), column + 2 * plane + 1, index, use);
     }
   }
 
