@@ -5,6 +5,8 @@ option(TARE_UNITY "Compile each room as one file: a quicker first build, and slo
 
 function(tare_unite target)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ${TARE_UNITY} UNITY_BUILD_MODE GROUP)
+  # GCC takes the united files for headers, which should have no private types.
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
   get_target_property(sources ${target} SOURCES)
   foreach(source ${sources})
     get_filename_component(source ${source} ABSOLUTE)

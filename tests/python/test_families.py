@@ -293,6 +293,14 @@ def test_a_sequence_that_outgrows_a_short_rope_is_read_again(checkpoint, tmp_pat
         expected = torch.stack(last).log_softmax(-1).gather(-1, ids)
         assert relative_error(logprobs, expected) < TOLERANCE[torch.float32]
 
+    # A long prompt's saved prefix serves that prompt, and no short one.
+    long = TOKENS + TOKENS[:25]
+    llm.save_prefix(long, tmp_path / "long.kv")
+    llm = tare.LLM(folder, device="cpu")
+    llm.load_prefix(tmp_path / "long.kv")
+    cached = [llm.generate(long[:count], max_tokens=1).cached_tokens for count in (66, 100)]
+    assert cached == [0, 96]
+
 
 @pytest.mark.parametrize("case", ["phi3", "gemma4"])
 def test_fused_projections_and_layer_embeddings_convert(checkpoint, tmp_path, case):
