@@ -31,7 +31,8 @@ int main(int count, char** arguments) try {
                });
       };
       int64_t length = 0;
-      const double encoding = speed([&] { length = codec->encode(values, frame, nullptr).value(); });
+      const double encoding =
+          speed([&] { length = codec->encode(values, frame, nullptr).value(); });
       const double decoding = speed([&] { codec->decode(frame.first(length), values, nullptr); });
       fmt::print("{:9} {:5} {:5.2f} {:12.1f} {:12.1f}\n", name, name_of(dtype),
                  8 * static_cast<double>(length) / static_cast<double>(values.count), encoding,

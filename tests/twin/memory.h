@@ -7,7 +7,7 @@
 namespace tare::twin {
 
 struct Memory {
-  std::atomic<int64_t> size = int64_t{4} << 30;
+  std::atomic<int64_t> size = int64_t{8} << 30;
   std::atomic<int64_t> held = 0;
   std::atomic<int64_t> peak = 0;
 };
