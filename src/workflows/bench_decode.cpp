@@ -122,6 +122,7 @@ double time_step(LoadedModel& model, const DecodeBenchOptions& options, int coun
   for (size_t i = 0; i < copies.size(); ++i) {
     copies[i] = static_cast<int32_t>(i / own * 2 + (i % own > 0 ? 1 : 0));
   }
+  segments.reserve(options.batch);
   for (size_t i = 0; i < pages.size() / own; ++i) {
     segments.push_back({tokens, options.prompt_tokens, std::span(pages).subspan(i * own, own),
                         false, draws, std::span(copies).subspan(i * copied, copied)});

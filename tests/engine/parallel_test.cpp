@@ -111,6 +111,7 @@ TEST_P(Ranks, AnswerAlikeAloneAndInABatchAndAfterAPause) {
     }
     std::vector<Generation> batch = engine.submit_all(requests);
     std::vector<Output> together;
+    together.reserve(batch.size());
     for (Generation& generation : batch) together.push_back(generation.wait());
     std::this_thread::sleep_for(pause);
     for (size_t i = 0; i < requests.size(); ++i) {

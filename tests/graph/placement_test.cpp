@@ -93,6 +93,7 @@ class SplitMatrices : public OnTarget {
   const std::vector<float> values = random_values("w", kRows, kColumns, DType::kBF16);
   const std::vector<BFloat16> weights = [&] {
     std::vector<BFloat16> narrowed;
+    narrowed.reserve(values.size());
     for (const float value : values) narrowed.push_back(narrow<BFloat16>(value));
     return narrowed;
   }();
@@ -216,6 +217,7 @@ class SplitModels : public OnTarget {
   /// The log-probabilities of a few greedy tokens after each prompt.
   static std::vector<float> answers(Engine& engine, const std::vector<int>& prompt_lengths) {
     std::vector<Request> requests;
+    requests.reserve(prompt_lengths.size());
     for (const int length : prompt_lengths) {
       requests.push_back({.prompt = random_tokens(length, length),
                           .max_tokens = 4,

@@ -185,8 +185,7 @@ PrefixReport PrefixImport::finish() {
 void PrefixImport::cancel() try {
   state_->host.loop().send(
       Errand([loan = state_->loan](PagePool& pool, Loans& loans) { repay(loan, pool, loans); }));
-} catch (const Error&) {
-  // The engine has stopped, and has no more use for its pages.
+} catch (const Error&) {  // NOLINT(bugprone-empty-catch): a stopped engine needs no pages back
 }
 
 int cached_tokens(Engine& engine, const Request& request) {
