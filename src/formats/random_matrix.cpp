@@ -32,17 +32,23 @@ TensorSource random_encoded(Encoding::Kind kind, int rows, int columns) {
           make_encoding(kind, columns, std::move(shared))};
 }
 
+/// Nearly normal, and scaled as a quantiser would: the largest, at 3.5 deviations, is 448.
+static uint64_t fp8_weight(uint64_t bits) {
+  int sum = 0;
+  for (int part = 0; part < 4; ++part) sum += static_cast<int16_t>(bits >> 16 * part);
+  const uint16_t half = narrow<Float16>(static_cast<float>(sum) * (1.75F / (1 << 17))).bits;
+  return (half >> 8 & 0x80) | (half >> 7 & 0x7f);
+}
+
 TensorSource random_scaled(Encoding encoding, DType dtype, int rows, int columns) {
   const ScaledRow parts(encoding, columns);
   const bool is_float = encoding.kind == Encoding::Kind::kFp8;
   const auto write_row = [parts, is_float](int64_t seed, std::byte* row) {
-    for (int64_t i = 0; i < parts.scales; i += 8) {
-      const uint64_t codes = mix_bits(seed + i);
-      // A byte whose low seven bits are all set becomes its neighbour.
-      const uint64_t nans =
-          ((codes & 0x7f7f7f7f7f7f7f7f) + 0x0101010101010101) & 0x8080808080808080;
-      const uint64_t kept = is_float ? codes ^ nans >> 7 : codes;
-      std::memcpy(row + i, &kept, sizeof kept);
+    for (int64_t i = 0; i < parts.scales; ++i) {
+      const uint64_t bits = mix_bits(seed + i);
+      row[i] = static_cast<std::byte>(!is_float   ? bits
+                                      : seed == 0 ? i % 127 | (bits & 128)
+                                                  : fp8_weight(bits));
     }
     for (int64_t group = 0; group < parts.groups; ++group) {
       const uint64_t bits = mix_bits(seed + parts.scales + group);

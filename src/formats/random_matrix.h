@@ -9,6 +9,7 @@ namespace tare {
 TensorSource random_encoded(Encoding::Kind kind, int rows, int columns);
 
 /// The same for a scaled kind, with any zero points, and no NaN.
+/// FP8 codes are spread as trained weights are, but for the first row, which runs through them all.
 TensorSource random_scaled(Encoding encoding, DType dtype, int rows, int columns);
 
 /// A BF16 or F16 matrix, of which about this share of the weights, at random, are zeros.

@@ -62,9 +62,10 @@ struct ScaledCodes {
   }
 
  private:
-  /// A byte shuffle makes BF16 of the codes, as if all were normal numbers. The rare turns in which
-  /// one is not are mended as floats. Converting through F16 instead runs at half the speed on
-  /// Zen 3.
+  static constexpr uint8_t kExponentBits = 0x87;  ///< Of FP8, with its nibbles swapped.
+
+  /// Byte shuffles make BF16 of the codes, and fewer do if a turn has no subnormal number or zero,
+  /// as most have not. Converting through F16 instead runs at half the speed on Zen 3.
   template <class Use>
   HWY_INLINE void read_floats(int column, const Use& use) const {
 #pragma GCC unroll 1
@@ -73,41 +74,50 @@ struct ScaledCodes {
       const auto codes = [&](int plane, int index) TARE_SIMD_LAMBDA {
         return hn::Load(kBytes, first + plane * plane_bytes + index * kVectorBytes);
       };
-      const Bytes exponent_bits = hn::Set(kBytes, 0x87);
+      const Bytes exponent_bits = hn::Set(kBytes, kExponentBits);
       Bytes least = exponent_bits;
 #pragma GCC unroll 16
       for (int i = 0; i < kPlanes * kParts / 2; ++i) {
         least = hn::Min(least, hn::And(codes(i % kPlanes, i / kPlanes), exponent_bits));
       }
       if (HWY_LIKELY(hn::AllFalse(kBytes, hn::Eq(least, hn::Zero(kBytes))))) {
-#pragma GCC unroll 4
-        for (int plane = 0; plane < kPlanes; ++plane) read_pair(codes, plane, column, use);
-        continue;
-      }
-#pragma GCC unroll 1
-      for (int plane = 0; plane < kPlanes; ++plane) {
-        read_pair(codes, plane, column, [&](int at, int part, Floats value) TARE_SIMD_LAMBDA {
-          // Without an exponent, a code has no leading one, and twice the steps.
-          const Floats excess = hn::Min(hn::Sub(hn::Abs(value), splat(0x1p-14F)), splat(0));
-          use(at, part, hn::CopySignToAbs(hn::Add(hn::Abs(value), excess), value));
-        });
+        read_turn<false>(codes, column, use);
+      } else {
+        read_turn<true>(codes, column, use);
       }
     }
   }
 
-  template <class Codes, class Use>
-  HWY_INLINE static void read_pair(const Codes& codes, int plane, int column, const Use& use) {
-    alignas(16) static constexpr uint8_t kHighBytes[] = {0x38, 0x39, 0x3a, 0x3b, 0x3c, 0x3d,
-                                                         0x3e, 0x3f, 0xb8, 0xb9, 0xba, 0xbb,
-                                                         0xbc, 0xbd, 0xbe, 0xbf};
+  template <bool HasSubnormals, class Codes, class Use>
+  HWY_INLINE static void read_turn(const Codes& codes, int column, const Use& use) {
+    // High bytes by sign and exponent; then the high and low bytes of subnormals, by mantissa.
+    alignas(16) static constexpr uint8_t kTables[3][16] = {
+        {0x38, 0x39, 0x3a, 0x3b, 0x3c, 0x3d, 0x3e, 0x3f, 0xb8, 0xb9, 0xba, 0xbb, 0xbc, 0xbd, 0xbe,
+         0xbf},
+        {0, 0x37, 0x37, 0x37, 0x38, 0x38, 0x38, 0x38},
+        {0, 0, 0x80, 0xc0, 0, 0x20, 0x40, 0x60}};
+    const auto only = [](Bytes bytes, uint8_t bits)
+                          TARE_SIMD_LAMBDA { return hn::And(bytes, hn::Set(kBytes, bits)); };
+    const auto look_up = [&](int table, Bytes nibbles) TARE_SIMD_LAMBDA {
+      return hn::TableLookupBytes(hn::LoadDup128(kBytes, kTables[table]), only(nibbles, 15));
+    };
 #pragma GCC unroll 4
-    for (int index = 0; index < kParts / 2; ++index) {
-      const Bytes swapped = codes(plane, index);
-      const Bytes high = hn::TableLookupBytes(hn::LoadDup128(kBytes, kHighBytes),
-                                              hn::And(swapped, hn::Set(kBytes, 15)));
-      const Bytes low = hn::And(swapped, hn::Set(kBytes, 0xf0));
-      use_slots(hn::InterleaveLower(kBytes, low, high), column + 2 * plane, index, use);
-      use_slots(hn::InterleaveUpper(kBytes, low, high), column + 2 * plane + 1, index, use);
+    for (int plane = 0; plane < kPlanes; ++plane) {
+#pragma GCC unroll 4
+      for (int index = 0; index < kParts / 2; ++index) {
+        const Bytes swapped = codes(plane, index);
+        Bytes high = look_up(0, swapped);
+        Bytes low = only(swapped, 0xf0);
+        if constexpr (HasSubnormals) {
+          const auto is_subnormal = hn::Eq(only(swapped, kExponentBits), hn::Zero(kBytes));
+          const Bytes mantissa =
+              hn::BitCast(kBytes, hn::ShiftRight<4>(hn::BitCast(kHalves, swapped)));
+          high = hn::IfThenElse(is_subnormal, hn::Or(only(high, 0x80), look_up(1, mantissa)), high);
+          low = hn::IfThenElse(is_subnormal, look_up(2, mantissa), low);
+        }
+        use_slots(hn::InterleaveLower(kBytes, low, high), column + 2 * plane, index, use);
+        use_slots(hn::InterleaveUpper(kBytes, low, high), column + 2 * plane + 1, index, use);
+      }
     }
   }
 
