@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast, overload
 
-from tare import _native, hub, prefix
+from tare import _native, prefix
 from tare.answer import Answer, Completion, Piece, cancel_all, follow
 from tare.chain import Call, Chain
 from tare.errors import TareError
@@ -18,6 +18,7 @@ from tare.options import (
     EngineSettings,
     GenerationOptions,
     assign,
+    assign_base,
     engine_options,
     make_request,
     model_source,
@@ -58,8 +59,7 @@ class LLM:
         if isinstance(source, _native.RandomModel):
             warnings.warn(f"{model} has random weights: its answers mean nothing", stacklevel=2)
         self.folder = folder = source if isinstance(source, Path) else Path(model)
-        if base is not None:
-            options.base = hub.resolve_weights(base, progress=progress)
+        assign_base(options, base, progress=progress)
         self._tokenizer: Tokenizer | None = None
         self._chat_template = chat_template
 

@@ -72,6 +72,14 @@ def model_source(model: str | os.PathLike[str], *, progress: bool) -> Path | _na
     return hub.resolve(model, progress=progress)
 
 
+def assign_base(
+    options: _native.EngineOptions, base: str | os.PathLike[str] | None, *, progress: bool
+) -> None:
+    """Names the model whose differences an archive holds, and fetches it if need be."""
+    if base is not None:
+        options.base = hub.resolve_weights(base, progress=progress)
+
+
 def engine_options(**settings: Unpack[EngineSettings]) -> _native.EngineOptions:
     """Takes all but a file of calibration text, which `read_calibration` needs the model for."""
     _require_known(settings, EngineSettings.__annotations__)

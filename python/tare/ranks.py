@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tare import _native, hub
-from tare.options import EngineSettings, engine_options, model_source
+from tare import _native
+from tare.options import EngineSettings, assign_base, engine_options, model_source
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -42,8 +42,7 @@ def follow(
 ) -> None:
     """On a rank other than 0: serves rank 0's `LLM(model, ranks=...)`, until that is deleted."""
     options = engine_options(**settings)
-    if base is not None:
-        options.base = hub.resolve_weights(base, progress=False)
+    assign_base(options, base, progress=False)
     _native.follow(model_source(model, progress=False), options)
 
 

@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 import typer
 
-from tare import _native, hub
+from tare import _native
 from tare.cli import flags
 from tare.cli.output import describe_bytes, say, say_notes, write_json, write_table
 from tare.job import Job, stderr_is_terminal
-from tare.options import EngineSettings, assign, engine_options, model_source
+from tare.options import EngineSettings, assign, assign_base, engine_options, model_source
 
 _BYTES = {"weights": "weight_bytes", "activations": "activation_bytes", "KV cache": "cache_bytes"}
 
@@ -143,6 +143,5 @@ def tune(
 
 def _options(engine: EngineSettings, base: str | None) -> _native.EngineOptions:
     options = engine_options(**engine)
-    if base is not None:
-        options.base = hub.resolve_weights(base, progress=stderr_is_terminal())
+    assign_base(options, base, progress=stderr_is_terminal())
     return options
