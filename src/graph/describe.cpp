@@ -6,6 +6,7 @@
 #include <set>
 
 #include "graph/experts.h"
+#include "graph/kv_store.h"
 #include "graph/plan.h"
 #include "graph/weights.h"
 
@@ -68,8 +69,12 @@ Words steps_of(const op::Groups& op, const Node& node) {
 
 class Describer {
  public:
-  Describer(const Plan& plan, const Backend& backend, const Workload& work)
-      : plan_(plan), backend_(backend), work_(work), rows_per_token_(rows_per_token(plan.nodes)) {}
+  Describer(const Plan& plan, Backend& backend, const Workload& work)
+      : plan_(plan),
+        backend_(backend),
+        work_(work),
+        rows_per_token_(rows_per_token(plan.nodes)),
+        kv_(backend, plan.nodes, work.kv) {}
 
   [[nodiscard]] PlanReport report() const {
     PlanReport report{.buffer_bytes = plan_.slot_bytes(work_.size.tokens, work_.size.outputs)};
@@ -99,10 +104,28 @@ class Describer {
     return work_.size.tokens - std::max(work_.size.prompt_tokens, 1) + 1;
   }
 
-  /// The tokens that attention reads. The rows of a prompt share them.
-  [[nodiscard]] int64_t attended(const op::Attention& attention) const {
-    const int fresh = std::max(work_.size.prompt_tokens, 1);
-    return sequences() * (work_.context + fresh - first_visible(work_.context, attention.window));
+  /// The bytes that attention reads of one cache. The rows of a prompt share them.
+  [[nodiscard]] int64_t attended_bytes(const op::Attention& attention, Value cache) const {
+    const Node& node = plan_.nodes[cache.node];
+    const int first = first_visible(work_.context, attention.window);
+    int64_t tokens = work_.context + std::max(work_.size.prompt_tokens, 1) - first;
+    int64_t coded_bytes = 0;
+    const auto index =
+        std::count_if(plan_.nodes.begin(), plan_.nodes.begin() + cache.node, is_cache);
+    if (kv_.is_coded(kv_.layer_of(static_cast<int>(index)))) {
+      const auto& store = std::get<op::Groups>(node.op);
+      const bool has_keys = store.target == GroupsCall::Target::kKeys;
+      const int head_bytes =
+          CodedCache{work_.kv.format}
+              .shape({.head_size = store.size}, has_keys ? kv::Part::kKeys : kv::Part::kValues)
+              .bytes();
+      for (int page = first / kPageTokens; page <= work_.context / kPageTokens; ++page) {
+        if (!reads_coded(work_.context, page)) continue;
+        tokens -= (page + 1) * kPageTokens - std::max(first, page * kPageTokens);
+        coded_bytes += int64_t{head_bytes} * (node.width / store.size);
+      }
+    }
+    return sequences() * (bytes_in(node, tokens) + coded_bytes);
   }
 
   [[nodiscard]] LaunchReport describe(const std::vector<int>& members) const {
@@ -128,7 +151,7 @@ class Describer {
         if (std::ranges::count(members, owner) > 0) {
           inside.insert(owner);
         } else if (is_cache(from)) {
-          report.cache_bytes += bytes_in(from, attended(std::get<op::Attention>(node.op)));
+          report.cache_bytes += attended_bytes(std::get<op::Attention>(node.op), input);
         } else if (std::holds_alternative<op::Constant>(from.op)) {
           add_weights(from, report);
         } else if (read.insert(input.node).second) {
@@ -163,12 +186,13 @@ class Describer {
   const Backend& backend_;
   const Workload& work_;
   std::vector<int> rows_per_token_;
+  KvStore kv_;  ///< It has no pages.
 };
 
 }  // namespace
 
 Explanation describe_plans(const Graph& graph, const OpenedBackend& opened, const Workload& work) {
-  const Backend& backend = *opened.backend;
+  Backend& backend = *opened.backend;
   const Plan fused(graph, backend, true);
   const Plan unfused(graph, backend, false);
   return {backend.description(), opened.notes, fused.piece_rows(),

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "graph/batch.h"
+#include "graph/load_options.h"
 #include "kernels/backend.h"
 #include "tare/explanation.h"
 #include "tare/graph.h"
@@ -12,6 +13,7 @@ struct Workload {
   Batch::Size size;
   int context = 0;  ///< The tokens in each sequence's cache before the step.
   Weights weights = Weights::kLossless;
+  KvOptions kv = {};
 };
 
 Explanation describe_plans(const Graph& graph, const OpenedBackend& opened, const Workload& work);

@@ -23,8 +23,11 @@ Explanation explain(const ModelSource& source, const ExplainOptions& options) {
                  : Batch::Size{.tokens = options.batch, .outputs = options.batch};
   check_options(options.engine, model.context_length);
   const OpenedBackend opened = open_backend(options.engine.device);
-  Explanation found =
-      describe_plans(model.graph, opened, {size, options.context, options.engine.device.weights});
+  Explanation found = describe_plans(model.graph, opened,
+                                     {size,
+                                      options.context,
+                                      options.engine.device.weights,
+                                      {options.engine.kv, options.engine.kv_exact_layers}});
   try {
     found.placement = place_model(*opened.backend, model, options.engine).report;
   } catch (const Error& refusal) {

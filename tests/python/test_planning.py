@@ -29,6 +29,16 @@ def test_explain_counts_launches_and_bytes():
     assert total(fused, "activation_bytes") < total(unfused, "activation_bytes") / 2
 
 
+def test_explain_counts_encoded_pages_at_their_size():
+    plan = explained("--kv=int4", "--kv-exact-layer=0", "--context=8192")["fused"]
+    exact, *coded = [
+        each["cache_bytes"] for each in plan["launches"] if each["work"] == "attention"
+    ]
+    assert exact == 8193 * 2 * 1024 * 2
+    # The first page and the token's own are exact, and the rest take about 4.4 bits a value.
+    assert coded == [pytest.approx(2 * 1024 * (33 * 2 + 8160 * 4.4 / 8), rel=0.01)] * 31
+
+
 def test_explain_folds_layers_and_keeps_norms_apart_for_prompts():
     lines = output_of(*TARE, "explain", "llama-8b", "--device=cpu").splitlines()
     [gate] = [line.split() for line in lines if "gate_proj | up_proj" in line]
