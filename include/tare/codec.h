@@ -10,27 +10,13 @@
 #include <string_view>
 
 #include "tare/device.h"
-#include "tare/dtype.h"
-#include "tare/error.h"
+#include "tare/view.h"
 
 struct CUstream_st;
 
 namespace tare::comm {
 
-/// `count` consecutive elements, in host or device memory.
-struct Values {
-  void* data = nullptr;
-  DType dtype = DType::kF32;
-  std::int64_t count = 0;
-
-  [[nodiscard]] std::int64_t bytes() const { return count * bits_of(dtype) / 8; }
-
-  /// `length` elements, from element `first` on.
-  [[nodiscard]] Values slice(std::int64_t first, std::int64_t length) const {
-    if (data == nullptr) return {nullptr, dtype, length};
-    return {static_cast<std::byte*>(data) + first * bits_of(dtype) / 8, dtype, length};
-  }
-};
+using Values = View<1>;
 
 /// The most values that one call of a codec is given.
 constexpr std::int64_t kMaxFrameValues = 1 << 25;

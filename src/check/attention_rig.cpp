@@ -28,24 +28,12 @@ void AttentionRig::fill(const AttentionShape& shape, int64_t page_stride, const 
   value_cache_.data = pool_.as() + bytes;
   const DeviceRows keys(device(), DType::kF32, keys_, shape.kv_width());
   const DeviceRows values(device(), DType::kF32, values_, shape.kv_width());
-  kernels::norm_rope(device(), std::array{NormRopeCall{*keys,
-                                                       shape.head_size,
-                                                       {},
-                                                       0,
-                                                       {},
-                                                       NormRopeCall::Target::kKeys,
-                                                       {},
-                                                       key_cache_,
-                                                       places_},
-                                          NormRopeCall{*values,
-                                                       shape.head_size,
-                                                       {},
-                                                       0,
-                                                       {},
-                                                       NormRopeCall::Target::kValues,
-                                                       {},
-                                                       value_cache_,
-                                                       places_}});
+  const auto write = [&](const Rows& x, NormRopeCall::Target target, const Cache& into) {
+    return NormRopeCall{x, shape.head_size, {}, 0, {}, target, {}, into, places_};
+  };
+  kernels::norm_rope(device(),
+                     std::array{write(*keys, NormRopeCall::Target::kKeys, key_cache_),
+                                write(*values, NormRopeCall::Target::kValues, value_cache_)});
   coded_ = {shape.format};
   if (shape.format != KvFormat::kExact) encode();
 }

@@ -10,19 +10,10 @@
 #include "device/device_rows.h"
 
 namespace tare {
-namespace {
-
-/// Without the device's library, whose sums would depend on the number of rows.
-dev::Opened open_for_rows(DeviceOptions options) {
-  options.deterministic = true;
-  return dev::open(options);
-}
-
-}  // namespace
 
 struct Program::State {
   State(const Graph& graph, const ProgramOptions& options)
-      : device(open_for_rows(options.device).device),
+      : device(dev::open_batch_invariant(options.device).device),
         executable(*device, graph, {.weights = options.device.weights, .fuse = options.fuse}),
         piece_rows(executable.plan().piece_rows()) {
     executable.reserve(piece_rows, 0);
@@ -95,7 +86,7 @@ void Program::run(const std::vector<std::span<const float>>& inputs,
 
 Explanation explain(const Graph& graph, int rows, const DeviceOptions& device) {
   if (rows < 1) fail("rows must be at least 1, but is {}", rows);
-  return describe_plans(graph, open_for_rows(device), Batch({rows}), device.weights);
+  return describe_plans(graph, dev::open_batch_invariant(device), Batch({rows}), device.weights);
 }
 
 }  // namespace tare

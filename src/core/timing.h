@@ -27,17 +27,20 @@ inline double median(std::vector<double> values) {
   return (values[values.size() / 2] + values[(values.size() - 1) / 2]) / 2;
 }
 
+/// The median, or the quicker of two in the middle: a delay is likelier than luck.
+template <class Samples, class Pace = std::identity>
+auto typical_of(Samples samples, Pace pace = {}) {
+  const auto middle = samples.begin() + (std::ssize(samples) - 1) / 2;
+  std::ranges::nth_element(samples, middle, {}, pace);
+  return *middle;
+}
+
 /// Repeated times of one piece of work.
 class Timings {
  public:
   void add(double seconds) { all_.push_back(seconds); }
   [[nodiscard]] double least() const { return std::ranges::min(all_); }
-  /// The median, or the quicker of two in the middle: a delay is likelier than luck.
-  [[nodiscard]] double typical() const {
-    std::vector<double> sorted = all_;
-    std::ranges::sort(sorted);
-    return sorted[(sorted.size() - 1) / 2];
-  }
+  [[nodiscard]] double typical() const { return typical_of(all_); }
   /// Whether it was the quicker of the two in every round.
   [[nodiscard]] bool always_beats(const Timings& other) const {
     return std::ranges::equal(all_, other.all_, std::less());

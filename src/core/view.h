@@ -1,10 +1,8 @@
-// A view of a tensor of any type, on the host or on a device.
+// The views of two axes and more, which kernels take.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
 #include "core/numeric.h"
+#include "tare/view.h"
 
 namespace tare {
 

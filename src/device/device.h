@@ -98,6 +98,10 @@ struct Opened {
 /// A device with threads, a stream and memory of its own. Throws if the options ask for a GPU and
 /// none can be used.
 Opened open(DeviceOptions options);
+inline Opened open_batch_invariant(DeviceOptions options) {
+  options.deterministic = true;
+  return open(options);
+}
 
 /// The CPU or the calling thread's current GPU, inside another framework: see Device::borrow. With
 /// an allocator, the memory for weights is that framework's too.

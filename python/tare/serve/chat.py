@@ -59,17 +59,15 @@ class Prompter:
 class ChatChoice(Choice):
     def __init__(self, index: int, task: "ChatTask") -> None:
         self._index, self._model, self._returns_ids = index, task.model, task.returns_ids
-        self._has_spoken = False
+        self._unsent: Json = {"role": "assistant", "content": ""}
         self._scores: list[Json] | None = None if task.logprobs is None else []
 
     def opening(self) -> Json:
-        self._has_spoken = True
-        delta = {"role": "assistant", "content": ""}
+        delta, self._unsent = self._unsent, {}
         return {"index": self._index, "delta": delta, "logprobs": None, "finish_reason": None}
 
     def add(self, piece: Piece) -> Json | None:
-        delta: Json = {} if self._has_spoken else {"role": "assistant", "content": ""}
-        self._has_spoken = True
+        delta, self._unsent = self._unsent, {}
         delta |= _said(str(piece), piece.reasoning, piece.tool_calls)
         scores = None
         if self._scores is not None:

@@ -118,7 +118,7 @@ void Reader::take_body(ConstBytes body) {
     return;
   }
   const size_t size = frame().plain_bytes();
-  coder_.decode(frame(), body, Bytes(run_->bytes).subspan(filled_, size));
+  if (has_digest()) coder_.decode(frame(), body, Bytes(run_->bytes).subspan(filled_, size));
   filled_ += size;
   if (++layer_ < header_->identity.layers.size()) return;
   const Extent next = run_at(*header_, run_->extent.end());

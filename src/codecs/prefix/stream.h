@@ -51,8 +51,9 @@ class Reader {
 
   /// Takes pieces of any size. Once it has thrown, the reader is of no more use.
   void feed(ConstBytes bytes);
-  /// Known once the header has come. Versions differ only in how the model's digest is made.
-  [[nodiscard]] uint32_t version() const { return version_; }
+  /// Whether the header, once it has come, names its model. If not, frames are verified and
+  /// dropped.
+  [[nodiscard]] bool has_digest() const { return version_ > 1; }
   /// Throws unless the stream has ended.
   void finish() const;
 

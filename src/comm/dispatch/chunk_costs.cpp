@@ -45,12 +45,10 @@ void ChunkCosts::add(double chunk_load, const StageSeconds& seconds) {
 
 CostLine ChunkCosts::fit(int stage) const {
   std::vector<CostLine::Point> points;
-  for (auto [size, samples] : latest_) {
-    // Of two in the middle, the faster: a delay is likelier than luck.
-    const auto middle = samples.begin() + (std::ssize(samples) - 1) / 2;
-    std::ranges::nth_element(samples, middle, {},
-                             [&](const Sample& s) { return s.seconds[stage] / s.load; });
-    points.push_back({middle->load, middle->seconds[stage]});
+  for (const auto& [size, samples] : latest_) {
+    const auto one =
+        typical_of(samples, [&](const Sample& s) { return s.seconds[stage] / s.load; });
+    points.push_back({one.load, one.seconds[stage]});
   }
   return CostLine::fit(points);
 }

@@ -99,7 +99,7 @@ struct AttentionCall {
   float scale = 1;  ///< Positive.
   int window = 0;   ///< A token sees this many tokens, itself included. Zero sees all.
   const TokenPosition* places = nullptr;
-  int prefill_rows = 0;  ///< As in MatmulArguments. `runs` cover exactly these.
+  int prefill_rows = 0;  ///< As in MatmulArguments. `tiles` cover exactly these.
   const QueryTile* tiles = nullptr;
   int tile_count = 0;
   CodedCache coded = {};

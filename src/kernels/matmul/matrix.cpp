@@ -16,10 +16,8 @@ struct Packer::State {
 struct Matrix::State : SharedMatrix {};
 
 Packer::Packer(const DeviceOptions& options) {
-  DeviceOptions without_library = options;
-  without_library.deterministic = true;
-  state_ = std::make_shared<State>(
-      State{std::make_shared<SharedDevice>(dev::open(without_library).device), options.weights});
+  state_ = std::make_shared<State>(State{
+      std::make_shared<SharedDevice>(dev::open_batch_invariant(options).device), options.weights});
 }
 
 Matrix Packer::pack(std::span<const std::byte> data, DType dtype, int rows, int columns) const {

@@ -72,8 +72,7 @@ struct NormRopeCall {
   int group_size = 0;
   const float* norm_weights = nullptr;  ///< If set, group * weights / sqrt(mean square + epsilon).
   float epsilon = 0;
-  Rows rope_table =
-      {};  ///< If set, each element i below half their width turns with i + that half.
+  Rows rope_table = {};  ///< If set, element i below half its width turns with i + that half.
   Target target = Target::kRows;
   Rows out = {};
   Cache cache = {};

@@ -24,7 +24,7 @@ class Channel {
   [[nodiscard]] uint64_t id() const { return id_; }
   [[nodiscard]] const Process& process() const { return process_; }
 
-  /// For the engine's thread. Empties the lists of `pending output`.
+  /// For the engine's thread. Empties the lists of `pending`.
   void deliver(Output& pending);
 
   // As in Generation.

@@ -16,7 +16,7 @@ namespace {
 
 /// How long nothing may run for want of pages before those who wait for their callers lose theirs.
 /// A mask usually comes within a millisecond, and computing pages again is far slower.
-constexpr std::chrono::milliseconds kPatience(100);
+constexpr std::chrono::milliseconds kIdleTimeout(100);
 
 /// Counts down from the top, far from the numbers that callers choose.
 uint64_t unused_group() {
@@ -255,8 +255,8 @@ void Loop::wait_for_work() {
   report();
   if (!scheduler_.short_of_pages()) {
     inbox_->wait(std::nullopt);
-  } else if (Inbox::Clock::now() < last_step_ + kPatience) {
-    inbox_->wait(last_step_ + kPatience);
+  } else if (Inbox::Clock::now() < last_step_ + kIdleTimeout) {
+    inbox_->wait(last_step_ + kIdleTimeout);
   } else if (!loans_.empty()) {
     pool_.release(loans_.back()->list);
     loans_.back()->recalled = true;

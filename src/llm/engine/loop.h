@@ -1,4 +1,4 @@
-// The engine's thread: read the mail, plan a step, run it, deliver the tokens.
+// The engine's thread: read the messages, plan a step, run it, deliver the tokens.
 #pragma once
 
 #include <cstdint>
@@ -38,7 +38,7 @@ class Loop {
   void logits(std::span<const Token> tokens, std::span<float> into,
               KvProfile kv_floor = KvProfile::kLossless, const std::function<void()>& on_wait = {});
   [[nodiscard]] EngineStats stats() const;
-  /// Errands run in order. Throws if the engine has stopped.
+  /// Tasks run in order. Throws if the engine has stopped.
   std::future<void> send(Task task);
 
  private:

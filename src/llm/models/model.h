@@ -39,9 +39,8 @@ struct Model {
   std::vector<std::string> notes;  ///< Lines for the user.
   // What tells it from other models.
   uint64_t config_digest = 0;
-  std::vector<TensorSource> stored =
-      {};                   ///< As its checkpoint has them, in the order of their names.
-  bool is_rounded = false;  ///< Whether any is rounded to BF16 as it is read.
+  std::vector<TensorSource> stored = {};  ///< As in its checkpoint, sorted by name.
+  bool is_rounded = false;                ///< Whether any is rounded to BF16 as it is read.
 };
 
 /// Opens a Hugging Face folder. Every weight's name, type and shape is checked. No matrix is read,

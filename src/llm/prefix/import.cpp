@@ -73,12 +73,9 @@ struct PrefixImport::State {
     host.loop().send(std::move(task)).get();
   }
 
-  /// Nothing says which model wrote a stream of version 1, so only its tokens are used.
-  [[nodiscard]] bool has_digest() const { return reader.version() > 1; }
-
   void begin(const prefix::Header& header) {
     prefix::Identity theirs = header.identity;
-    if (!has_digest()) {
+    if (!reader.has_digest()) {
       theirs.model = host.identity().model;
       theirs.codebooks = host.identity().codebooks;
     }
@@ -107,7 +104,7 @@ struct PrefixImport::State {
   void store(const prefix::Run& run) {
     require_pages();
     report.raw_bytes += std::ssize(run.bytes);
-    if (run.extent.end() <= held || !has_digest()) return;
+    if (run.extent.end() <= held || !reader.has_digest()) return;
     const PageConverter& converter = host.converter();
     Task task([&converter, loan = loan, images = converter.from_plain(run)](PagePool&, Loans&) {
       if (!loan->recalled) converter.upload(images, table_of(loan->list), loan->list.shared);
@@ -126,12 +123,12 @@ struct PrefixImport::State {
     await_uploads(0);
     Task task([this](PagePool& pool, Loans& loans) {
       require_pages();
-      if (loan->list.size() > 0 && has_digest())
+      if (loan->list.size() > 0 && reader.has_digest())
         pool.publish(loan->list, {tokens, key.value_or("")});
       repay(loan, pool, loans);
     });
     host.loop().send(std::move(task)).get();
-    if (!has_digest() && !tokens.empty()) prefill();
+    if (!reader.has_digest() && !tokens.empty()) prefill();
   }
 
   void prefill() {

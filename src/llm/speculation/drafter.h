@@ -1,4 +1,4 @@
-// Draft tokens the next tokens of a step's sequences, as far ahead as is expected to pay.
+// Drafts the next tokens of a step's sequences, as far ahead as is expected to pay.
 #pragma once
 
 #include <cstdint>
