@@ -5,7 +5,7 @@
 
 namespace tare {
 
-enum class Activation : std::uint8_t { kNone, kSilu, kGeluTanh, kTanh, kRelu, kSigmoid };
+enum class Activation : std::uint8_t { kNone, kSilu, kGeluTanh, kTanh, kRelu, kSigmoid, kGelu };
 
 enum class Reduction : std::uint8_t { kSum, kMax };
 

@@ -14,7 +14,7 @@
 
 namespace tare {
 
-enum class LossyFormat : std::uint8_t { kInt8, kInt4, kSparse, kBinary };
+enum class LossyFormat : std::uint8_t { kInt8, kInt4, kSparse, kBinary, kNone };
 
 /// The tokens on which a conversion is calibrated, and the others on which it is then measured.
 struct CalibrationOptions {
@@ -50,6 +50,9 @@ struct ConvertOptions {
   /// that has come. It may throw to stop the work.
   std::function<void(std::string_view stage, std::int64_t done, std::int64_t total)> on_progress =
       {};
+  /// The folder of a LoRA adapter, which is first added into the weights. With LossyFormat::kNone
+  /// that is all, and the result is a plain safetensors file.
+  std::filesystem::path lora = {};
 };
 
 /// The converted model beside its source, on tokens that calibration did not see.

@@ -1,9 +1,10 @@
-// Runs a language model: token ids in, token ids out.
+// Runs a language model: token ids in, and token ids or embeddings out.
 #pragma once
 
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
@@ -46,6 +47,14 @@ enum class WeightType : std::uint8_t {
   kBF16,  ///< F32 and F16 are rounded to BF16, and so can be packed. Quantised weights are kept.
 };
 
+/// What a model is loaded for.
+enum class ModelTask : std::uint8_t {
+  kAuto,  ///< What its folder declares.
+  kGenerate,
+  kEmbed,   ///< A vector for each text.
+  kRerank,  ///< A score for each pair of texts: a vector of one.
+};
+
 struct EngineOptions {
   DeviceOptions device;
   /// For a folder that was packed as differences from another model: that model.
@@ -76,6 +85,11 @@ struct EngineOptions {
   /// A text of 64 tokens or more to train KvFormat::kPq on. Without one, the model writes its own.
   std::vector<Token> kv_calibration = {};
   WeightType dtype = WeightType::kAuto;
+  /// A model that embeds or reranks ignores the options of the KV cache and of drafts, and takes
+  /// the lesser of `max_context` and the length that it declares.
+  ModelTask task = ModelTask::kAuto;
+  /// The folders of PEFT's LoRA adapters, by the names that requests choose them by.
+  std::map<std::string, std::filesystem::path> lora = {};
 };
 
 /// What does not change once an engine is loaded.
@@ -97,6 +111,10 @@ struct EngineInfo {
   /// Those of generation_config.json. Whoever turns the tokens into text has to look for them.
   std::vector<std::string> stop_strings;
   double load_seconds = 0;
+  ModelTask task = ModelTask::kGenerate;
+  int embedding_width = 0;  ///< Zero if it generates.
+  std::vector<std::string> adapters;
+  std::int64_t adapter_bytes = 0;  ///< Of all of them. `weight_bytes` leaves them out.
 };
 
 struct EngineStats {
@@ -141,7 +159,12 @@ class TARE_API Engine {
   /// Writes the logits that follow each token, or each of the last few: [rows, vocabulary].
   /// `on_wait` is called twenty times a second meanwhile, and may throw to cancel the work.
   void logits(std::span<const Token> tokens, std::span<float> into,
-              KvProfile kv_floor = KvProfile::kLossless, const std::function<void()>& on_wait = {});
+              KvProfile kv_floor = KvProfile::kLossless, const std::function<void()>& on_wait = {},
+              const std::string& lora = {});
+  /// For a model that embeds or reranks: writes a row of `embedding_width` for each text. Texts
+  /// share steps, without padding. An error names its text, and `on_wait` is as above.
+  void embed(std::vector<Request> texts, std::span<float> into,
+             const std::function<void()>& on_wait = {});
 
   /// For Tare's own use: see tare/prefix.h.
   [[nodiscard]] PrefixHost& prefix_host();

@@ -72,6 +72,8 @@ class TARE_API Graph {
   Value activate(Value x, Activation activation);
   /// Normalises each group of as many elements as `weights` has: a whole row, or each part of one.
   Value rms_norm(Value x, const Tensor& weights, NormOptions options = {});
+  /// Gives each row a mean of 0 and a variance of 1, and then the weights and the bias.
+  Value layer_norm(Value x, const Tensor& weights, const Tensor& bias, float epsilon = 1e-5F);
   /// Leaves a width of 1. The maximum of a row with a NaN is NaN.
   Value reduce(Value x, Reduction reduction);
   /// Repeats a value whose width is 1.

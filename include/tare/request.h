@@ -66,6 +66,15 @@ struct Request {
   /// Requests with the same number are one caller's, and together get one share of a busy engine.
   /// With zero, a request is in a group of its own, or in that of its Engine::submit_all.
   std::uint64_t group = 0;
+  /// Lower is more urgent. Beside more urgent requests, it gets only as much of each step as
+  /// lengthens that by about a third, and gives up its slot and pages to them.
+  int priority = 0;
+  std::string lora = {};  ///< One of EngineOptions::lora, or empty for the model itself.
+
+  // For a model that embeds or reranks, which takes no option that concerns an answer.
+  /// So many of the first tokens are an instruction, which some models leave out of their pooling.
+  int instruction_tokens = 0;
+  int pair_start = 0;  ///< In a pair of texts, where the second begins.
 };
 
 struct TokenScore {
@@ -106,6 +115,7 @@ struct Output {
   std::string error;  ///< One line, with kFailed.
   ErrorKind error_kind = ErrorKind::kInput;
   Usage usage;
+  std::vector<float> embedding = {};  ///< From a model that embeds or reranks, at the end.
 };
 
 }  // namespace tare

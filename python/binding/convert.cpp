@@ -17,7 +17,8 @@ void bind_conversion(nb::module_& module) {
       .value("int8", LossyFormat::kInt8)
       .value("int4", LossyFormat::kInt4)
       .value("sparse", LossyFormat::kSparse)
-      .value("binary", LossyFormat::kBinary);
+      .value("binary", LossyFormat::kBinary)
+      .value("none", LossyFormat::kNone);
   nb::class_<CalibrationOptions>(module, "CalibrationOptions")
       .def_rw("text", &CalibrationOptions::text)
       .def_rw("prefix", &CalibrationOptions::prefix)
@@ -32,6 +33,7 @@ void bind_conversion(nb::module_& module) {
       .def_rw("device", &ConvertOptions::device)
       .def_rw("resident_bytes", &ConvertOptions::resident_bytes)
       .def_rw("base", &ConvertOptions::base)
+      .def_rw("lora", &ConvertOptions::lora)
       .def_rw("force", &ConvertOptions::force);
   nb::class_<ConvertedQuality>(module, "ConvertedQuality")
       .def_ro("tokens", &ConvertedQuality::tokens)

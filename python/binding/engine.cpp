@@ -9,6 +9,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include <nanobind/stl/map.h>
 #include <cstdint>
 #include <memory>
 #include <new>
@@ -52,6 +53,11 @@ void bind_options(nb::module_& module) {
   nb::enum_<WeightType>(module, "WeightType")
       .value("auto", WeightType::kAuto)
       .value("bf16", WeightType::kBF16);
+  nb::enum_<ModelTask>(module, "ModelTask")
+      .value("auto", ModelTask::kAuto)
+      .value("generate", ModelTask::kGenerate)
+      .value("embed", ModelTask::kEmbed)
+      .value("rerank", ModelTask::kRerank);
   nb::class_<DeviceOptions>(module, "DeviceOptions")
       .def(nb::init<>())
       .def_rw("device", &DeviceOptions::device)
@@ -71,6 +77,8 @@ void bind_options(nb::module_& module) {
       .def_rw("kv_calibration", &EngineOptions::kv_calibration)
       .def_rw("draft", &EngineOptions::draft)
       .def_rw("dtype", &EngineOptions::dtype)
+      .def_rw("task", &EngineOptions::task)
+      .def_rw("lora", &EngineOptions::lora)
       .def_rw("max_context", &EngineOptions::max_context)
       .def_rw("max_sequences", &EngineOptions::max_sequences)
       .def_rw("step_tokens", &EngineOptions::step_tokens)
@@ -94,6 +102,10 @@ void bind_state(nb::module_& module) {
       .def_ro("page_tokens", &EngineInfo::page_tokens)
       .def_ro("end_tokens", &EngineInfo::end_tokens)
       .def_ro("stop_strings", &EngineInfo::stop_strings)
+      .def_ro("task", &EngineInfo::task)
+      .def_ro("embedding_width", &EngineInfo::embedding_width)
+      .def_ro("adapters", &EngineInfo::adapters)
+      .def_ro("adapter_bytes", &EngineInfo::adapter_bytes)
       .def_ro("load_seconds", &EngineInfo::load_seconds);
   nb::class_<EngineStats>(module, "EngineStats")
       .def_ro("queued", &EngineStats::queued)
@@ -145,6 +157,10 @@ void bind_requests(nb::module_& module) {
       .def_rw("open_prompt", &Request::open_prompt)
       .def_rw("notify_seconds", &Request::notify_seconds)
       .def_rw("group", &Request::group)
+      .def_rw("priority", &Request::priority)
+      .def_rw("lora", &Request::lora)
+      .def_rw("instruction_tokens", &Request::instruction_tokens)
+      .def_rw("pair_start", &Request::pair_start)
       .def("notify", [](Request& self, const SharedNotifier& to) { self.notifier = to.notifier; });
   nb::enum_<FinishReason>(module, "FinishReason")
       .value("none", FinishReason::kNone)
@@ -173,7 +189,10 @@ void bind_requests(nb::module_& module) {
       .def_ro("finish_reason", &Output::finish_reason)
       .def_ro("error", &Output::error)
       .def_ro("error_kind", &Output::error_kind)
-      .def_ro("usage", &Output::usage);
+      .def_ro("usage", &Output::usage)
+      .def_prop_ro("embedding", [](const Output& self) {
+        return nb::bytes(self.embedding.data(), self.embedding.size() * sizeof(float));
+      });
   nb::class_<Generation>(module, "Generation")
       .def_prop_ro("id", &Generation::id)
       .def("poll", &Generation::poll)
@@ -188,7 +207,7 @@ void bind_requests(nb::module_& module) {
 }
 
 void bind_engine(nb::module_& module) {
-  using Logits = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+  using Floats = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
   bind_options(module);
   bind_state(module);
@@ -207,13 +226,21 @@ void bind_engine(nb::module_& module) {
       .def("generate", &Engine::generate, WithoutGil())
       .def(
           "logits",
-          [](Engine& self, const std::vector<Token>& tokens, const Logits& into, Progress& progress,
-             KvProfile floor) {
-            self.logits(tokens, {into.data(), into.size()}, floor,
-                        [&] { progress.callback()(0, 0); });
+          [](Engine& self, const std::vector<Token>& tokens, const Floats& into, Progress& progress,
+             KvProfile floor, const std::string& lora) {
+            self.logits(
+                tokens, {into.data(), into.size()}, floor, [&] { progress.callback()(0, 0); },
+                lora);
           },
           "tokens"_a, "into"_a.noconvert(), "progress"_a, "kv_floor"_a = KvProfile::kLossless,
-          WithoutGil());
+          "lora"_a = "", WithoutGil())
+      .def(
+          "embed",
+          [](Engine& self, std::vector<Request> texts, const Floats& into, Progress& progress) {
+            self.embed(std::move(texts), {into.data(), into.size()},
+                       [&] { progress.callback()(0, 0); });
+          },
+          "texts"_a, "into"_a.noconvert(), "progress"_a, WithoutGil());
 }
 
 }  // namespace tare::python

@@ -24,11 +24,11 @@ auto members_of(Sampling& sampling) {
 /// All but the notifier, which belongs to one process.
 auto members_of(Request& request) {
   auto& [prompt, max_tokens, min_tokens, sampling, stop_tokens, ignore_eos, token_limit, logprobs,
-         prompt_logprobs, salt, kv_floor, masked, open_prompt, notifier, notify_seconds, group] =
-      request;
+         prompt_logprobs, salt, kv_floor, masked, open_prompt, notifier, notify_seconds, group,
+         priority, lora, instruction_tokens, pair_start] = request;
   return std::tie(prompt, max_tokens, min_tokens, sampling, stop_tokens, ignore_eos, token_limit,
                   logprobs, prompt_logprobs, salt, kv_floor, masked, open_prompt, notify_seconds,
-                  group);
+                  group, priority, lora, instruction_tokens, pair_start);
 }
 
 auto members_of(Logprobs& logprobs) {
@@ -37,8 +37,10 @@ auto members_of(Logprobs& logprobs) {
 }
 
 auto members_of(Output& output) {
-  auto& [tokens, logprobs, prompt_logprobs, finish_reason, error, error_kind, usage] = output;
-  return std::tie(tokens, logprobs, prompt_logprobs, finish_reason, error, error_kind, usage);
+  auto& [tokens, logprobs, prompt_logprobs, finish_reason, error, error_kind, usage, embedding] =
+      output;
+  return std::tie(tokens, logprobs, prompt_logprobs, finish_reason, error, error_kind, usage,
+                  embedding);
 }
 
 using LogitBias = std::unordered_map<Token, float>;

@@ -7,7 +7,7 @@ from tare._native import version as __version__
 from tare.archive import load_file, safe_open, save_file
 from tare.core.libraries import prefer_the_environments_own
 from tare.errors import TareError
-from tare.llm.answer import Completion, Piece
+from tare.llm.answer import Completion, Logprob, Piece
 from tare.llm.api import LLM
 from tare.llm.conversion import Conversion, convert
 from tare.llm.prefix import Prefix
@@ -17,6 +17,7 @@ __all__ = [
     "LLM",
     "Completion",
     "Conversion",
+    "Logprob",
     "Piece",
     "Prefix",
     "Quality",

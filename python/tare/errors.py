@@ -1,5 +1,8 @@
 """The exception that Tare raises."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class TareError(Exception):
     """The message is one line that names the value and the cause.
@@ -21,6 +24,16 @@ class LimitError(TareError):
 
 class ContextError(TareError):
     """A prompt is too long for the model's context."""
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Puts a name, which ends in a colon and a space, before the message of any error."""
+    try:
+        yield
+    except TareError as error:
+        error.args = (f"{name}{error}",)
+        raise
 
 
 def first_line(error: BaseException | str) -> str:

@@ -49,11 +49,14 @@ std::vector<float> AttentionRig::attend(int count, bool as_prompt) {
     tiles.push_back(
         {i, query_tile_length(first + i, count - i, shape_.format != KvFormat::kExact)});
   }
+  const TokenPosition last = from_device(places_ + shape_.tokens - 1, 1)[0];
+  const TokenPosition* places =
+      shape_.is_causal ? places_ + first : on_device(std::vector(count, last));
   CodedCache coded = coded_;
   if (coded.places != nullptr) coded.places += first;
-  kernels::attention(
-      device(), {*queries, *out, key_cache_, value_cache_, scale(), shape_.window, places_ + first,
-                 as_prompt ? count : 0, on_device(tiles), static_cast<int>(tiles.size()), coded});
+  kernels::attention(device(), {*queries, *out, key_cache_, value_cache_, scale(), shape_.window,
+                                places, as_prompt ? count : 0, on_device(tiles),
+                                static_cast<int>(tiles.size()), coded, shape_.is_causal});
   return out.download();
 }
 
@@ -65,8 +68,8 @@ std::vector<double> AttentionRig::expected(int count) const {
       const float* query = &queries_[token * shape_.width() + head * size];
       std::vector<double> sums(size);
       double mass = 0;
-      for (int64_t seen = token; seen >= 0 && (shape_.window == 0 || token - seen < shape_.window);
-           --seen) {
+      for (int64_t seen = shape_.is_causal ? token : shape_.tokens - 1;
+           seen >= 0 && (shape_.window == 0 || token - seen < shape_.window); --seen) {
         const int64_t at = seen * shape_.kv_width() + head / shape_.group * size;
         const bool is_coded =
             shape_.format != KvFormat::kExact && seen >= 32 && seen / 32 != token / 32;

@@ -17,6 +17,7 @@ struct AttentionShape {
   int tokens;
   int window = 0;
   KvFormat format = KvFormat::kExact;
+  bool is_causal = true;
 
   [[nodiscard]] int kv_width() const { return kv_heads * head_size; }
   [[nodiscard]] int width() const { return group * kv_width(); }

@@ -60,6 +60,8 @@ double activated(Activation activation, double x) {
       return std::max(x, 0.0);
     case Activation::kSigmoid:
       return 1 / (1 + std::exp(-x));
+    case Activation::kGelu:
+      return x / 2 * (1 + std::erf(x / std::numbers::sqrt2));
     case Activation::kNone:
       break;
   }

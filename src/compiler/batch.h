@@ -33,6 +33,9 @@ class Batch {
   }
 
   Extent size;
+  /// On the device: the adapter of each row, and of each output. Null if no row has one.
+  const int32_t* adapters = nullptr;
+  const int32_t* output_adapters = nullptr;
 };
 
 }  // namespace tare

@@ -47,6 +47,8 @@ void Executable::reserve(int rows, int outputs) {
   for (const Plan::Slot& slot : plan_.slots) {
     slots_.push_back(device_.allocate((slot.outputs_only ? outputs : rows) * slot.row_bytes()));
   }
+  if (const int64_t bytes = plan_.update_bytes(rows, outputs))
+    update_scratch_ = device_.allocate(bytes);
 }
 
 void Executable::launch(const Batch& batch, size_t begin, size_t end, int first) {

@@ -47,6 +47,7 @@ class Executable {
   int early_norm_ = -1;  ///< A prologue that the launch before its own has just done.
   decltype(LoadOptions::observer) observer_;
   std::vector<Buffer> slots_;
+  Buffer update_scratch_;
 };
 
 }  // namespace tare

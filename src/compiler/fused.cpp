@@ -8,7 +8,7 @@ namespace tare::fused {
 namespace {
 
 std::string_view word_for(Activation activation) {
-  constexpr std::string_view kWords[] = {"", "silu", "gelu", "tanh", "relu", "sigmoid"};
+  constexpr std::string_view kWords[] = {"", "silu", "gelu", "tanh", "relu", "sigmoid", "gelu"};
   return kWords[static_cast<int>(activation)];
 }
 

@@ -146,6 +146,17 @@ std::vector<Value> Graph::split(Value x, const std::vector<int>& widths) {
   return parts;
 }
 
+Value Graph::layer_norm(Value x, const Tensor& weights, const Tensor& bias, float epsilon) {
+  std::vector<float> both;
+  for (const TensorSource* source : {weights.source_.get(), bias.source_.get()}) {
+    if (source->elements() != width(x)) {
+      fail("{} has {} elements, but its input has {}", source->name, source->elements(), width(x));
+    }
+    std::ranges::copy(read_floats(*source), std::back_inserter(both));
+  }
+  return append({op::LayerNorm{epsilon}, {x}, {type(x)}, {}, std::move(both)});
+}
+
 Value Graph::rms_norm(Value x, const Tensor& weights, NormOptions options) {
   const TensorSource& source = *weights.source_;
   const int64_t size = source.elements();

@@ -21,7 +21,9 @@ void Launcher::multiply(MatmulCall call) const {
   if (launch_.prologue) {
     const NormRopeCall norm = norm_rope(*launch_.prologue);
     const bool is_done = std::exchange(owner_.early_norm_, -1) == *launch_.prologue;
-    if (!is_done && owner_.plan_.fuses_prologue(launch_, norm.x.count, call.prefill_rows > 0)) {
+    // Adapters read the norm's result too.
+    if (!is_done && batch_.adapters == nullptr &&
+        owner_.plan_.fuses_prologue(launch_, norm.x.count, call.prefill_rows > 0)) {
       call.x = norm.x;
       call.norm = {norm.norm_weights, norm.epsilon};
     } else if (!is_done && !launch_.repeats_prologue) {
@@ -29,6 +31,12 @@ void Launcher::multiply(MatmulCall call) const {
     }
   }
   MatmulArguments arguments = arguments_of(call);
+  if (const PackedUpdates* updates = owner_.weights_.updates(index_); updates && batch_.adapters) {
+    const int32_t* adapters = node().outputs_only ? batch_.output_adapters : batch_.adapters;
+    arguments.addend =
+        updates->multiply(call.x, adapters, static_cast<int>(node().matrix->shape[0]),
+                          owner_.update_scratch_.as<float>());
+  }
   if (owner_.observer_) owner_.observer_(*node().matrix, call.x, arguments.routing);
   const auto packed = matrix();
   arguments.variant = owner_.tuning_.variant_for(*packed, arguments);

@@ -31,6 +31,10 @@ void Linear::lower(Lowering& plan) {
 
 void Norm::lower(Lowering& plan) const { plan.add(fused::NormRope{size, epsilon}); }
 
+void LayerNorm::launch(Launcher& at) const {
+  kernels::layer_norm(at.device(), {at.input(0), at.out(), at.vector(), epsilon});
+}
+
 void Rope::lower(Lowering& plan) const { plan.add(fused::NormRope{head_size}); }
 
 void CacheWrite::lower(Lowering& plan) const {

@@ -73,6 +73,16 @@ struct Norm {
   void lower(Lowering& plan) const;
 };
 
+/// Its vector has the weights, and then the bias.
+struct LayerNorm {
+  static constexpr KernelTraits kTraits{.rounds = true};
+  float epsilon = 0;
+
+  static int column_group() { return 0; }
+  static Steps steps(const PlanNode& /*node*/) { return {"layer norm"}; }
+  void launch(Launcher& at) const;
+};
+
 /// Inputs: x, and the cosines and then the sines for each row.
 struct Rope {
   int head_size = 0;

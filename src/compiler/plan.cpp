@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "compiler/fusion.h"
+#include "kernels/low_rank/low_rank.h"
 
 namespace tare {
 namespace {
@@ -158,8 +159,18 @@ int Plan::piece_rows() const {
   return static_cast<int>(std::clamp<int64_t>(fitting, costs.least_rows, costs.most_rows));
 }
 
+int64_t Plan::update_bytes(int rows, int outputs) const {
+  int64_t most = 0;
+  for (const PlanNode& node : nodes) {
+    if (!node.matrix || node.matrix->updates.empty()) continue;
+    const int64_t floats = node.matrix->shape[0] + inner_width(node.matrix->updates);
+    most = std::max(most, 4 * round_up(floats, kRowAlignment) * node.items({rows, 0, outputs}));
+  }
+  return most;
+}
+
 int64_t Plan::slot_bytes(int rows, int outputs) const {
-  int64_t bytes = 0;
+  int64_t bytes = update_bytes(rows, outputs);
   for (const Slot& slot : slots) bytes += (slot.outputs_only ? outputs : rows) * slot.row_bytes();
   return bytes;
 }

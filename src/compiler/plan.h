@@ -45,7 +45,9 @@ struct Plan {
   [[nodiscard]] bool fuses_prologue(const Launch& launch, int rows, bool has_prompts) const;
   /// How many rows to run at once, so that no launch's rows outgrow the cache.
   [[nodiscard]] int piece_rows() const;
-  /// The bytes of all slots.
+  /// The scratch for the low-rank updates of any one matrix.
+  [[nodiscard]] int64_t update_bytes(int rows, int outputs) const;
+  /// The bytes of that and of all slots.
   [[nodiscard]] int64_t slot_bytes(int rows, int outputs) const;
 
   dev::Costs costs;

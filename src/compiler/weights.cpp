@@ -53,6 +53,12 @@ LoadedWeights::LoadedWeights(dev::Device& device, const PlanNodes& nodes,
     if (options.on_progress) options.on_progress(done, total);
   }
 
+  for (const PlanNode& node : nodes) {
+    auto& updates = updates_of_.emplace_back();
+    if (!node.matrix || node.matrix->updates.empty()) continue;
+    updates = std::make_unique<PackedUpdates>(device, node.matrix->updates);
+    update_bytes_ += updates->bytes();
+  }
   load_vectors(nodes);
   bytes_ += vectors_.bytes();
   // Vectors are held as F32, whatever their sources were. Those are taken to be like the matrices.

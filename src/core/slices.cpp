@@ -1,6 +1,7 @@
 #include "core/slices.h"
 
 #include <memory>
+#include <numeric>
 #include <utility>
 
 namespace tare {
@@ -8,6 +9,9 @@ namespace tare {
 TensorSource slice_rows(TensorSource source, int64_t first, int64_t count, std::string name) {
   TensorSource slice{
       std::move(name), source.dtype, {count, source.shape.at(1)}, {}, source.encoding};
+  std::vector<int> rows(source.updates.empty() ? 0 : count);
+  std::iota(rows.begin(), rows.end(), first);
+  slice.updates = select_updates(source, rows);
   const int64_t skipped = source.bytes() / source.shape[0] * first;
   slice.read = [source = std::make_shared<const TensorSource>(std::move(source)), skipped](
                    int64_t offset, std::span<std::byte> into) {

@@ -29,6 +29,14 @@ TensorSource view_of(std::string name, DType dtype, std::vector<int64_t> shape,
   return source;
 }
 
+TensorSource tensor_of(std::string name, std::vector<uint8_t> bytes) {
+  TensorSource tensor{std::move(name), DType::kU8, {std::ssize(bytes)}};
+  tensor.read = [bytes = std::move(bytes)](int64_t offset, std::span<std::byte> into) {
+    std::ranges::copy(std::as_bytes(std::span(bytes)).subspan(offset, into.size()), into.begin());
+  };
+  return tensor;
+}
+
 TensorSource stack_rows(std::vector<TensorSource> parts) {
   TensorSource stacked{"", parts.at(0).dtype, {0, parts[0].shape.at(1)}, {}, parts[0].encoding};
   for (const TensorSource& part : parts) {
@@ -40,6 +48,9 @@ TensorSource stack_rows(std::vector<TensorSource> parts) {
                : "width, type or quantisation");
     }
     stacked.name += (stacked.name.empty() ? "" : " + ") + part.name;
+    for (const LowRankUpdate& update : part.updates) {
+      stacked.updates.emplace_back(update).first += static_cast<int>(stacked.shape[0]);
+    }
     stacked.shape[0] += part.shape[0];
   }
   stacked.read = [parts = std::move(parts)](int64_t offset, std::span<std::byte> into) {
@@ -58,6 +69,7 @@ TensorSource stack_rows(std::vector<TensorSource> parts) {
 TensorSource select_rows(TensorSource source, std::vector<int> rows, std::string name) {
   TensorSource selected{
       std::move(name), source.dtype, {std::ssize(rows), source.shape.at(1)}, {}, source.encoding};
+  selected.updates = select_updates(source, rows);
   const int64_t row_bytes = source.bytes() / source.shape[0];
   selected.read = [source = std::make_shared<const TensorSource>(std::move(source)),
                    rows = std::make_shared<const std::vector<int>>(std::move(rows)),
@@ -78,6 +90,31 @@ TensorSource select_rows(TensorSource source, std::vector<int> rows, std::string
     }
   };
   return selected;
+}
+
+std::vector<LowRankUpdate> select_updates(const TensorSource& source, std::span<const int> rows) {
+  std::vector<LowRankUpdate> kept;
+  for (LowRankUpdate update : source.updates) {
+    std::vector<int> places;
+    std::vector<int> own_rows;
+    for (int place = 0; place < std::ssize(rows); ++place) {
+      const auto [own, off] = std::div(rows[place] - update.first, update.step);
+      if (off != 0 || own < 0 || own >= update.up->shape[0]) continue;
+      places.push_back(place);
+      own_rows.push_back(own);
+    }
+    if (places.empty()) continue;
+    update.first = places[0];
+    update.step = places.size() > 1 ? places[1] - places[0] : 1;
+    const auto is_uneven = [&](int a, int b) { return b - a != update.step; };
+    if (std::ranges::adjacent_find(places, is_uneven) != places.end()) {
+      fail("{} cannot take an adapter", source.name);
+    }
+    update.up = std::make_shared<TensorSource>(
+        select_rows(*update.up, std::move(own_rows), update.up->name));
+    kept.push_back(std::move(update));
+  }
+  return kept;
 }
 
 TensorSource as_bf16(TensorSource source) {

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
@@ -37,6 +38,19 @@ struct Encoding {
   [[nodiscard]] bool is_scaled() const { return scaling.group_columns > 0; }
 };
 
+struct TensorSource;
+
+/// What one adapter adds to some rows of a matrix: `scale` * up * down.
+struct LowRankUpdate {
+  int adapter = 0;
+  float scale = 1;
+  std::shared_ptr<const TensorSource> down;  ///< [rank, columns]
+  std::shared_ptr<const TensorSource> up;    ///< [rows, rank]
+  /// Row i of `up` belongs to row first + i * step of the matrix.
+  int first = 0;
+  int step = 1;
+};
+
 struct TensorSource {
   /// Sources with equal names are taken to be one tensor, and are held once.
   std::string name;
@@ -50,6 +64,8 @@ struct TensorSource {
   Encoding encoding = {};
   /// Whether -0 may be held as +0, which changes no product. The sparse layout needs that.
   bool zeros_are_alike = false;
+  /// They are no part of what `read` gives, and follow its rows when those are rearranged.
+  std::vector<LowRankUpdate> updates = {};
 
   [[nodiscard]] int64_t elements() const;
   /// As many as `read` can give.
@@ -62,11 +78,17 @@ struct TensorSource {
 TensorSource view_of(std::string name, DType dtype, std::vector<int64_t> shape,
                      std::span<const std::byte> data);
 
+/// A vector of bytes, which it keeps alive.
+TensorSource tensor_of(std::string name, std::vector<uint8_t> bytes);
+
 /// The rows of each matrix in turn. Throws unless all have one type, encoding and width.
 TensorSource stack_rows(std::vector<TensorSource> parts);
 
 /// The matrix whose row i is row `rows[i]` of `source`. It reads neighbouring rows together.
 TensorSource select_rows(TensorSource source, std::vector<int> rows, std::string name);
+
+/// The updates of such a matrix. Each one's rows must stay evenly spaced.
+std::vector<LowRankUpdate> select_updates(const TensorSource& source, std::span<const int> rows);
 
 /// An F32 or F16 tensor, rounded to BF16 as it is read. An encoded one keeps its weights.
 TensorSource as_bf16(TensorSource source);

@@ -35,13 +35,6 @@ bool is_other_format(const fs::path& file) {
        file.string());
 }
 
-bool stays_inside_folder(const std::string& name) {
-  const fs::path path = name;
-  const auto is_control = [](unsigned char byte) { return byte < ' '; };
-  return !name.empty() && path.is_relative() && std::ranges::none_of(name, is_control) &&
-         std::find(path.begin(), path.end(), "..") == path.end();
-}
-
 Shards read_index(const fs::path& file) {
   const Config index = Config::read(file, kMaxShardIndexBytes);
   const Config weight_map = index.child("weight_map");
@@ -153,6 +146,13 @@ Checkpoint open_checkpoint(const fs::path& path, const fs::path& base) {
   if (!shards.empty()) return open_shards(path, shards, open_file);
   const fs::path single_file = plain_or_packed(path / kSingleFile);
   return open_file(is_present(single_file) ? single_file : only_weight_file(path));
+}
+
+bool stays_inside_folder(const std::string& name) {
+  const fs::path path = name;
+  const auto is_control = [](unsigned char byte) { return byte < ' '; };
+  return !name.empty() && path.is_relative() && std::ranges::none_of(name, is_control) &&
+         std::find(path.begin(), path.end(), "..") == path.end();
 }
 
 fs::path plain_or_packed(const fs::path& file) {

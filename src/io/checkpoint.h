@@ -24,6 +24,9 @@ struct Checkpoint {
 Checkpoint open_checkpoint(const std::filesystem::path& path,
                            const std::filesystem::path& base = {});
 
+/// Whether a name that a model's file gives is relative, and never goes up.
+bool stays_inside_folder(const std::string& name);
+
 /// `file` if it is there, or else its archive if that is.
 std::filesystem::path plain_or_packed(const std::filesystem::path& file);
 

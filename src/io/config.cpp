@@ -90,26 +90,44 @@ void append_canonical(const nlohmann::json& value, bool (*ignores)(std::string_v
   }
 }
 
-}  // namespace
-
-Config Config::parse(std::string_view text, std::string origin) {
+std::shared_ptr<const Json> parse_json(std::string_view text, const std::string& origin) {
   refuse_lfs_pointer(text, origin);
-  Object object;
   try {
-    object = std::make_shared<Json>(Json::parse(to_plain_json(text, origin)));
+    return std::make_shared<Json>(Json::parse(to_plain_json(text, origin)));
   } catch (const Json::exception& error) {
     fail("{} is not JSON in UTF-8: {}", origin, describe_json_error(error));
   }
+}
+
+std::string read_bounded(const std::filesystem::path& file, int64_t max_bytes) {
+  const InputFile input(file);
+  if (input.size() > max_bytes) {
+    fail("{} has {} bytes, and the limit is {}", file.string(), input.size(), max_bytes);
+  }
+  return input.read_string(0, input.size());
+}
+
+}  // namespace
+
+Config Config::parse(std::string_view text, std::string origin) {
+  Object object = parse_json(text, origin);
   if (!object->is_object()) fail("{} holds {}, not a JSON object", origin, describe(object.get()));
   return {std::move(object), std::move(origin), ""};
 }
 
 Config Config::read(const std::filesystem::path& file, int64_t max_bytes) {
-  const InputFile input(file);
-  if (input.size() > max_bytes) {
-    fail("{} has {} bytes, and the limit is {}", file.string(), input.size(), max_bytes);
+  return parse(read_bounded(file, max_bytes), file.string());
+}
+
+std::vector<Config> Config::read_list(const std::filesystem::path& file) {
+  const Object list = parse_json(read_bounded(file, kMaxBytes), file.string());
+  if (!list->is_array() ||
+      !std::all_of(list->begin(), list->end(), std::mem_fn(&Json::is_object))) {
+    fail("{} holds {}, not a list of JSON objects", file.string(), describe(list.get()));
   }
-  return parse(input.read_string(0, input.size()), file.string());
+  std::vector<Config> items;
+  for (const Json& item : *list) items.push_back({Object(list, &item), file.string(), ""});
+  return items;
 }
 
 bool Config::equals(std::string_view key, std::string_view json) const {

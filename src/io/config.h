@@ -29,6 +29,8 @@ class Config {
   /// are an error only where a number is asked for.
   static Config parse(std::string_view text, std::string origin);
   static Config read(const std::filesystem::path& file, int64_t max_bytes = kMaxBytes);
+  /// The objects in a file that holds a list of them.
+  static std::vector<Config> read_list(const std::filesystem::path& file);
 
   [[nodiscard]] bool has(std::string_view key) const { return value_of(key) != nullptr; }
   /// Whether the key has the value that `json` spells, whatever its type.

@@ -83,39 +83,11 @@ void restore_matrix(Checkpoint& checkpoint, const std::string& name, std::string
   };
 }
 
-/// A tensor that keeps its own bytes alive.
-TensorSource tensor_of(std::string name, std::vector<uint8_t> bytes) {
-  TensorSource tensor{std::move(name), DType::kU8, {std::ssize(bytes)}};
-  tensor.read = [bytes = std::move(bytes)](int64_t offset, std::span<std::byte> into) {
-    std::ranges::copy(std::as_bytes(std::span(bytes)).subspan(offset, into.size()), into.begin());
-  };
-  return tensor;
-}
-
-/// The bytes of each part in turn.
-ByteSource join(std::string origin, std::vector<TensorSource> parts) {
-  std::vector<int64_t> starts = {0};
-  for (const TensorSource& part : parts) starts.push_back(starts.back() + part.bytes());
-  ByteSource file{std::move(origin), starts.back()};
-  file.view = [parts = std::move(parts), starts = std::move(starts)](int64_t offset,
-                                                                     std::span<std::byte> room) {
-    for (std::span left = room; !left.empty();) {
-      const auto part = std::ranges::upper_bound(starts, offset) - starts.begin() - 1;
-      const int64_t size = std::min(starts.at(part + 1) - offset, std::ssize(left));
-      parts[part].read(offset - starts[part], left.first(size));
-      left = left.subspan(size);
-      offset += size;
-    }
-    return std::span<const std::byte>(room);
-  };
-  return file;
-}
-
 }  // namespace
 
 ByteSource converted_file(std::string_view format, const std::vector<TensorSource>& tensors) {
-  SafetensorsHeader header{
-      .metadata = {{kVersionKey, kVersion}, {kFormatKey, std::string(format)}}};
+  std::map<std::string, std::string> metadata = {{kVersionKey, kVersion},
+                                                 {kFormatKey, std::string(format)}};
   std::vector<TensorSource> parts;
   for (const TensorSource& tensor : tensors) {
     const Encoding& encoding = tensor.encoding;
@@ -123,20 +95,13 @@ ByteSource converted_file(std::string_view format, const std::vector<TensorSourc
       parts.push_back(tensor);
       continue;
     }
-    header.metadata[std::string(kMatrixKey) + tensor.name] =
+    metadata[std::string(kMatrixKey) + tensor.name] =
         fmt::format("{} {}", encoding.format, tensor.shape[1]);
     parts.push_back({tensor.name, DType::kU8, {tensor.shape[0], encoding.row_bytes}, tensor.read});
     if (encoding.shared.empty()) continue;
     parts.push_back(tensor_of(tensor.name + kSharedSuffix, encoding.shared));
   }
-  int64_t offset = 0;
-  for (const TensorSource& part : parts) {
-    header.entries.push_back({part.name, part.dtype, part.shape, offset, offset + part.bytes()});
-    offset += part.bytes();
-  }
-  const std::string start = SafetensorsLayout{.text = format_safetensors_header(header)}.start();
-  parts.insert(parts.begin(), tensor_of("", {start.begin(), start.end()}));
-  return join("the converted model", std::move(parts));
+  return safetensors_file(std::move(parts), std::move(metadata));
 }
 
 void restore_converted(Checkpoint& checkpoint, const std::map<std::string, std::string>& metadata,

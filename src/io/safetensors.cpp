@@ -14,6 +14,22 @@
 namespace tare {
 namespace {
 
+/// A file's bytes before the data.
+std::string start_for(std::span<const TensorSource> tensors,
+                      std::map<std::string, std::string> metadata) {
+  SafetensorsHeader header{.metadata = std::move(metadata)};
+  int64_t offset = 0;
+  for (const TensorSource& tensor : tensors) {
+    const int64_t end = offset + tensor.bytes();
+    header.entries.push_back({tensor.name, tensor.dtype, tensor.shape, offset, end});
+    offset = end;
+  }
+  return SafetensorsLayout{.text = format_safetensors_header(header)}.start();
+}
+
+}  // namespace
+namespace {
+
 static_assert(std::endian::native == std::endian::little, "Tensors are used as they are stored");
 
 constexpr int64_t kPrefixBytes = SafetensorsLayout::kPrefixBytes;
@@ -62,17 +78,30 @@ std::vector<TensorSource> tensors_of(ByteSource file, const SafetensorsLayout& l
   return tensors;
 }
 
+ByteSource safetensors_file(std::vector<TensorSource> tensors,
+                            std::map<std::string, std::string> metadata) {
+  const std::string start = start_for(tensors, std::move(metadata));
+  tensors.insert(tensors.begin(), tensor_of("", {start.begin(), start.end()}));
+  std::vector<int64_t> starts = {0};
+  for (const TensorSource& part : tensors) starts.push_back(starts.back() + part.bytes());
+  ByteSource file{"the weights", starts.back()};
+  file.view = [parts = std::move(tensors), starts = std::move(starts)](int64_t offset,
+                                                                       std::span<std::byte> room) {
+    for (std::span left = room; !left.empty();) {
+      const auto part = std::ranges::upper_bound(starts, offset) - starts.begin() - 1;
+      const int64_t size = std::min(starts.at(part + 1) - offset, std::ssize(left));
+      parts[part].read(offset - starts[part], left.first(size));
+      left = left.subspan(size);
+      offset += size;
+    }
+    return std::span<const std::byte>(room);
+  };
+  return file;
+}
+
 void write_safetensors(const std::filesystem::path& path, std::span<const TensorSource> tensors,
                        const std::map<std::string, std::string>& metadata) {
-  SafetensorsHeader header{.metadata = metadata};
-  int64_t offset = 0;
-  for (const TensorSource& tensor : tensors) {
-    const int64_t end = offset + tensor.bytes();
-    header.entries.push_back({tensor.name, tensor.dtype, tensor.shape, offset, end});
-    offset = end;
-  }
-  const std::string start = SafetensorsLayout{.text = format_safetensors_header(header)}.start();
-
+  const std::string start = start_for(tensors, metadata);
   StagedOutput staged(path);
   OutputFile file(staged.path());
   file.write(std::as_bytes(std::span(start)));

@@ -30,6 +30,10 @@ SafetensorsLayout read_safetensors_layout(const ByteSource& file);
 /// The tensors, in the file's order, keep the file open.
 std::vector<TensorSource> tensors_of(ByteSource file, const SafetensorsLayout& layout);
 
+/// The bytes of a file of these plain tensors. One is read only when its bytes are.
+ByteSource safetensors_file(std::vector<TensorSource> tensors,
+                            std::map<std::string, std::string> metadata);
+
 /// Streams the tensors, in their order, into a new file that appears only when it is whole.
 void write_safetensors(const std::filesystem::path& path, std::span<const TensorSource> tensors,
                        const std::map<std::string, std::string>& metadata = {});

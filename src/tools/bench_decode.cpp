@@ -158,7 +158,7 @@ DecodeBenchResult bench_decode(const ModelSource& model, const DecodeBenchOption
   int64_t state_bytes = 0;
   {
     const EngineOptions engine = engine_options(options);
-    LoadedModel loaded(open_source(model, engine.base, engine.dtype), engine);
+    LoadedModel loaded(open_source(model, engine), engine);
     const Rates rates = measure(loaded, options);
     if (times_checks(engine.draft)) time_checks(loaded, options, result);
     result.engine = loaded.info();

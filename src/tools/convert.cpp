@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <regex>
 #include <set>
 
 #include "core/error.h"
@@ -13,9 +14,11 @@
 #include "io/converted.h"
 #include "io/model_files.h"
 #include "io/quantised/scheme.h"
+#include "io/safetensors.h"
 #include "layouts/binary/binarise.h"
 #include "layouts/integer/quantise.h"
 #include "layouts/sparse/prune.h"
+#include "llm/models/adapter.h"
 #include "llm/models/weight_store.h"
 #include "llm/ops/experts.h"
 #include "tools/calibration.h"
@@ -29,11 +32,14 @@ using Tensors = decltype(Checkpoint::tensors);
 using Sums = std::map<std::string, ColumnSums>;
 
 constexpr const char* kWeightFile = "model.safetensors.tare";
-constexpr std::array<std::string_view, 4> kFormatNames = {"int8", "int4", "sparse", "binary"};
+constexpr std::array<std::string_view, 5> kFormatNames = {"int8", "int4", "sparse", "binary",
+                                                          "none"};
 
 std::string_view name_of(LossyFormat format) { return kFormatNames.at(static_cast<int>(format)); }
 
 Pruning check_options(const ConvertOptions& options) {
+  if (options.format == LossyFormat::kNone && options.lora.empty())
+    fail("there is nothing to do without a format or an adapter");
   const bool is_sparse = options.format == LossyFormat::kSparse;
   if (options.sparsity && !is_sparse && options.format != LossyFormat::kBinary) {
     fail("sparsity is for the sparse and binary formats, and not for {}", name_of(options.format));
@@ -54,20 +60,25 @@ bool is_carried_over(const fs::path& name) {
   const fs::path ending = name.extension();
   if (name.filename().string().starts_with('.') || name.string().ends_with(".index.json"))
     return false;
-  if (name.has_parent_path()) return name.parent_path() == kTemplateFolder;
+  // sentence-transformers keeps each module in a folder such as 1_Pooling.
+  static const std::regex module("[0-9]+_[A-Za-z]+");
+  if (name.has_parent_path())
+    return name.parent_path() == kTemplateFolder ||
+           std::regex_match(name.parent_path().string(), module);
   return ending.empty() || ending == ".json" || ending == ".jinja" || ending == ".txt" ||
          ending == ".model" || ending == ".md";
 }
 
 /// The last file is that of the weights.
-ArchivePlan plan_files(const fs::path& source) {
+ArchivePlan plan_files(const fs::path& source, const fs::path& weights) {
   ArchivePlan plan{.source = source, .is_folder = true};
   std::vector<std::string> notes;
   const Tree tree = list_model(source, notes);
   for (const fs::path& name : tree.leaves()) {
     if (!is_carried_over(name)) continue;
     const fs::path path = source / name;
-    if (name.has_parent_path()) plan.folders = {name.parent_path()};
+    if (name.has_parent_path() && std::ranges::count(plan.folders, name.parent_path()) == 0)
+      plan.folders.push_back(name.parent_path());
     const bool is_link = !std::ranges::binary_search(tree.files, name);
     if (is_link && followed_type_of(path) != fs::file_type::regular) continue;
     // A link inside the source becomes a file, since what it leads to may not be carried over.
@@ -77,7 +88,7 @@ ArchivePlan plan_files(const fs::path& source) {
       plan.files.push_back({path, name});
     }
   }
-  plan.files.push_back({source / kWeightFile, kWeightFile, true});
+  plan.files.push_back({source / weights, weights, true});
   return plan;
 }
 
@@ -242,12 +253,41 @@ int64_t write_weights(const Tensors& tensors, OutputFile& out, const ConvertOpti
   return size;
 }
 
+ConvertReport write_merged(const fs::path& source, const fs::path& destination, const Model& model,
+                           const Tensors& tensors, const ConvertOptions& options) {
+  const ArchivePlan plan = plan_files(source, "model.safetensors");
+  PlannedOutput output(plan, destination, options.base, options.force);
+  copy_small_files(plan, output);
+  std::vector<TensorSource> list;
+  for (const auto& [name, tensor] : tensors) list.push_back(tensor);
+  const ByteSource file = safetensors_file(list, {{"format", "pt"}});
+  OutputFile out(output.root() / plan.files.back().name, weight_permissions(source));
+  Stage stage(options, "Merging", file.size);
+  std::vector<std::byte> room(4 << 20);
+  for (int64_t offset = 0; offset < file.size; offset += std::ssize(room)) {
+    const auto bytes =
+        file.view(offset, std::span(room).first(std::min(std::ssize(room), file.size - offset)));
+    out.write(bytes);
+    stage.advance(std::ssize(bytes));
+  }
+  out.finish();
+  output.commit();
+  ConvertReport report{
+      .weights = Roles(model.graph).weights, .stored_bytes = file.size, .notes = model.notes};
+  for (const TensorSource& tensor : list) report.held_bytes = report.source_bytes += tensor.bytes();
+  return report;
+}
+
 }  // namespace
 
 ConvertReport convert(const fs::path& source, const fs::path& destination,
                       const ConvertOptions& options) {
   const Pruning pruning = check_options(options);
-  const Model model = open_model(source, options.base);
+  const bool only_merges = options.format == LossyFormat::kNone;
+  OpenOptions opening{
+      options.base, false, only_merges ? ModelTask::kAuto : ModelTask::kGenerate, {}, true};
+  if (!options.lora.empty()) opening.adapters["merged"] = options.lora;
+  const Model model = open_model(source, opening);
   Checkpoint checkpoint = open_checkpoint(source, options.base);
   if (checkpoint.is_converted) {
     fail("{} is already converted, and the losses would add up: convert its source instead",
@@ -256,7 +296,12 @@ ConvertReport convert(const fs::path& source, const fs::path& destination,
   if (read_quantisation(Config::read(source / "config.json"))) {
     fail("{} is already quantised, and runs as it is: convert its source instead", source.string());
   }
-  const ArchivePlan plan = plan_files(source);
+  if (!options.lora.empty()) {
+    attach_adapter(options.lora, 0, checkpoint);
+    merge_updates(checkpoint);
+  }
+  if (only_merges) return write_merged(source, destination, model, checkpoint.tensors, options);
+  const ArchivePlan plan = plan_files(source, kWeightFile);
   PlannedOutput output(plan, destination, options.base, options.force);
   const auto [device, notes] = dev::open(options.device);
   Calibration calibration(*device, model, options);
@@ -274,7 +319,7 @@ ConvertReport convert(const fs::path& source, const fs::path& destination,
   OutputFile out(output.root() / kWeightFile, weight_permissions(source));
   report.stored_bytes = write_weights(checkpoint.tensors, out, options);
   // What is measured is the file, as any engine will load it.
-  calibration.measure(open_model(output.root()).graph, report);
+  calibration.measure(open_model(output.root(), {.task = ModelTask::kGenerate}).graph, report);
   output.commit();
   return report;
 }

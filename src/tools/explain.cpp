@@ -17,7 +17,7 @@ Explanation explain(const ModelSource& source, const ExplainOptions& options) {
   for (const int tokens : {options.prompt_tokens, options.context}) {
     if (tokens < 0 || tokens > kMost) fail("tokens must be from 0 to {}, not {}", kMost, tokens);
   }
-  const Model model = open_source(source, options.engine.base, options.engine.dtype);
+  const Model model = open_source(source, options.engine);
   const int prompt = options.prompt_tokens;
   const Extent size =
       prompt > 0 ? Extent{prompt, prompt, 1} : Extent{options.batch, 0, options.batch};

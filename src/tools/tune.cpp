@@ -8,7 +8,7 @@
 namespace tare {
 
 TuneResult tune(const ModelSource& source, const TuneOptions& options) {
-  const Model model = open_source(source, options.base);
+  const Model model = open_source(source, {.base = options.base});
   const auto [device, notes] = dev::open(options.device);
   TuneResult result{device->description(), notes, Tuning::file_for(*device)};
   Tuning tuning = Tuning::load(*device);

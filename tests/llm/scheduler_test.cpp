@@ -127,5 +127,50 @@ TEST(Scheduler, PromptsThatShareAStepComputeTheirCommonPrefixOnce) {
   EXPECT_EQ(computed, 640 + own_tokens);
 }
 
+TEST(Scheduler, AnUrgentPromptTakesTheWholeStepAndAnyPages) {
+  for (const int pages : {400, 32}) {
+    const Request urgent{.prompt = prompt_of(128, 5), .priority = -1};
+    EXPECT_EQ(steps_behind(load_of(100, 300, 200), urgent, 30, busy_options(pages)), 2);
+  }
+}
+
+TEST(Scheduler, EveryPriorityGetsItsOwnAnswer) {
+  FakeEngine engine(busy_options(40));
+  std::vector<Request> load = load_of(30, 150, 60);
+  for (int i = 0; i < std::ssize(load); ++i) load[i].priority = i * 7 % 4 - 1;
+  std::vector<Generation> running = engine.loop.submit_all(load);
+  for (size_t i = 0; i < load.size(); ++i) {
+    EXPECT_EQ(running[i].wait().tokens, fake_answer(load[i].prompt, 60));
+  }
+}
+
+/// A step takes 1, and `row_cost` for each row of background. Returns the mean of those rows.
+double paced_rows(double row_cost) {
+  Sequence decoding(1, {.prompt = {1}}, 100);
+  PagePool pool(fake_options().pool);
+  decoding.take_missing_pages(pool);
+  decoding.open_pages(1, pool);
+  EngineStats totals;
+  decoding.advance(1, std::array{SampledToken{.token = 2}}, pool, totals);
+  const std::vector<Token> tokens(1000);
+  Pacer pacer;
+  double rows = 0;
+  constexpr int kSteps = 2000;
+  for (int step = 0; step < kSteps; ++step) {
+    const int allowed = pacer.allowance();
+    pacer.begin(std::array{Chunk{&decoding, std::span(tokens).first(1)}},
+                std::array{Chunk{nullptr, std::span(tokens).first(allowed)}});
+    pacer.observe(1 + allowed * row_cost);
+    rows += allowed;
+  }
+  return rows / kSteps;
+}
+
+TEST(Pacer, TheBackgroundTakesAboutAThirdMoreOfAnyDevice) {
+  for (const double row_cost : {0.002, 0.05, 0.3, 1.0, 4.0}) {
+    EXPECT_NEAR(paced_rows(row_cost) * row_cost, 0.3, 0.1) << row_cost;
+  }
+}
+
 }  // namespace
 }  // namespace tare

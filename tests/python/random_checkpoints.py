@@ -23,10 +23,12 @@ def write_config(folder, config):
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def write_checkpoint(folder, config, dtype=torch.float32, **save_options):
+def write_checkpoint(
+    folder, config, dtype=torch.float32, kind=AutoModelForCausalLM, **save_options
+):
     """Leaves config.json as transformers spells it."""
     write_config(folder, config)
-    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    model = kind.from_config(AutoConfig.from_pretrained(folder))
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for name, weight in model.named_parameters():
@@ -35,7 +37,7 @@ def write_checkpoint(folder, config, dtype=torch.float32, **save_options):
             # and its norms are all alike: a model with those would hide most mistakes.
             if weight.ndim == 1:
                 weight += 0.3 * noise
-            elif "embed_tokens" in name:
+            elif "embed_tokens" in name or "_embeddings" in name:
                 weight.copy_(0.3 * noise)
             else:
                 weight.copy_(noise / weight.shape[-1] ** 0.5)

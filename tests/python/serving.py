@@ -16,9 +16,9 @@ from tare.serve.settings import Settings
 
 
 @contextmanager
-def serving(llm, **settings):
+def serving(llm, *others, **settings):
     """Gives OpenAI's client, with the server's `url`, its `service` and what it `said`."""
-    service = Service(llm, Settings(names=["m"], drain_seconds=0, **settings))
+    service = Service([llm, *others], Settings(names=["m"], drain_seconds=0, **settings))
     started, state, said = threading.Event(), SimpleNamespace(), []
 
     def say(line):

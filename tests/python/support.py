@@ -4,6 +4,9 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
+
+import pytest
 
 import tare
 from tare import _native
@@ -21,6 +24,7 @@ TINY_CONFIG = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 256,
 }
+EMULATOR = Path(_native.__file__).resolve().parents[1] / "tests/emulator/lib"
 TARE = [sys.executable, "-m", "tare"]
 
 
@@ -47,6 +51,15 @@ def output_of(*command, **options):
     result = run(*command, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+def on_emulator(model, options, expression):
+    """The array that an expression in `llm` gives, for a model on the CUDA emulator."""
+    if not (EMULATOR / "libtare.so").exists():
+        pytest.skip("needs the build that `make test` makes")
+    loaded = f"tare.LLM({str(model)!r}, device='cuda', max_sequences=4, threads=1, **{options!r})"
+    code = f"import tare, numpy; llm = {loaded}; print(numpy.array({expression}).tolist())"
+    return json.loads(output_of(sys.executable, "-c", code, env={"LD_LIBRARY_PATH": str(EMULATOR)}))
 
 
 def tree(folder):

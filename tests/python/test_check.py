@@ -8,13 +8,12 @@ from pathlib import Path
 import pytest
 from launch import tare_server
 from serving import connect
-from support import TARE, output_of, run
+from support import EMULATOR, TARE, output_of, run
 
 import tare
 from tare import _native
 
 BUILD = Path(_native.__file__).resolve().parents[1]
-EMULATOR = BUILD / "tests/emulator/lib"
 pytestmark = pytest.mark.skipif(
     not (EMULATOR / "libtare.so").exists(), reason="needs the build that `make test` makes"
 )

@@ -13,8 +13,8 @@ from support import user
 import tare
 from tare.cli.run import Session
 from tare.serve.chat import ChatTask
-from tare.serve.fields import Fields
 from tare.serve.model import Model
+from tare.serve.requests import ChatRequest
 from tare.serve.settings import Settings
 from tare.text.conversation.reply import Reply, join_calls
 from tare.text.conversation.tools import read_tools
@@ -75,7 +75,7 @@ def llm(family, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def model(llm):
-    return Model(llm, Settings(["m"]))
+    return Model(llm, Settings(["m"]), "m")
 
 
 def thinking(family, thoughts="Hm."):
@@ -148,7 +148,7 @@ def test_the_terminal_prints_thoughts_apart_from_the_answer(family, llm, capsys)
 
 def accepts(model, text, **options):
     """Whether a request's grammar lets the model say `text` and end."""
-    matcher = ChatTask(model, Fields({"messages": HI, **options})).guide.matcher
+    matcher = ChatTask(model, ChatRequest(messages=HI, **options)).guide.matcher
     return matcher.consume_tokens(model.llm.tokenizer.encode(text)) and matcher.is_accepting()
 
 

@@ -69,7 +69,7 @@ def test_a_loaded_prefix_serves_only_the_key_that_saved_it(client, ids_folder, t
 
 
 def test_keys_stay_apart_on_a_prefill_server_and_from_its_own_clients(client, ids_folder):
-    engine, prefill = client.service.model.llm.engine, Prefill([client.url], "third", min_tokens=32)
+    engine, prefill = client.service.llms[0].engine, Prefill([client.url], "third", min_tokens=32)
     with serving(open_llm(ids_folder), api_keys=KEYS[:2], prefill=prefill) as front:
         hits = engine.stats().cached_tokens
         assert [cached(front, key, prompt_of(40)) for key in KEYS[:2]] == [CACHED, CACHED]

@@ -54,21 +54,18 @@ BAD_REQUESTS = [
     (TEXT, {"prompt": ""}, "empty"),
     (TEXT, {"prompt": "\ud800"}, "UTF-8"),
     (TEXT, {"prompt": [[1], [10**6]]}, "token id 1000000"),
-    (TEXT, {"prompt": [True]}, "not a token id"),
+    (TEXT, {"prompt": [True]}, "prompt[0] is not valid"),
     (TEXT, {"prompt": [1] * 8192}, "context length is 8192"),
     (TEXT, {"prompt": "a" * 10**6}, "1,000,000 characters"),
     (TEXT, {"prompt": "a", "suffix": "b"}, "suffix is not supported"),
     (TEXT, {"prompt": "a", "best_of": 2}, "best_of is not supported"),
     (TEXT, {"prompt": ["a"] * 9, "n": 128}, "1024 answers"),
     (TEXT, {"prompt": [[1] * 8000] * 26, "echo": True, "logprobs": 20}, "log-probabilities"),
-    (CHAT, HI | {"max_tokens": 8192}, "max_tokens of 8192"),
     (CHAT, HI | {"n": 99, "max_tokens": None, "logprobs": True, "top_logprobs": 9}, "fewer tokens"),
-    (CHAT, HI | {"n": 129}, "n must be from 1 to 128"),
-    (CHAT, HI | {"temperature": "hot"}, "temperature must be a number"),
+    (CHAT, HI | {"n": 129}, "n is not valid: expected int <= 128"),
+    (CHAT, HI | {"temperature": "hot"}, "temperature is not valid: expected float, got str"),
     (CHAT, HI | {"top_p": 2}, "top_p"),
     (CHAT, HI | {"logit_bias": {"99999": 1}}, "logit_bias"),
-    (CHAT, HI | {"guided_regex": "a"}, "guided_regex is not supported"),
-    (CHAT, HI | {"reasoning_effort": "low"}, "reasoning_effort is not supported"),
     (CHAT, HI | {"chat_template": "{{ 1 }}"}, "chat_template is not supported"),
     (CHAT, HI | {"tool_choice": "required"}, "tool_choice"),
     (CHAT, HI | schema({"type": "nothing"}), "response_format"),
@@ -171,7 +168,7 @@ def test_a_dead_engine_fails_health_and_ends_the_server(chat_folder):
 
     async def main(listener):
         port, up = listener.getsockname()[1], asyncio.Event()
-        service = Service(llm, Settings(["m"]))
+        service = Service([llm], Settings(["m"]))
         task = asyncio.create_task(
             server.run(service, listener, asyncio.Semaphore(0), lambda _: up.set())
         )

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 import tare
 from tare.serve.chat import ChatTask
-from tare.serve.fields import Fields
+from tare.serve.requests import ChatRequest
 
 TEMPLATE = (
     "{{ tools | tojson if tools }}{% for m in messages %}<|im_start|>"
@@ -58,7 +58,7 @@ def client(llm):
 
 
 def reply(client, script, messages=HI, template=None, **options):
-    client.service.model.llm.engine.script = script
+    client.service.llms[0].engine.script = script
     extra = {"chat_template_kwargs": template}
     return chat(client, messages, extra_body=extra, **{"seed": 1} | options).choices[0]
 
@@ -110,8 +110,8 @@ def test_every_forcing_tool_choice_gives_valid_calls(client):
 
 def accepts(client, text, **options):
     """Whether a request's grammar lets the model say `text` and end."""
-    model = client.service.model
-    matcher = ChatTask(model, Fields({"messages": HI, **options})).guide.matcher
+    model = client.service.models.find("m")
+    matcher = ChatTask(model, ChatRequest(messages=HI, **options)).guide.matcher
     return matcher.consume_tokens(model.llm.tokenizer.encode(text)) and matcher.is_accepting()
 
 

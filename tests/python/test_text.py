@@ -147,7 +147,7 @@ def test_stop_strings_cut_the_text_however_it_is_divided(chunks, stops):
             break
     stream = StopFilter(stops)
     assert "".join(pieces_of(stream, chunks)) == expected
-    assert stream.stopped == stopped
+    assert bool(stream.found) == stopped
 
 
 def test_only_what_may_begin_a_stop_string_is_held_back():

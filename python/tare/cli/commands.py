@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import tare
-from tare.cli import archive, bench, check, convert, diagnose, inspect, planning, run, serve
+from tare.cli import archive, batch, bench, check, convert, diagnose, inspect, planning, run, serve
 from tare.cli.eval import evaluate
 from tare.llm.vllm_names import VLLM_NAMES
 
@@ -16,6 +16,7 @@ app = typer.Typer(
 )
 app.command()(run.run)
 app.command()(serve.serve)
+app.command()(batch.batch)
 app.command("eval")(evaluate)
 app.command()(archive.pack)
 app.command()(archive.unpack)

@@ -1,8 +1,7 @@
 """tare convert: smaller weights, and what they cost in quality."""
 
+import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -12,12 +11,8 @@ import typer
 from tare.cli import flags
 from tare.cli.archive import Force
 from tare.cli.output import describe_bytes, describe_saving, say, write_json, write_table
-from tare.core.job import stderr_is_terminal
+from tare.cli.progress import showing_progress
 from tare.llm import conversion
-
-Progress = Callable[[str, int, int], None]
-
-_SECONDS_BETWEEN_LINES = 10
 
 
 def _calibration(text: str, *names: str, **limits: Any) -> Any:
@@ -29,8 +24,13 @@ def convert(
     source: Annotated[str, typer.Argument(help="A Hugging Face id or folder.")],
     destination: Annotated[str, typer.Argument(help="The folder to create.")],
     format: Annotated[
-        Literal["int8", "int4", "sparse", "binary"], typer.Option(help="What the weights become.")
-    ],
+        Literal["int8", "int4", "sparse", "binary"] | None,
+        typer.Option(help="What the weights become."),
+    ] = None,
+    lora: Annotated[
+        str | None,
+        typer.Option(help="A LoRA adapter to merge first, or to merge only.", metavar="PATH"),
+    ] = None,
     sparsity: Annotated[
         float | None,
         typer.Option(help="For sparse and binary: the share to prune, 0 to 1. By default, 0.5."),
@@ -61,12 +61,19 @@ def convert(
     """Trade some quality for smaller, faster weights, and measure the cost."""
     if no_calibration and calibration_tokens:
         raise typer.BadParameter("--no-calibration contradicts --calibration-tokens")
+    if format is None and lora is None:
+        raise typer.BadParameter(
+            "there is nothing to do without it or --lora", param_hint="--format"
+        )
+    if lora is not None and not os.path.isdir(lora):
+        lora = lora.partition("=")[2] or lora  # As the other commands take it.
     start = time.perf_counter()
-    with _bar() if stderr_is_terminal() else _lines() as on_progress:
+    with showing_progress() as on_progress:
         result = conversion.convert(
             source,
             destination,
-            format,
+            format or "none",
+            lora=lora,
             sparsity=sparsity,
             pattern=pattern,
             calibration=calibration,
@@ -79,6 +86,8 @@ def convert(
         )
     if json:
         write_json(asdict(result) | {"seconds": time.perf_counter() - start})
+    elif format is None:
+        say(f"Merged {lora} into {destination}: {describe_bytes(result.stored_bytes)}")
     else:
         write_table(_rows(result, "text" if calibration else "sampled text"), text_columns=2)
     if result.too_damaged:
@@ -104,40 +113,3 @@ def _rows(result: conversion.Conversion, text: str) -> list[list[str]]:
     elif result.too_damaged:
         rows.append(["quality", "too damaged to use"])
     return rows
-
-
-@contextmanager
-def _bar() -> Iterator[Progress]:
-    from rich.console import Console
-    from rich.progress import Progress as Bars
-
-    # The bar appears with the first stage, so that it does not cross those of a download.
-    bars = Bars(console=Console(stderr=True), transient=True, redirect_stdout=False)
-
-    def update(stage: str, done: int, total: int) -> None:
-        if not bars.tasks:
-            bars.add_task("")
-            bars.start()
-        task = bars.tasks[0]
-        if task.description != stage:
-            bars.reset(task.id, description=stage)
-        bars.update(task.id, completed=done, total=total)
-
-    try:
-        yield update
-    finally:
-        bars.stop()
-
-
-@contextmanager
-def _lines() -> Iterator[Progress]:
-    """For a log, in which a long conversion should show signs of life."""
-    last = time.monotonic()
-
-    def update(stage: str, done: int, total: int) -> None:
-        nonlocal last
-        if time.monotonic() - last >= _SECONDS_BETWEEN_LINES and total:
-            last = time.monotonic()
-            say(f"{stage}: {done / total:.0%}")
-
-    yield update

@@ -58,6 +58,7 @@ def _flag(name: str, hint: Any, option: Option, default: Any = None, **details: 
     flag, metavar = option.flag or _dashed(name), option.metavar
     if get_origin(kind) is Sequence:
         kind, default = list[get_args(kind)[0]], None  # type: ignore[misc]
+        details["callback"] = _checked_as(name) if option.parse else None
     elif kind is bool:
         flag = flag if default is False else _switch(name)
     elif option.takes_units:

@@ -19,6 +19,7 @@ from tare.core.files import describe_undecodable, require_no_nul
 from tare.errors import ContextError, TareError
 from tare.llm.answer import Completion, Piece, follow
 from tare.llm.api import LLM
+from tare.llm.options import engine_options
 from tare.llm.settings import EngineSettings, GenerationOptions
 from tare.text.conversation.reply import ReplyFormat
 
@@ -52,6 +53,10 @@ def run(
         raise typer.BadParameter("there is no PROMPT to save", param_hint="--save-prefix")
     if save_prefix is not None and os.path.lexists(save_prefix) and not force:
         raise TareError(f"{save_prefix} already exists; --force replaces it")
+    adapters = list(engine_options(**engine).lora)
+    if len(adapters) > 1 or (adapters and (save_prefix or load_prefix)):
+        raise typer.BadParameter("a run takes one, and then no saved prefix", param_hint="--lora")
+    sampling["lora"] = next(iter(adapters), None)
     if prompt == "-":
         prompt = "".join(_piped_lines())
     if not ranks.lead_or_follow(model, engine):
@@ -61,6 +66,7 @@ def run(
 
         start_worker()
     llm = LLM(model, **engine)
+    llm.require_task("generate")
     if not (raw or ids or llm.chat_format.has_template or system is not None):
         say("tare: the model has no chat template, so it continues each prompt as it is")
         raw = True

@@ -20,6 +20,8 @@ from tare.text.conversation.syntax import SYNTAXES
 
 ToolCallParser: Any = Literal[("auto", *sorted(SYNTAXES))]
 
+_FOR_THE_FIRST = ("revision", "base", "task", "lora", "kv_calibration")
+
 
 def _option(panel: str, text: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=text, rich_help_panel=panel, **settings)
@@ -27,7 +29,12 @@ def _option(panel: str, text: str, *names: str, **settings: Any) -> Any:
 
 @flags.with_engine_flags()
 def serve(
-    model: flags.ModelOrShape,
+    models: Annotated[
+        list[str],
+        typer.Argument(
+            help="Hugging Face ids or folders, or a shape such as llama-1b.", metavar="MODEL..."
+        ),
+    ],
     host: Annotated[str, _option("Access", "The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, _option("Access", "0 takes a free one.", min=0, max=65535)] = 8000,
     api_key: Annotated[
@@ -41,7 +48,7 @@ def serve(
         list[str] | None, _option("Access", "A web origin to accept, or *. May be repeated.")
     ] = None,
     served_model_name: Annotated[
-        list[str] | None, _option("Text", "The model's name in the API. May be repeated.")
+        list[str] | None, _option("Text", "The first model's name in the API. May be repeated.")
     ] = None,
     chat_template: Annotated[
         str | None, _option("Text", "A Jinja file or source, or one of the model's by name.")
@@ -85,9 +92,12 @@ def serve(
     *,
     engine: EngineSettings,
 ) -> None:
-    """Serve a model through OpenAI's API, with a chat page."""
+    """Serve models through OpenAI's and Anthropic's APIs, with a chat page."""
     from tare.serve import server
 
+    model, *others = models
+    if others and ranks.launched() > 1:
+        raise typer.BadParameter("ranks share only one model", param_hint="MODEL")
     if not engine["prefix_cache"] and (load_prefix or serve_kv or prefill_url):
         why = "prefixes are loaded, sent and received through that cache"
         raise typer.BadParameter(why, param_hint="--no-enable-prefix-caching")
@@ -101,6 +111,7 @@ def serve(
     )
     settings = Settings(
         names=served_model_name or [model],
+        further_names=others,
         host=host,
         api_keys=_keys(api_key),
         allowed_hosts=_listed(allowed_hosts, "--allowed-hosts"),
@@ -123,11 +134,13 @@ def serve(
         if chat_template and "{" not in llm.chat_format.source(with_tools=False):
             why = f"{chat_template!r} is no file, Jinja source or name of a template"
             raise typer.BadParameter(why, param_hint="--chat-template")
-        info = llm.info
-        saving = describe_saving(info.weight_bytes, info.dense_bytes)
-        say(f"[{info.device_description}; context {info.context}; weights {saving}]")
+        shared: Any = {name: value for name, value in engine.items() if name not in _FOR_THE_FIRST}
+        llms = [llm, *(LLM(other, **shared) for other in others)]
+        for info in (each.info for each in llms):
+            saving = describe_saving(info.weight_bytes, info.dense_bytes)
+            say(f"[{info.device_description}; context {info.context}; weights {saving}]")
         prefixes.load_all(llm, load_prefix, kv_floor)
-        server.serve(llm, settings, listener, say)
+        server.serve(llms, settings, listener, say)
 
 
 def _keys(given: list[str] | None) -> list[str]:

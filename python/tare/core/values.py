@@ -1,8 +1,10 @@
 """Users' values to the fields of native structs. The library itself checks their ranges."""
 
 import enum
+import os
 import re
 import reprlib
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from tare import _native
@@ -55,3 +57,21 @@ def parse_size(name: str, size: object) -> int:
     if not count or count >= 1 << 63:
         raise TareError(f"{name} must be a size above zero, such as 8GiB, not {reprlib.repr(size)}")
     return count
+
+
+def parse_adapters(name: str, given: object) -> dict[str, str]:
+    """From a mapping, or from a list of NAME=PATH."""
+    if isinstance(given, Mapping):
+        pairs = list(given.items())
+    elif isinstance(given, list | tuple):
+        pairs = [str(each).partition("=")[::2] for each in given]
+    else:
+        pairs = [("", "")]
+    if not all(
+        isinstance(key, str) and isinstance(path, str | os.PathLike) and key and path
+        for key, path in pairs
+    ):
+        raise TareError(f"{name} must give each adapter as NAME=PATH, not {reprlib.repr(given)}")
+    if len(adapters := {key: os.fspath(path) for key, path in pairs}) < len(pairs):
+        raise TareError(f"{name} gives one name to two adapters")
+    return adapters

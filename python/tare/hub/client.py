@@ -23,10 +23,10 @@ from tare.hub.selection import (
     CONFIG,
     DECIDING_FILES,
     INDEX,
-    USUAL_FILES,
     Need,
     has_main_checkpoint,
     main_weights,
+    usual_files,
     wanted_files,
 )
 
@@ -78,13 +78,14 @@ class Repository:
         present = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
         listing = self._cached_listing()
         cached = Snapshot(folder, wanted_files(folder, listing or present, self.need))
-        if cached.is_whole() and (listing or self._lacks_nothing_usual(present)):
+        if cached.is_whole() and (listing or self._lacks_nothing_usual(folder, present)):
             return self._keep(cached)
         # A model whose weights are here stays at its commit, rather than being fetched anew.
         has_weights = present.issuperset(main_weights(folder, listing or present))
+        # Without its modules, an embedding model would be pooled in another way than its own.
         is_usable = present.issuperset(
             [CONFIG, *wanted_files(folder, listing or present, Need.RUN)]
-        )
+        ) and (bool(listing) or "modules.json" not in {*usual_files(folder)} - present)
         revision = folder.name if has_weights else self.revision
         try:
             return self._keep(self._download(revision, may_wait=not is_usable))
@@ -116,13 +117,13 @@ class Repository:
         except errors.CachedRepoTreeNotFoundError:
             return set()
 
-    def _lacks_nothing_usual(self, present: set[str]) -> bool:
+    def _lacks_nothing_usual(self, folder: Path, present: set[str]) -> bool:
         """Whether each file that most models have is in the cache, or known not to exist."""
         if self.need not in (Need.RUN, Need.WEIGHTS):
-            return self.need is Need.CONFIG
+            return self.need in (Need.CONFIG, Need.ADAPTER)
         return has_main_checkpoint(present) and all(
             hf.try_to_load_from_cache(self.id, name, revision=self.revision) is not None
-            for name in (CONFIG, *USUAL_FILES)
+            for name in usual_files(folder)
         )
 
     def _download(self, revision: str, *, may_wait: bool) -> Snapshot:
@@ -149,7 +150,7 @@ class Repository:
         self._require(files, listing)
         for name in files:
             self._fetch(name, folder.name)
-        if not listing.issuperset(USUAL_FILES):
+        if not listing.issuperset(usual_files(folder)):
             # Asking for no files leaves their list in the cache, so the snapshot is seen as whole.
             with contextlib.suppress(Exception):
                 hf.snapshot_download(

@@ -14,6 +14,8 @@ from tare.hub.selection import Need
 
 # The variables that huggingface_hub documents as moving its cache.
 _CACHE_VARIABLES = ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME", "HOME")
+# It changes whenever commands come to need other files than an earlier memo lists.
+_SELECTION = 2
 
 
 @dataclass(frozen=True)
@@ -54,5 +56,5 @@ def _file_for(hub_id: str, revision: str, need: Need) -> Path:
     cache = _native.cache_location()
     if not cache.parts:
         raise TareError("there is no folder for a cache")
-    key = json.dumps([hub_id, revision, need.name, *map(os.getenv, _CACHE_VARIABLES)])
+    key = json.dumps([_SELECTION, hub_id, revision, need.name, *map(os.getenv, _CACHE_VARIABLES)])
     return cache / "hub" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"

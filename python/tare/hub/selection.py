@@ -17,6 +17,8 @@ DECIDING_FILES = (CONFIG, "adapter_config.json")
 
 _READ_TO_RUN = re.compile(
     r"special_tokens_map\.json|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja"
+    r"|modules\.json|sentence_bert_config\.json|config_sentence_transformers\.json"
+    r"|[0-9]+_[A-Za-z]+/(config\.json|model\.safetensors)"
 )
 _TOP_LEVEL_TEXT = re.compile(r"[^/.]+|[^/.][^/]*\.(json|jinja|txt|model|md)")
 _SAFETENSORS = re.compile(r"(.*/)?[^/.][^/]*\.safetensors(\.tare)?")
@@ -31,6 +33,7 @@ class Need(enum.Enum):
     CONFIG = enum.auto()  # config.json alone.
     RUN = enum.auto()  # Also the tokenizer, the templates and the safetensors.
     WEIGHTS = enum.auto()  # The same, of any family, and even with no config.json.
+    ADAPTER = enum.auto()  # A LoRA adapter's settings and weights.
     CONVERT = enum.auto()  # Also the other settings, the licence and the model card.
     PACK = enum.auto()  # Everything but further copies of the weights.
     ALL = enum.auto()
@@ -48,6 +51,8 @@ def wanted_files(folder: Path | None, listing: Set[str], need: Need) -> list[str
     """
     if need is Need.CONFIG:
         return [CONFIG]
+    if need is Need.ADAPTER:
+        return ["adapter_config.json", "adapter_model.safetensors"]
     if need in (Need.PACK, Need.ALL):
         names = listing if need is Need.ALL else _without_copies(listing)
         return sorted(names, key=lambda name: (bool(_SAFETENSORS.fullmatch(name)), name))
@@ -67,6 +72,13 @@ def main_weights(folder: Path | None, listing: Set[str]) -> list[str]:
         return shards
     found = [name for name in listing if "/" not in name and _SAFETENSORS.fullmatch(name)]
     return found if len(found) == 1 else [single]
+
+
+def usual_files(folder: Path) -> tuple[str, ...]:
+    """transformers fetches an encoder without the list of its pooling's modules."""
+    classes = str(read_json(folder / CONFIG).get("architectures"))
+    embeds = bool(re.search("(Bert|Roberta)(Model|ForMaskedLM)", classes))
+    return (CONFIG, *USUAL_FILES, *["modules.json"] * embeds)
 
 
 def has_main_checkpoint(listing: Set[str]) -> bool:

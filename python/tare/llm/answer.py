@@ -2,13 +2,30 @@
 
 import select
 from collections.abc import Collection, Generator, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tare import _native
 from tare.errors import TareError
 from tare.text.conversation.reply import Reply, join_calls
 from tare.text.stream import TextStream
+
+if TYPE_CHECKING:
+    from tare.llm.guide import Guide
+
+
+class Logprob(NamedTuple):
+    """A token's log-probability, before penalties and temperature."""
+
+    token: int
+    logprob: float
+    #: The likeliest tokens in its place, in order.
+    alternatives: dict[int, float]
+
+    @classmethod
+    def of(cls, scores: _native.Logprobs) -> "Logprob":
+        others = {each.token: each.logprob for each in scores.alternatives}
+        return cls(scores.chosen.token, scores.chosen.logprob, others)
 
 
 @dataclass(frozen=True)
@@ -30,6 +47,9 @@ class Completion:
     #: and have random ids.
     reasoning: str = ""
     tool_calls: list[dict[str, Any]] = field(default_factory=list, compare=False)
+    #: If they were asked for: one for each of `tokens`, and for each of the prompt's but the first.
+    logprobs: list[Logprob] | None = None
+    prompt_logprobs: list[Logprob] | None = None
 
     @property
     def message(self) -> dict[str, Any]:
@@ -60,9 +80,20 @@ class Answer:
     """Never blocks: `read` it when the notifier that it was submitted with gives its `id`."""
 
     def __init__(
-        self, generation: _native.Generation, text: TextStream | None, stop_tokens: Collection[int]
+        self,
+        generation: _native.Generation,
+        text: TextStream | None,
+        stop_tokens: Collection[int],
+        guide: "Guide | None" = None,
     ) -> None:
         self.generation = generation
+        #: It goes before the message of a failure.
+        self.name = ""
+        self.logprobs: list[_native.Logprobs] = []
+        self.prompt_logprobs: list[_native.Logprobs] = []
+        self._guide = guide and guide.copy()
+        if guide:
+            generation.supply_mask(guide.first_mask)
         self._stream = text
         self._stop_tokens = stop_tokens
         self._texts: list[str] = []
@@ -81,13 +112,18 @@ class Answer:
         """Whether it has made tool calls, of which none is unfinished."""
         return isinstance(self._stream, Reply) and self._stream.awaits_results
 
+    @property
+    def stop_string(self) -> str | None:
+        """The one that ended it, if any did."""
+        return self._stream.stop_string if self._stream else None
+
     def read(self) -> Piece | None:
         """What has arrived since the last call, if anything. Raises if the request failed."""
         output = None if self.finish_reason else self.generation.poll()
         if output is None:
             return None
         if output.finish_reason is _native.FinishReason.failed:
-            raise TareError(output.error, output.error_kind.name)
+            raise TareError(self.name + output.error, output.error_kind.name)
         if output.finish_reason is not _native.FinishReason.none:
             self.finish_reason = output.finish_reason.name
 
@@ -95,6 +131,10 @@ class Answer:
         self._texts.append(text)
         self._tokens += tokens
         self._usage = output.usage
+        self.logprobs += output.logprobs[: len(tokens)]
+        self.prompt_logprobs += output.prompt_logprobs
+        if self._guide and tokens and not self.finish_reason:
+            self.generation.supply_mask(self._guide.mask_after(tokens))
         piece = Piece(text)
         piece.tokens, piece.finish_reason, piece.output = tokens, self.finish_reason, output
         deltas = self._stream.take_deltas() if isinstance(self._stream, Reply) else ("", [])
@@ -105,6 +145,13 @@ class Answer:
 
     def cancel(self) -> None:
         self.generation.cancel()
+
+    def scored_completion(self) -> Completion:
+        """With any log-probabilities, which take long to convert."""
+        own, prompts = (
+            list(map(Logprob.of, each)) or None for each in (self.logprobs, self.prompt_logprobs)
+        )
+        return replace(self.completion(), logprobs=own, prompt_logprobs=prompts)
 
     def completion(self) -> Completion:
         """All that has been read."""

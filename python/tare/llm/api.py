@@ -7,21 +7,23 @@ import reprlib
 import warnings
 from collections.abc import Collection, Generator, Mapping, Sequence
 from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast, overload
+from typing import TYPE_CHECKING, Any, overload
 
 from tare import _native
 from tare.core.job import Job, run_job, stderr_is_terminal
 from tare.core.values import assign, choose
-from tare.errors import TareError
+from tare.errors import TareError, naming
 from tare.llm.answer import Answer, Completion, Piece, cancel_all, follow
-from tare.llm.chain import Call, Chain, fill
+from tare.llm.calls import MAX_N, Call, for_choice, ids_of, plain, prepare
+from tare.llm.chain import Chain, fill
+from tare.llm.embedding import PassageEncoder, Text, check_dimensions, shortened
 from tare.llm.options import engine_options, make_request, resolve_model
 from tare.llm.prefix import Prefix
 from tare.llm.quality import Quality, encode_for_both, require_ids
-from tare.llm.settings import EngineSettings, GenerationOptions
+from tare.llm.settings import CallOptions, ChatOptions, EngineSettings, GenerationOptions
 from tare.text.conversation.reply import Reply, ReplyFormat
-from tare.text.conversation.tools import read_tools
 from tare.text.stream import TextStream
 
 if TYPE_CHECKING:
@@ -29,15 +31,15 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from typing_extensions import Unpack
 
+    from tare.llm.guide import Compiler, Guide
     from tare.text.conversation.format import ChatFormat
     from tare.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
-#: A prompt's ids, and for a conversation, the format of the reply.
-_Encoded = tuple[Sequence[int], ReplyFormat | None]
 
-_CHAT_INPUTS = ("messages", "tools", "chat_template_kwargs")
+_TEXTS_AT_ONCE = 4096
+_TOKENS_WITHOUT_THREAD = 128
 
 
 class LLM:
@@ -98,69 +100,117 @@ class LLM:
 
         return ChatFormat(self.folder, self.tokenizer, self._chat_template, self.info.context)
 
+    @cached_property
+    def guide_compiler(self) -> Compiler:
+        from tare.llm.guide import Compiler
+
+        return Compiler(self.tokenizer, self.info.end_tokens)
+
+    @cached_property
+    def passage_encoder(self) -> PassageEncoder:
+        return PassageEncoder(self.folder, self._tokenizer, self.info.context)
+
     @overload
     def generate(  # type: ignore[overload-overlap]
-        self, prompt: Prompt, **options: Unpack[GenerationOptions]
+        self, prompt: Prompt, *, n: None = None, **options: Unpack[CallOptions]
     ) -> Completion: ...
     @overload
     def generate(
-        self, prompt: Sequence[Prompt], **options: Unpack[GenerationOptions]
+        self, prompt: Sequence[Prompt | Call], *, n: None = None, **options: Unpack[CallOptions]
     ) -> list[Completion]: ...
-    def generate(
-        self, prompt: Any, **options: Unpack[GenerationOptions]
-    ) -> Completion | list[Completion]:
-        """Continues text or token ids. A list of prompts runs as a batch, and gives a list."""
-        prompt = _plain(prompt)
-        is_batch = isinstance(_plain(_first(prompt)), str | list | tuple)
-        prompts = [(self._ids(each), None) for each in (prompt if is_batch else [prompt])]
-        completions = self._complete(prompts, options)
-        return completions if is_batch else completions[0]
+    @overload
+    def generate(self, prompt: Any, *, n: int, **options: Unpack[CallOptions]) -> list[Any]: ...
+    def generate(self, prompt: Any, *, n: int | None = None, **options: Unpack[CallOptions]) -> Any:
+        """Continues text or token ids. A list of prompts runs as a batch, and gives a list.
+
+        In a batch, {"prompt": ..., OPTION: ...} has options of its own. With `n`, each prompt gives
+        a list of so many answers.
+        """
+        prompt = plain(prompt)
+        is_batch = isinstance(plain(_first(prompt)), str | list | tuple | Mapping)
+        return self._complete("prompt", prompt, is_batch, {**options, "n": n})
 
     @overload
-    def chat(
-        self,
-        messages: Conversation,
-        *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        **options: Unpack[GenerationOptions],
+    def chat(  # type: ignore[overload-overlap]
+        self, messages: Conversation, *, n: None = None, **options: Unpack[ChatOptions]
     ) -> Completion: ...
     @overload
     def chat(
         self,
-        messages: Sequence[Conversation],
+        messages: Sequence[Conversation | Call],
         *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        **options: Unpack[GenerationOptions],
+        n: None = None,
+        **options: Unpack[ChatOptions],
     ) -> list[Completion]: ...
-    def chat(
-        self,
-        messages: Any,
-        *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        **options: Unpack[GenerationOptions],
-    ) -> Completion | list[Completion]:
-        """The assistant's next message. A list of conversations runs as a batch."""
-        is_batch = isinstance(_first(messages), list | tuple)
-        conversations = messages if is_batch else [messages]
-        prompts = [self._encode_chat(each, tools, chat_template_kwargs) for each in conversations]
-        completions = self._complete(prompts, options)
-        return completions if is_batch else completions[0]
+    @overload
+    def chat(self, messages: Any, *, n: int, **options: Unpack[ChatOptions]) -> list[Any]: ...
+    def chat(self, messages: Any, *, n: int | None = None, **options: Unpack[ChatOptions]) -> Any:
+        """The assistant's next message. A list of conversations is a batch, as in `generate`."""
+        first = _first(messages)
+        is_batch = isinstance(first, list | tuple) or (
+            isinstance(first, Mapping) and "messages" in first
+        )
+        return self._complete("messages", messages, is_batch, {**options, "n": n})
 
     def stream(
-        self,
-        prompt: Prompt | Conversation,
-        *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        **options: Unpack[GenerationOptions],
+        self, prompt: Prompt | Conversation, **options: Unpack[ChatOptions]
     ) -> Generator[Piece, None, None]:
         """Yields the answer to one prompt or conversation. Closing it cancels the request."""
-        ids, reply = self._encode(prompt, tools, chat_template_kwargs)
+        call = prepare(self, {**options, **_as_call(prompt)}, {})
         notifier = _native.Notifier()
-        return self._stream(self.submit(ids, options, notifier, reply=reply), notifier)
+        answer = self.submit(
+            call.tokens, call.options, notifier, reply=call.reply, guide=call.guide
+        )
+        return self._stream(answer, notifier)
+
+    def embed(
+        self,
+        texts: str | Sequence[Prompt],
+        *,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool | int = False,
+        lora: str | None = None,
+        priority: int | None = None,
+    ) -> NDArray[np.float32]:
+        """[texts, width], pooled and normalised as the model declares. One string gives [width].
+
+        `prompt`, or the model's own of that name, goes before each text. A text that is too long is
+        refused, unless `truncate` cuts it to the context, or to so many tokens.
+        """
+        self.require_task("embed")
+        check_dimensions(dimensions, self.info.embedding_width)
+        instruction = self.passage_encoder.instruction(prompt, prompt_name)
+        batch = [texts] if isinstance(texts, str) else _listed(texts, "texts")
+        rows = self._pool(batch, instruction, truncate, lora=lora, priority=priority)
+        if dimensions is not None:
+            for row in rows:
+                row[:dimensions] = shortened(row.tolist(), dimensions)
+            rows = rows[:, :dimensions].copy()
+        return rows[0] if isinstance(texts, str) else rows
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        truncate: bool | int = False,
+        lora: str | None = None,
+        priority: int | None = None,
+    ) -> NDArray[np.float32]:
+        """A score for each document, in their order. The higher, the better it fits the query."""
+        self.require_task("rerank")
+        pairs = [(query, document) for document in _listed(documents, "documents")]
+        if not all(isinstance(text, str) for pair in pairs for text in pair):
+            raise TareError("the query and each document must be a string")
+        instruction = self.passage_encoder.instruction()
+        return self._pool(pairs, instruction, truncate, lora=lora, priority=priority)[:, 0]
+
+    def require_task(self, task: str) -> None:
+        if (own := self.info.task.name) != task:
+            advice = '; load it with task="embed"' if task == "embed" else ""
+            raise TareError(f"the model was loaded to {own}, and not to {task}{advice}")
 
     def chain(self, calls: Mapping[str, Call]) -> dict[str, Completion]:
         """Makes several named calls, whose prompts may hold {"answer": NAME} among their text.
@@ -169,24 +219,20 @@ class LLM:
         are those of making the calls one by one, but prompts are prefilled as they become known.
         """
         notifier = _native.Notifier()
-        replies: dict[str, ReplyFormat | None] = {}
-
-        def encode(name: str, call: Call) -> Sequence[int]:
-            if "prompt" in call:
-                return self._ids(call["prompt"])
-            ids, replies[name] = self._encode_chat(*map(call.get, _CHAT_INPUTS))
-            return ids
+        guides: dict[str, Guide] = {}
 
         def submit(name: str, prompt: Sequence[int], is_open: bool) -> Answer:
-            call = calls[name]
-            inputs = ("prompt",) if "prompt" in call else _CHAT_INPUTS
-            options: Any = {key: value for key, value in call.items() if key not in inputs}
-            if "messages" in call and name not in replies:  # An open prompt may not encode yet.
-                encode(name, fill(call, lambda _: ""))
-            reply = replies.get(name)
-            return self.submit(prompt, options, notifier, reply=reply, open_prompt=is_open)
+            call = prepare(self, fill(calls[name], lambda _: ""), guides)
+            return self.submit(
+                prompt,
+                call.options,
+                notifier,
+                reply=call.reply,
+                guide=call.guide,
+                open_prompt=is_open,
+            )
 
-        return Chain(calls, encode, submit).run(notifier)
+        return Chain(calls, lambda _, call: prepare(self, call).tokens, submit).run(notifier)
 
     def save_prefix(
         self,
@@ -200,7 +246,8 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Prefix:
         """Prefills a prompt or conversation, and writes its keys and values to a file."""
-        ids, _ = self._encode(prompt, tools, chat_template_kwargs)
+        call = {**_as_call(prompt), "tools": tools, "chat_template_kwargs": chat_template_kwargs}
+        ids = prepare(self, call).tokens
         tokens, options = make_request(ids, {}).prompt, _native.ExportOptions()
         assign(options, profile=profile, cache_salt=cache_salt)
         save = partial(_native.save_prefix, self.engine, tokens, path, options, overwrite)
@@ -211,17 +258,17 @@ class LLM:
         floor = choose(_native.KvProfile, "kv_floor", kv_floor)
         return Prefix.of(_native.load_prefix(self.engine, path, floor))
 
-    def logits(self, prompt: Prompt) -> NDArray[np.float32]:
+    def logits(self, prompt: Prompt, *, lora: str | None = None) -> NDArray[np.float32]:
         """The logits that follow each token of the prompt: [tokens, vocabulary]."""
         import numpy as np
 
-        tokens = make_request(self._ids(prompt), {}).prompt
+        tokens = make_request(ids_of(self, prompt), {"lora": lora}).prompt
         if len(tokens) > self.info.context:
             raise TareError(
                 f"the prompt has {len(tokens)} tokens, but the context holds {self.info.context}"
             )
         logits = np.empty((len(tokens), self.info.vocabulary), np.float32)
-        run_job(lambda progress: self.engine.logits(tokens, logits, progress))
+        run_job(lambda progress: self.engine.logits(tokens, logits, progress, lora=lora or ""))
         return logits
 
     def evaluate(
@@ -247,7 +294,7 @@ class LLM:
             other = against._tokenizer if against else None
             tokens, options.start_token = encode_for_both(text, max_tokens, self.tokenizer, other)
         else:
-            tokens = require_ids(self._ids(text))[:max_tokens]
+            tokens = require_ids(ids_of(self, text))[:max_tokens]
         reference = against.engine if against else None
         score = partial(_native.evaluate, self.engine, reference, tokens, options)
         return Quality(**run_job(score, "Scoring", progress=self._progress, in_bytes=False))
@@ -259,6 +306,7 @@ class LLM:
         notifier: _native.Notifier,
         *,
         reply: ReplyFormat | None = None,
+        guide: Guide | None = None,
         shown: Collection[int] = (),
         **fields: Any,
     ) -> Answer:
@@ -267,8 +315,9 @@ class LLM:
         Without the `reply` of a conversation, the text continues the prompt. The special tokens
         in `shown` appear in it. `fields` are those of tare::Request.
         """
+        self.require_task("generate")
         request = make_request(prompt, options)
-        assign(request, **fields)
+        assign(request, masked=guide is not None, **fields)
         request.notify(notifier)
         if (stop := options.get("stop")) is None:
             stop = self.info.stop_strings if self._tokenizer else ()
@@ -284,57 +333,73 @@ class LLM:
             if end is not None and end < self.info.vocabulary and not request.ignore_eos:
                 request.stop_tokens = [*request.stop_tokens, end]
         unprinted = {*request.stop_tokens, *([] if request.ignore_eos else self.info.end_tokens)}
-        return Answer(self.engine.submit(request), text, unprinted)
+        return Answer(self.engine.submit(request), text, unprinted, guide)
 
-    def _encode(
-        self,
-        prompt: Prompt | Conversation,
-        tools: Sequence[Mapping[str, Any]] | None,
-        chat_template_kwargs: Mapping[str, Any] | None,
-    ) -> _Encoded:
-        if isinstance(_first(prompt), Mapping):
-            return self._encode_chat(prompt, tools, chat_template_kwargs)
-        if tools or chat_template_kwargs:
-            raise TareError("tools and chat_template_kwargs need a conversation, not a raw prompt")
-        return self._ids(prompt), None
+    def _complete(self, key: str, given: Any, is_batch: bool, options: Call) -> Any:
+        """Every prompt is read before the first is submitted, so a bad one costs no work."""
+        guides: dict[str, Guide] = {}
+        calls = []
+        for number, each in enumerate(given if is_batch else [given]):
+            call = {**options, **(each if is_batch and isinstance(each, Mapping) else {key: each})}
+            with naming(name := f"prompt {number}: " if is_batch else ""):
+                if key not in call:
+                    raise TareError(f'a dictionary in a batch needs the key "{key}"')
+                if (n := call.pop("n")) is not None and not (isinstance(n, int) and 0 < n <= MAX_N):
+                    raise TareError(f"n must be from 1 to {MAX_N}, not {reprlib.repr(n)}")
+                calls.append((name, n, prepare(self, call, guides)))
 
-    def _encode_chat(self, messages: Any, tools: Any, variables: Any) -> _Encoded:
-        # If the template's syntax for calls is unknown, they stay in the text for the caller.
-        syntax = self.chat_format.dialect.syntax
-        prompt = self.chat_format.prompt(messages, read_tools(tools), variables, syntax)
-        return prompt.tokens, prompt.reply
-
-    def _ids(self, prompt: Any) -> Sequence[int]:
-        if isinstance(prompt, bytes | bytearray):
-            raise TareError("a prompt is text or token ids, not bytes")
-        if isinstance(prompt, str):
-            return self.tokenizer.encode(prompt, limit=self.info.context)
-        return cast(Sequence[int], _plain(prompt))
-
-    def _complete(
-        self, prompts: Sequence[_Encoded], options: GenerationOptions
-    ) -> list[Completion]:
         notifier = _native.Notifier()
         answers: list[Answer] = []
         try:
-            for prompt, reply in prompts:
-                answers.append(
-                    self.submit(prompt, options, notifier, reply=reply, group=id(notifier))
+            for name, n, ready in calls:
+                submit = partial(
+                    self.submit, reply=ready.reply, guide=ready.guide, group=id(notifier)
                 )
+                for index in range(n or 1):
+                    with naming(name):
+                        answers.append(
+                            submit(ready.tokens, for_choice(ready.options, index), notifier)
+                        )
+                    answers[-1].name = name
             for _ in follow(answers, notifier):
                 pass
         finally:
             cancel_all(answers)
-        return [answer.completion() for answer in answers]
+        done = map(Answer.scored_completion, answers)
+        results = [next(done) if n is None else list(islice(done, n)) for _, n, _ in calls]
+        return results if is_batch else results[0]
+
+    def _pool(
+        self, texts: Sequence[Text], instruction: str, truncate: bool | int, **options: Any
+    ) -> NDArray[np.float32]:
+        import numpy as np
+
+        encode, requests = self.passage_encoder.encode, []
+        for first in range(0, len(texts), _TEXTS_AT_ONCE):
+            passages = encode(texts[first : first + _TEXTS_AT_ONCE], instruction, truncate, first)
+            requests += [passage.request(**options) for passage in passages]
+        rows = np.empty((len(texts), self.info.embedding_width), np.float32)
+        run = partial(self.engine.embed, requests, rows)
+        # Another thread lets Ctrl-C in, but takes long to start beside one short text.
+        if len(texts) == 1 and len(passages[0].prompt) <= _TOKENS_WITHOUT_THREAD:
+            run(_native.Progress())
+        else:
+            run_job(run)
+        return rows
 
     def _stream(self, answer: Answer, notifier: _native.Notifier) -> Generator[Piece, None, None]:
         """A method, so that the engine lives as long as the stream."""
         yield from follow([answer], notifier)
 
 
-def _plain(value: Any) -> Any:
-    """Arrays and tensors as lists."""
-    return value.tolist() if hasattr(value, "tolist") else value
+def _as_call(prompt: Prompt | Conversation) -> Call:
+    return {"messages" if isinstance(_first(prompt), Mapping) else "prompt": prompt}
+
+
+def _listed(values: Any, name: str) -> Sequence[Any]:
+    if not isinstance(values := plain(values), list | tuple):
+        raise TareError(f"{name} must be a list, not {reprlib.repr(values)}")
+    return values
 
 
 def _first(value: Any) -> Any:

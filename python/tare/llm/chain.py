@@ -7,16 +7,15 @@ encoding is checked against it, and a mispredicted call starts again, mostly fro
 
 import graphlib
 import reprlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
 from tare import _native
-from tare.errors import TareError
+from tare.errors import TareError, naming
 from tare.llm.answer import Answer, Completion, cancel_all, wait_for_output
-
-Call = Mapping[str, Any]
+from tare.llm.calls import Call
 
 MAX_CALLS = 64
 MAX_REFERENCES = 256
@@ -115,7 +114,7 @@ class Chain:
                             self.extend(reader, self.prompt(reader))
         finally:
             cancel_all(list(self.answers.values()))
-        return {name: self.answers[name].completion() for name in self._calls}
+        return {name: self.answers[name].scored_completion() for name in self._calls}
 
     def _is_open(self, name: str) -> bool:
         return not all(self._links[need].finished for need in self._links[name].needs)
@@ -160,14 +159,8 @@ def fill(call: Call, answer_of: Callable[[str], str]) -> Call:
     return {**call, "messages": messages}
 
 
-@contextmanager
-def blaming(name: str) -> Iterator[None]:
-    """Puts a call's name before the message of any error."""
-    try:
-        yield
-    except TareError as error:
-        error.args = (f"call {reprlib.repr(name)}: {error}",)
-        raise
+def blaming(name: str) -> AbstractContextManager[None]:
+    return naming(f"call {reprlib.repr(name)}: ")
 
 
 def _join(parts: Any, answer_of: Callable[[str], str]) -> Any:

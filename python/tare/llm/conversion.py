@@ -36,8 +36,9 @@ class Conversion:
 def convert(
     source: PathLike,
     destination: PathLike,
-    format: str,
+    format: str = "none",
     *,
+    lora: PathLike | None = None,
     sparsity: float | None = None,
     pattern: str | None = None,
     calibration: PathLike | None = None,
@@ -53,6 +54,7 @@ def convert(
 ) -> Conversion:
     """Writes the folder `destination`, which appears only when it is whole.
 
+    `lora` is an adapter to merge, which is all that the format "none" does.
     `calibration` is a text file; without one, the model samples its own text. `on_progress` is
     called with a stage's name, how far it has come, and its total.
     """
@@ -73,6 +75,8 @@ def convert(
     folder = hub.resolve(source, revision=revision, need=hub.Need.CONVERT, progress=downloads_show)
     if base is not None:
         options.base = hub.resolve_weights(base, progress=downloads_show)
+    if lora is not None:
+        options.lora = hub.resolve(lora, need=hub.Need.ADAPTER, progress=downloads_show)
     _tokenize(folder, calibration, options.calibration)
     # Each call lets Python act on a signal, so there is one even if nobody watches.
     report = _native.convert(folder, destination, options, on_progress or (lambda *_: None))

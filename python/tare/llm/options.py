@@ -22,7 +22,7 @@ def engine_options(**settings: "Unpack[EngineSettings]") -> _native.EngineOption
     """Reads no file: the settings that name one are left to `resolve_model`."""
     ranks = settings.get("ranks")
     given = translate(settings, ranks.size if isinstance(ranks, _native.Transport) else 1)
-    _require_known(given, EngineSettings.__annotations__)
+    require_known(given, EngineSettings.__annotations__)
     options = _native.EngineOptions()
     for name, value in given.items():
         is_file = name == "kv_calibration" and isinstance(value, str | os.PathLike)
@@ -51,7 +51,7 @@ def resolve_model(
 ) -> Path | _native.RandomModel:
     """Finds a folder, a Hugging Face id or a shape with random weights, and fetches what it must.
 
-    It also completes `options` with the archive's base and the tokens of the calibration file.
+    It also completes `options` with the archive's base, the adapters and the calibration's tokens.
     """
     revision, source = settings.get("revision"), None
     if model not in _native.random_model_shapes() or os.path.isdir(model) or revision is not None:
@@ -60,6 +60,10 @@ def resolve_model(
         options.kv_calibration = _calibration_tokens(path, source)
     if (base := settings.get("base")) is not None:
         options.base = hub.resolve_weights(base, progress=progress)
+    options.lora = {
+        name: hub.resolve(str(path), need=hub.Need.ADAPTER, progress=progress)
+        for name, path in options.lora.items()
+    }
     return source or _native.RandomModel(str(model))
 
 
@@ -70,7 +74,7 @@ def make_request(prompt: Sequence[int], options: GenerationOptions) -> _native.R
         request.prompt = prompt
     except TypeError:
         raise TareError(f"a prompt is text or token ids, not {reprlib.repr(prompt)}") from None
-    _require_known(options, GenerationOptions.__annotations__)
+    require_known(options, GenerationOptions.__annotations__)
     for name, value in options.items():
         if name != "stop":
             assign(request if hasattr(request, name) else request.sampling, **{name: value})
@@ -90,7 +94,7 @@ def _calibration_tokens(path: str | os.PathLike[str], folder: Path | None) -> li
     return corpus.encode_corpus(tokenizer.Tokenizer(folder), text, _MAX_CALIBRATION_TOKENS)
 
 
-def _require_known(names: Iterable[str], known: Collection[str]) -> None:
+def require_known(names: Iterable[str], known: Collection[str]) -> None:
     for name in names:
         if name not in known:
             raise TareError(f"unknown option {name!r}; the options are {', '.join(known)}")

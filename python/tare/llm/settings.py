@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple, TypedDict, get_args
 
 from tare import _native
-from tare.core.values import parse_size
+from tare.core.values import parse_adapters, parse_size
 
 
 class Option(NamedTuple):
@@ -38,6 +38,24 @@ class EngineSettings(TypedDict, total=False):
     revision: Annotated[str | None, Option("A branch, tag or commit of the Hugging Face id.")]
     base: Annotated[
         str | os.PathLike[str] | None, Option("The model whose differences an archive holds.")
+    ]
+    task: Annotated[
+        str,
+        Option(
+            "What the model is for. auto follows its folder.",
+            vllm="runner",
+            vllm_values={"auto": None, "generate": "generate", "pooling": "embed"},
+            vllm_advice="choose a task: generate, embed or rerank",
+        ),
+    ]
+    lora: Annotated[
+        Sequence[str] | Mapping[str, str | os.PathLike[str]] | None,
+        Option(
+            "A LoRA adapter's folder or id, and the name that chooses it. May be repeated.",
+            metavar="NAME=PATH",
+            parse=parse_adapters,
+            vllm="lora_modules",
+        ),
     ]
     device: Annotated[
         str, Option("auto takes a GPU if one can be used.", metavar="[auto|cpu|cuda|cuda:N]")
@@ -124,6 +142,32 @@ class GenerationOptions(TypedDict, total=False):
     ignore_eos: bool | None
     cache_salt: str | None
     kv_floor: str | None
+    lora: str | None
+    priority: int | None
+    logprobs: int | None
+    prompt_logprobs: int | None
+
+
+class CallOptions(GenerationOptions, total=False):
+    """Those, and what tare.LLM's methods settle before they submit a request."""
+
+    truncate_prompt_tokens: int | None
+    schema: Any
+    response_format: Mapping[str, Any] | None
+    regex: str | None
+    choice: Sequence[str] | None
+    grammar: str | None
+
+
+class ChatOptions(CallOptions, total=False):
+    """Those, and what only a conversation has."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: Any
+    parallel_tool_calls: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    reasoning_effort: str | None
+    continue_final_message: bool | None
 
 
 def _records(table: type) -> dict[str, tuple[Any, Option]]:

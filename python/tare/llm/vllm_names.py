@@ -33,7 +33,6 @@ _SWITCH_WITHOUT_EFFECT = VllmName(is_switch=True)
 _EDIT_CONFIG = VllmName("edit config.json in a copy of the model's folder")
 _OWN_TOKENIZER = "put the tokenizer.json to use in the model's folder"
 _SAMPLING = "give sampling options with each request, or edit generation_config.json"
-_MERGE_LORA = "merge the adapter into its base model, with PEFT's merge_and_unload"
 _PROXY = VllmName("put a reverse proxy in front of the server")
 _RANKS = "start a process for each rank: `mpirun -n N tare serve MODEL`, or tare.ranks in Python"
 
@@ -57,13 +56,9 @@ VLLM_NAMES = {
     "load_format": _only("auto", "safetensors", otherwise="convert the weights to safetensors"),
     "tokenizer_mode": _only("auto", "hf", otherwise=_OWN_TOKENIZER),
     "generation_config": _only("auto", otherwise=_SAMPLING),
-    "runner": _only("auto", "generate", otherwise="Tare only generates text"),
-    "task": _only("auto", "generate", otherwise="Tare only generates text"),
     "cpu_offload_gb": _only(
         "0", "0.0", otherwise="weights that do not fit gpu_memory are offloaded by themselves"
     ),
-    "enable_lora": _only("false", otherwise=_MERGE_LORA, is_switch=True),
-    "lora_modules": VllmName(_MERGE_LORA),
     "seed": VllmName("give a seed with each request"),
     "override_generation_config": VllmName(_SAMPLING),
     "speculative_config": VllmName("choose draft ngram or self; the default drafts where it pays"),
@@ -84,6 +79,7 @@ VLLM_NAMES = {
     "enable_chunked_prefill": _SWITCH_WITHOUT_EFFECT,
     "enable_expert_parallel": _SWITCH_WITHOUT_EFFECT,
     "enable_log_requests": _SWITCH_WITHOUT_EFFECT,
+    "enable_lora": _SWITCH_WITHOUT_EFFECT,
     "enable_prompt_tokens_details": _SWITCH_WITHOUT_EFFECT,
     "enforce_eager": _SWITCH_WITHOUT_EFFECT,
     "language_model_only": _SWITCH_WITHOUT_EFFECT,
@@ -94,6 +90,9 @@ VLLM_NAMES = {
     "distributed_executor_backend": _NO_EFFECT,
     "guided_decoding_backend": _NO_EFFECT,
     "limit_mm_per_prompt": _NO_EFFECT,
+    "max_loras": _NO_EFFECT,
+    "max_lora_rank": _NO_EFFECT,
+    "scheduling_policy": _NO_EFFECT,
     "reasoning_parser": _NO_EFFECT,
     "swap_space": _NO_EFFECT,
     "uvicorn_log_level": _NO_EFFECT,

@@ -4,20 +4,17 @@ import base64
 import hashlib
 import re
 from collections.abc import Awaitable, Callable
-from functools import partial
 from importlib import resources
 from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from tare.serve import conversions, lookups, respond
-from tare.serve.chains import ChainResponder
-from tare.serve.chat import ChatTask
-from tare.serve.completions import CompletionTask
+from tare.serve import lookups, respond
+from tare.serve.endpoints import ENDPOINTS
+from tare.serve.errors import ApiError
 from tare.serve.guard import Guard, is_preflight
 from tare.serve.kv import KvEndpoints
-from tare.serve.responders import TaskResponder
 from tare.serve.service import Service
 from tare.serve.settings import MAX_BODY_BYTES
 
@@ -28,8 +25,17 @@ def make_app(service: Service, guard: Guard) -> web.Application:
         try:
             guard.check(request)
             response = web.Response(status=204) if is_preflight(request) else await handler(request)
+        except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
+            routes = [
+                f"{route.method} {route.resource.canonical}"
+                for route in app.router.routes()
+                if route.resource and route.method != "HEAD"
+            ]
+            asked = f"{request.method} {request.path[:100]!r}"
+            why = f"there is no {asked}; there are {', '.join(routes)}"
+            response = respond.refusal(ApiError(why, status=error.status), request.path)
         except Exception as error:
-            response = respond.refusal(error)
+            response = respond.refusal(error, request.path)
         service.metrics.responses.labels(response.status).inc()
         return response
 
@@ -41,24 +47,12 @@ def make_app(service: Service, guard: Guard) -> web.Application:
 
     app = web.Application(middlewares=[around], client_max_size=MAX_BODY_BYTES + 1)
     app.on_response_prepare.append(guard.add_headers)
-    app.add_routes(
-        [
-            web.post(
-                "/v1/chat/completions", bound(respond.answer, partial(TaskResponder, ChatTask))
-            ),
-            web.post(
-                "/v1/completions", bound(respond.answer, partial(TaskResponder, CompletionTask))
-            ),
-            web.post("/v1/chains", bound(respond.answer, ChainResponder)),
-            web.get("/v1/models", bound(lookups.models)),
-            web.get("/v1/models/{name:.+}", bound(lookups.model)),
-            web.post("/tokenize", bound(respond.answer, conversions.tokenize)),
-            web.post("/detokenize", bound(respond.answer, conversions.detokenize)),
-            web.get("/health", bound(lookups.health)),
-            web.get("/metrics", bound(lookups.metrics)),
-            web.get("/", _page()),
-        ]
-    )
+    for path, endpoint in ENDPOINTS.items():
+        app.router.add_post(path, bound(respond.answer, endpoint))
+    for (method, path), lookup in lookups.LOOKUPS.items():
+        # A model's name may have slashes.
+        app.add_routes([web.route(method, path.replace("{id}", "{id:.+}"), bound(lookup))])
+    app.router.add_get("/", _page())
     if service.settings.serves_kv:
         KvEndpoints(service).add_to(app)
     return app

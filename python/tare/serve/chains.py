@@ -1,30 +1,28 @@
 """/v1/chains: several chats and completions, whose prompts hold each other's answers."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import cast
 
 from tare import _native
 from tare.llm.answer import Answer, Piece
-from tare.llm.chain import Call, Chain, blaming, fill
+from tare.llm.calls import Call
+from tare.llm.chain import Chain, blaming, fill
+from tare.serve.body import read_as
 from tare.serve.chat import ChatTask
 from tare.serve.completions import CompletionTask
 from tare.serve.errors import ApiError
-from tare.serve.fields import Fields
-from tare.serve.model import Model
-from tare.serve.responders import Plan, Responder
-from tare.serve.task import Choice, Json, Task, read_streaming
-
-_MAX_NAME_CHARACTERS = 1024  # A call's name is repeated in every chunk of a stream.
+from tare.serve.model import Models
+from tare.serve.requests import ChainRequest, ChatRequest, CompletionRequest, Json
+from tare.serve.responders import ChoiceResponder, Plan
+from tare.serve.task import Choice, Task
 
 
-class ChainResponder(Responder):
-    def __init__(self, model: Model, fields: Fields) -> None:
+class ChainResponder(ChoiceResponder):
+    def __init__(self, models: Models, asked: ChainRequest) -> None:
         super().__init__()
-        self._model, self._model_name = model, model.name_in(fields)
-        stream, self._include_usage = read_streaming(fields)
-        calls = fields.need("calls", dict)
-        fields.finish()
-        if any(len(name) > _MAX_NAME_CHARACTERS for name in calls):
-            fields.refuse("calls", f"may have names of at most {_MAX_NAME_CHARACTERS} characters")
+        self._models, self._model_name = models, models.find(asked.model, "generate").name
+        self._include_usage, self._priority = asked.includes_usage, asked.urgency
+        stream, calls = asked.stream, asked.calls
         self.plan = Plan(stream, len(calls), is_one_group=False)
         self._chain = Chain(calls, self._encode, self._submit)
         self._tasks = {name: self._read_call(name, call) for name, call in calls.items()}
@@ -54,9 +52,18 @@ class ChainResponder(Responder):
 
     def _read_call(self, name: str, call: Call) -> Task:
         with blaming(name):
-            kind = CompletionTask if "prompt" in call else ChatTask
-            body = {"model": self._model_name, **fill(call, lambda _: "")}
-            task = kind(self._model, Fields(body))
+            body = {
+                "model": self._model_name,
+                "priority": self._priority,
+                **fill(call, lambda _: ""),
+            }
+            asked = read_as(CompletionRequest if "prompt" in call else ChatRequest, body)
+            model = self._models.find(asked.model, "generate")
+            task = (
+                ChatTask(model, asked)
+                if isinstance(asked, ChatRequest)
+                else CompletionTask(model, cast(CompletionRequest, asked))
+            )
             if len(task.choices) != 1:
                 raise ApiError("a call in a chain has one prompt and one answer", "n")
             for field in ("echo", "stream"):
@@ -72,8 +79,9 @@ class ChainResponder(Responder):
 
     def _submit(self, name: str, prompt: Sequence[int], is_open: bool) -> Answer:
         if before := self._chain.answers.get(name):
-            del self.running[before.id], self.names[before.id]
+            del self.running[before.id], self.choices[before.id], self.names[before.id]
         task = self._tasks[name]
         answer = task.submit(0, prompt, self._notifier, watched=True, is_open=is_open)
-        self.running[answer.id], self.names[answer.id] = task.choices[0], name
+        self.follow(task.choices[0])
+        self.names[answer.id] = name
         return answer

@@ -1,66 +1,48 @@
 """/v1/chat/completions: a conversation, answered with text, reasoning and tool calls."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tare.llm.answer import Piece
 from tare.serve import logprobs
-from tare.serve.errors import ApiError
-from tare.serve.fields import Fields
+from tare.serve.body import read_as, refuse
 from tare.serve.model import Model
-from tare.serve.task import Choice, Json, Task
+from tare.serve.requests import ChatRequest, Json, Templated
+from tare.serve.task import Choice, Task
 from tare.text.conversation.format import Prompt
-from tare.text.conversation.messages import FieldError
 from tare.text.conversation.syntax import SYNTAXES
 from tare.text.conversation.tools import read_tools
-
-_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
-# A client may not reach a template's other keys.
-_MESSAGE_KEYS = (
-    *("content", "name", "refusal", "reasoning_content", "reasoning"),
-    *("tool_calls", "tool_call_id", "function_call"),
-)
 
 
 class Prompter:
     """Turns messages into a prompt, with the request's tools and template variables."""
 
-    def __init__(self, model: Model, fields: Fields) -> None:
-        self._model = model
-        with _naming_fields():
-            self._tools = read_tools(
-                fields.take("tools", list),
-                fields.take("tool_choice", object, "auto"),
-                parallel=fields.take("parallel_tool_calls", bool, True),
-            )
-        self._variables: Json = {
-            "add_generation_prompt": fields.take("add_generation_prompt", bool, True)
-        }
-        used = model.llm.chat_format.dialect.variables
-        for name, kind in (("reasoning_effort", str), ("documents", list)):
-            if name in used and (value := fields.take(name, kind)) is not None:
-                self._variables[name] = value
-        self._variables |= fields.take("chat_template_kwargs", dict, {})
+    def __init__(self, model: Model, asked: Templated) -> None:
+        self._model, form = model, model.llm.chat_format
+        self._tools = read_tools(asked.tools, asked.tool_choice, parallel=asked.parallel_tool_calls)
+        self._continues = asked.continue_final_message
+        self._variables = form.variables_for_effort(asked.reasoning_effort)
+        self._variables["add_generation_prompt"] = asked.add_generation_prompt
+        if asked.documents is not None:
+            if "documents" not in form.dialect.variables:
+                refuse("documents", "is not supported by the template", "unsupported_parameter")
+            self._variables["documents"] = asked.documents
+        self._variables |= asked.chat_template_kwargs
 
-    def prompt(self, values: Any, limit: int | None = None) -> Prompt:
-        if not isinstance(values, list):
-            raise ApiError("messages must be an array", "messages")
-        messages = [_message(Fields(value, f"messages[{at}]")) for at, value in enumerate(values)]
+    def prompt(self, messages: Sequence[Mapping[str, Any]], limit: int | None = None) -> Prompt:
         sent = [messages, self._tools and self._tools.declared, self._variables]
         self._model.check_characters(_characters(sent), "messages")
         syntax = SYNTAXES.get(self._model.settings.tool_call_parser)
-        with _naming_fields():
-            return self._model.llm.chat_format.prompt(
-                messages, self._tools, self._variables, syntax, limit
-            )
+        return self._model.llm.chat_format.prompt(
+            messages, self._tools, self._variables, syntax, limit, continues=self._continues
+        )
 
 
 class ChatChoice(Choice):
     def __init__(self, index: int, task: "ChatTask") -> None:
         self._index, self._model, self._returns_ids = index, task.model, task.returns_ids
         self._unsent: Json = {"role": "assistant", "content": ""}
-        self._scores: list[Json] | None = None if task.logprobs is None else []
+        self._scores: list[Json] | None = None if task.options["logprobs"] is None else []
 
     def opening(self) -> Json:
         delta, self._unsent = self._unsent, {}
@@ -98,52 +80,30 @@ class ChatChoice(Choice):
 class ChatTask(Task):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, model: Model, fields: Fields) -> None:
-        super().__init__(model, fields)
-        self._prompter = Prompter(model, fields)
-        alternatives = fields.ranged("top_logprobs", int, 0, 20)
-        if fields.take("logprobs", bool):
-            self.logprobs = alternatives or 0
-        elif alternatives:
-            fields.refuse("top_logprobs", "needs logprobs to be true")
+    def __init__(self, model: Model, asked: ChatRequest) -> None:
+        super().__init__(model, asked)
+        self._prompter = Prompter(model, asked)
+        if asked.top_logprobs and not asked.logprobs:
+            refuse("top_logprobs", "needs logprobs to be true")
+        self.options["logprobs"] = asked.top_logprobs or 0 if asked.logprobs else None
         if self.options["max_tokens"] == 0:
-            fields.refuse("max_tokens", "must be at least 1")
-        messages = fields.need("messages", list)
-        fields.finish()
+            refuse("max_tokens", "must be at least 1")
 
-        prompt = self._prompt(messages)
-        self.prompts, self.reply = [prompt.tokens], prompt.reply
-        self._check_sizes(fields)
+        prompt = self._prompter.prompt(asked.messages, self._token_limit)
+        self.prompts, self.reply = [self._fitted(prompt.tokens, "messages")], prompt.reply
+        self._settle(prompt.reply)
         self.choices = [ChatChoice(index, self) for index in range(self.n)]
-        if self.schema is not None or (prompt.reply.tools and prompt.reply.tools.is_guided):
-            self._check_may_be_guided(fields)
-            self.guide = model.compiler.compile(self.schema, prompt.reply)
 
     def encode(self, body: Mapping[str, Any]) -> Sequence[int]:
-        return self._prompt(body["messages"]).tokens
+        messages = read_as(ChatRequest, {"messages": body["messages"]}).messages
+        return self._fitted(self._prompter.prompt(messages, self._token_limit).tokens, "messages")
 
-    def _prompt(self, messages: Any) -> Prompt:
-        prompt = self._prompter.prompt(messages)
-        self.model.check_room(len(prompt.tokens), self.options["max_tokens"], "messages")
-        return prompt
-
-
-def _message(fields: Fields) -> Json:
-    role = fields.need("role", str)
-    if role not in _ROLES:
-        fields.refuse("role", f"must be one of {', '.join(_ROLES)}")
-    if fields.take("audio", object):
-        fields.refuse("audio", "is not supported", "unsupported_parameter")
-    given = {key: fields.take(key, object) for key in _MESSAGE_KEYS}
-    return {"role": role} | {key: value for key, value in given.items() if value is not None}
-
-
-@contextmanager
-def _naming_fields() -> Iterator[None]:
-    try:
-        yield
-    except FieldError as error:
-        raise ApiError(str(error), error.path) from None
+    def whole(self) -> Json:
+        whole = super().whole()
+        if (alternatives := self.prompt_alternatives) is not None:
+            scores = self.choices[0].answer.prompt_logprobs
+            whole["prompt_logprobs"] = logprobs.for_prompt(scores, alternatives, self.model)
+        return whole
 
 
 def _said(content: str, reasoning: str, calls: list[Json]) -> Json:

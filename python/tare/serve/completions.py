@@ -4,26 +4,30 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tare.llm.answer import Piece
+from tare.serve.body import refuse
 from tare.serve.errors import ApiError
-from tare.serve.fields import Fields
-from tare.serve.logprobs import Columns
+from tare.serve.logprobs import Columns, for_prompt
 from tare.serve.model import Model
-from tare.serve.sampling import token_ids
+from tare.serve.requests import CompletionRequest, Json
+from tare.serve.sampling import prompts_in
 from tare.serve.settings import MAX_CHOICES
-from tare.serve.task import Choice, Json, Task
+from tare.serve.task import Choice, Task
 from tare.text.conversation.reply import ReplyFormat
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's.
 
 
 class TextChoice(Choice):
-    def __init__(self, index: int, echo: str, columns: Columns | None, returns_ids: bool) -> None:
-        self._index, self._echo, self._unsent = index, echo, echo
+    def __init__(
+        self, index: int, echo: str | None, columns: Columns | None, returns_ids: bool
+    ) -> None:
+        self._index, self._echo, self._unsent = index, echo or "", echo or ""
+        self._echoes = echo is not None
         self._columns, self._returns_ids = columns, returns_ids
 
     def add(self, piece: Piece) -> Json | None:
         if self._columns:
-            self._columns.extend(piece.output.prompt_logprobs)
+            self._columns.extend(piece.output.prompt_logprobs if self._echoes else ())
             self._columns.extend(piece.output.logprobs[: len(piece.tokens)])
         text, self._unsent = self._unsent + piece, ""
         if not (text or piece.finish_reason or self._columns or self._returns_ids):
@@ -48,56 +52,51 @@ class TextChoice(Choice):
 class CompletionTask(Task):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: Model, fields: Fields) -> None:
-        super().__init__(model, fields)
-        self._adds_special_tokens = fields.take("add_special_tokens", bool, True)
-        self._max_tokens = self.options["max_tokens"]
-        if self._max_tokens is None:
-            self.options["max_tokens"] = max(_DEFAULT_MAX_TOKENS, self.options["min_tokens"] or 0)
-        self.logprobs = fields.ranged("logprobs", int, 0, 20)
-        echoes = fields.take("echo", bool)
-        self.prompt_logprobs = self.logprobs if echoes else None
-        given = _read_prompts(fields)
+    def __init__(self, model: Model, asked: CompletionRequest) -> None:
+        super().__init__(model, asked)
+        options = self.options
+        self._adds_special_tokens = asked.add_special_tokens
+        if options["max_tokens"] is None:
+            options["max_tokens"] = max(_DEFAULT_MAX_TOKENS, options["min_tokens"] or 0)
+        options["logprobs"] = asked.logprobs
+        if asked.echo and asked.logprobs is not None:
+            options["prompt_logprobs"] = max(asked.logprobs, asked.prompt_logprobs or 0)
+        given = prompts_in(asked.prompt, "prompt")
         if len(given) * self.n > MAX_CHOICES:
-            fields.refuse("prompt", f"and n ask for more than {MAX_CHOICES} answers")
-        fields.finish()
+            refuse("prompt", f"and n ask for more than {MAX_CHOICES} answers")
 
         self.prompts = [self.encode({"prompt": prompt}) for prompt in given]
-        self._check_sizes(fields)
+        self._settle(ReplyFormat())
         for prompt, ids in zip(given, self.prompts, strict=True):
-            echo = self._text_of(prompt) if echoes else ""
+            echo = (
+                self._text_of(prompt if self._kept_tokens is None else ids) if asked.echo else None
+            )
             for _ in range(self.n):
-                columns = None if self.logprobs is None else Columns(model)
-                if columns and echoes and ids:
+                columns = None if asked.logprobs is None else Columns(model, asked.logprobs)
+                if columns and echo is not None and ids:
                     columns.begin_prompt(ids, echo)
                 self.choices.append(TextChoice(len(self.choices), echo, columns, self.returns_ids))
-        if self.schema is not None:
-            self._check_may_be_guided(fields)
-            self.guide = model.compiler.compile(self.schema, ReplyFormat())
+
+    def whole(self) -> Json:
+        whole = super().whole()
+        if (alternatives := self.prompt_alternatives) is not None:
+            for choice, own in zip(self.choices, whole["choices"], strict=True):
+                own["prompt_logprobs"] = for_prompt(
+                    choice.answer.prompt_logprobs, alternatives, self.model
+                )
+        return whole
 
     def encode(self, body: Mapping[str, Any]) -> Sequence[int]:
         prompt: str | Sequence[int] = body["prompt"]
         if isinstance(prompt, str):
             self.model.check_characters(len(prompt), "prompt")
             llm, adds = self.model.llm, self._adds_special_tokens
-            prompt = llm.tokenizer.encode(prompt, add_special_tokens=adds, limit=llm.info.context)
+            prompt = llm.tokenizer.encode(prompt, add_special_tokens=adds, limit=self._token_limit)
         elif (largest := max(prompt, default=0)) >= (size := self.model.llm.info.vocabulary):
             raise ApiError(f"token id {largest} is outside the vocabulary of {size}", "prompt")
-        self.model.check_room(len(prompt), self._max_tokens, "prompt")
-        return prompt
+        return self._fitted(prompt, "prompt")
 
-    def _text_of(self, prompt: str | list[int]) -> str:
+    def _text_of(self, prompt: str | Sequence[int]) -> str:
         if isinstance(prompt, str):
             return prompt
         return self.model.llm.tokenizer.decode(prompt) if self.model.llm.has_tokenizer else ""
-
-
-def _read_prompts(fields: Fields) -> list[str | list[int]]:
-    prompt = fields.need("prompt", object)
-    is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
-    prompts: Any = prompt if is_batch else [prompt]
-    if not all(isinstance(each, str | list) for each in prompts):
-        fields.refuse("prompt", "must be text, token ids, or an array of either")
-    return [
-        each if isinstance(each, str) else token_ids(each, fields, "prompt") for each in prompts
-    ]

@@ -64,11 +64,13 @@ class Feed:
             for key, method, arguments in step.commands:
                 with blaming(step.names[key]) if key in step.names else contextlib.nullcontext():
                     if method == "submit":
-                        await self._submit(key, arguments[0], steps.plan)
+                        await self._submit(key, steps.plan, *arguments)
                     elif key in self._running and method == "cancel":
                         self._drop(key)
                     elif key in self._running:
                         getattr(self._running[key].generation, method)(*arguments)
+            if step.stored:
+                self._service.stores[self.caller].put(step.stored)
             if step.data or (step.waits and not has_begun):
                 has_begun = True
                 yield step.data
@@ -86,18 +88,25 @@ class Feed:
         service.slots += slots - self._slots
         self._slots = slots
 
-    async def _submit(self, key: int, serialised: bytes, plan: Plan) -> None:
+    async def _submit(self, key: int, plan: Plan, engine: int, serialised: bytes) -> None:
         service, request = self._service, _native.deserialise_request(serialised)
         asked = request.cache_salt
         request.cache_salt = self.caller.salt(asked)
-        if plan.answers_per_prompt and self._submitted % plan.answers_per_prompt == 0:
+        if not self.caller.is_first:
+            request.priority = max(request.priority, 0)
+        is_peers_model = engine == 0 and not request.lora
+        if (
+            is_peers_model
+            and plan.answers_per_prompt
+            and self._submitted % plan.answers_per_prompt == 0
+        ):
             await service.remote_prefill.prefetch(request, self.caller.peer_salt(asked))
         if service.is_closed:
             raise shutting_down()
         request.notify(service.notifier)
         if plan.is_one_group:
             request.group = id(self)
-        generation = service.model.llm.engine.submit(request)
+        generation = service.llms[engine].engine.submit(request)
         self._submitted += 1
         self._running[key] = _Running(generation, Pace())
         service.listeners[generation.id] = lambda: self._note(key), generation.cancel

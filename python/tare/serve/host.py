@@ -12,26 +12,24 @@ import pickle
 import resource
 import signal
 import socket
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from tare import _native
 from tare.core import worker
 from tare.errors import LimitError, TareError
-from tare.serve import chains, chat, completions, conversions  # noqa: F401  Before any fork.
-from tare.serve.fields import Body, Fields
-from tare.serve.model import Model
-from tare.serve.remote import Description, RemoteEngine, RemoteLLM
-from tare.serve.responders import Endpoint, Outputs, Plan, Responder, Session, Step
+from tare.llm.guide import STACK_BYTES
+from tare.serve import endpoints  # noqa: F401  Before any fork.
+from tare.serve.body import Body
+from tare.serve.model import Models
+from tare.serve.remote import Description, Outbox, RemoteEngine, RemoteLLM
+from tare.serve.responders import Outputs, Plan, Reader, Responder, Session, Step
 from tare.serve.settings import Settings
 from tare.text import template
 
 #: What the server asks of the process that forks. The first comes with the new worker's sockets.
 FORK, PREPARE = b"f", b"p"
 
-# llguidance follows a schema's $refs by recursion, with several kilobytes for each key on the way.
-_STACK_BYTES = 128 << 20
 _MAX_LIGHT_BYTES = 4 << 20
 
 
@@ -44,30 +42,36 @@ class Opened(NamedTuple):
 class Host:
     """A worker's state. The server calls its methods, and numbers the sessions."""
 
-    def __init__(self, description: Description, settings: Settings) -> None:
-        self._engine, self._notifier = RemoteEngine(), _native.Notifier()
-        self._model = model = Model(llm := RemoteLLM(description, self._engine), settings)
+    def __init__(self, descriptions: list[Description], settings: Settings) -> None:
+        self._outbox, self._notifier = Outbox(), _native.Notifier()
+        llms = [
+            RemoteLLM(each, RemoteEngine(self._outbox, at)) for at, each in enumerate(descriptions)
+        ]
+        self._models = Models(llms, settings)
         self._sessions: dict[int, Session] = {}
+        self._speakers = [llm for llm in llms if llm.has_tokenizer and not llm.info.embedding_width]
         #: Objects that every worker has. Each is pickled as its index in this list.
-        self._common: list[object] = [model, llm]
-        if llm.has_tokenizer:
+        self._common: list[object] = [*self._models, *llms]
+        for llm in self._speakers:
             self._common += [llm.tokenizer, llm.chat_format]
-        if llm.has_tokenizer and llm.chat_format.has_template:
-            # A broken template stops the start. One that runs away fails only the chats.
-            with contextlib.suppress(LimitError):
-                llm.chat_format.prepare()
-            template.end_workers()
+            if llm.chat_format.has_template:
+                # A broken template stops the start. One that runs away fails only the chats.
+                with contextlib.suppress(LimitError):
+                    llm.chat_format.prepare()
+        template.end_workers()
+        self._indices = {id(each): index for index, each in enumerate(self._common)}
 
     def prepare(self) -> None:
         """Does once what each worker would do on first use. A failure waits for its request."""
-        with contextlib.suppress(TareError):
-            _ = self._model.compiler
+        for llm in self._speakers:
+            with contextlib.suppress(TareError):
+                _ = llm.guide_compiler
 
-    def read(self, parse: Callable[[Model, Fields], Any], body: Body) -> Any:
-        return parse(self._model, body.fields())
+    def read(self, reader: Reader[Any], body: Body) -> Any:
+        return reader(self._models, body)
 
-    def open(self, key: int, endpoint: Endpoint, body: Body) -> Opened:
-        responder: Responder = self.read(endpoint, body)
+    def open(self, key: int, reader: Reader[Responder], body: Body) -> Opened:
+        responder = reader(self._models, body)
         if responder.is_light and len(pickled := self._pickle(responder)) <= _MAX_LIGHT_BYTES:
             return Opened(responder.plan, pickled)
         return Opened(responder.plan, self._start(key, responder))
@@ -88,13 +92,13 @@ class Host:
         self._sessions.pop(key, None)
 
     def _start(self, key: int, responder: Responder) -> Step:
-        session = Session(responder, self._engine, self._notifier)
+        session = Session(responder, self._outbox, self._notifier)
         step = session.step([])
         self._sessions[key] = session
         return step
 
     def _pickle(self, responder: Responder) -> bytes:
-        indices = {id(each): index for index, each in enumerate(self._common)}
+        indices = self._indices
 
         class Pickler(pickle.Pickler):
             def persistent_id(self, value: Any) -> int | None:
@@ -106,7 +110,7 @@ class Host:
 
 def fork_workers(channel: socket.socket) -> None:
     """Takes the arguments of Host, answers with an error or None, and then takes orders."""
-    worker.set_limit(resource.RLIMIT_STACK, _STACK_BYTES)
+    worker.set_limit(resource.RLIMIT_STACK, STACK_BYTES)
     try:
         host = Host(*worker.receive(channel))
     except TareError as error:

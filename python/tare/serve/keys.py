@@ -14,7 +14,8 @@ _DERIVED = "key:"  # How a salt that was made from a key begins.
 class Caller:
     #: None where there is at most one key, and so nobody to be kept apart from.
     secret: bytes | None = field(default=None, repr=False)
-    #: The first key is the operator's: it has the prefixes that are loaded, and the metrics.
+    #: The first key is the operator's: it has the prefixes that are loaded, the metrics, and the
+    #: right to be more urgent than usual.
     is_first: bool = True
 
     def salt(self, asked: str) -> str:
@@ -41,8 +42,12 @@ class Keys:
         if not self._callers:
             return Caller()
         scheme, _, key = headers.get("Authorization", "").partition(" ")
-        caller = self._callers.get(_digest(key.strip()))
-        if caller is None or scheme.lower() != "bearer":
+        # Anthropic's clients have a header of their own.
+        given = [key if scheme.lower() == "bearer" else "", headers.get("X-Api-Key", "")]
+        caller = next(
+            filter(None, (self._callers.get(_digest(each.strip())) for each in given)), None
+        )
+        if caller is None:
             raise ApiError("the API key is missing or wrong", status=401, code="invalid_api_key")
         return caller
 

@@ -14,11 +14,14 @@ from tare.core.values import assign
 from tare.serve import respond
 from tare.serve.conversions import read_export
 from tare.serve.errors import ApiError
+from tare.serve.requests import ExportRequest
+from tare.serve.responders import Reader
 from tare.serve.service import Service
 from tare.serve.settings import MAX_EXPORTS, MAX_NOISE_BYTES
 
 _WRITE_BYTES = 1 << 20
 _BINARY = {"Content-Type": "application/octet-stream"}
+_EXPORT = Reader(ExportRequest, read_export)
 
 
 class KvEndpoints:
@@ -26,7 +29,7 @@ class KvEndpoints:
 
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._costs = _native.measure_profiles(service.model.llm.engine)
+        self._costs = _native.measure_profiles(service.llms[0].engine)
         self._noise = memoryview(os.urandom(1 << 20))
         self._exports = 0
         self._threads = ThreadPoolExecutor(MAX_EXPORTS, "tare-export")
@@ -65,14 +68,14 @@ class KvEndpoints:
 
     async def _export(self, request: web.Request) -> web.StreamResponse:
         with respond.admit(request, self._service) as feed:
-            asked = await self._service.workers.read(read_export, await respond.read(request))
+            asked = await self._service.workers.read(_EXPORT, await respond.read(request))
             options = _native.ExportOptions()
             assign(options, profile=asked.profile, cache_salt=feed.caller.salt(asked.cache_salt))
             options.held_tokens, options.stream_salt = asked.held_tokens, asked.stream_salt
             if self._exports == MAX_EXPORTS:
                 message = f"{MAX_EXPORTS} prompts are being sent already; try again soon"
                 raise ApiError(message, status=429, code="queue_full")
-            stream = _native.PrefixExport(self._service.model.llm.engine, asked.prompt, options)
+            stream = _native.PrefixExport(self._service.llms[0].engine, asked.prompt, options)
             self._exports += 1
             try:
                 return await self._send(request, stream)

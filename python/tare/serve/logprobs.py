@@ -1,4 +1,4 @@
-"""Log-probabilities, in the two shapes that OpenAI's API has for them."""
+"""Log-probabilities, in OpenAI's two shapes, and in vLLM's for prompts."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -29,11 +29,28 @@ def for_chat(scores: Sequence[Logprobs], model: Model) -> list[Any]:
     return [ChatScore(each, model) for each in scores]
 
 
+def for_prompt(scores: Sequence[Logprobs], alternatives: int, model: Model) -> list[Any]:
+    """Nothing predicts the first token. One outside the alternatives has no rank."""
+
+    def entries(each: Logprobs) -> dict[int, Any]:
+        ranked = [(None, each.chosen), *enumerate(each.alternatives[:alternatives], 1)]
+        return {
+            score.token: {
+                "logprob": score.logprob,
+                "rank": rank,
+                "decoded_token": _spell(model.token_bytes(score.token)),
+            }
+            for rank, score in ranked
+        }
+
+    return [None, *map(entries, scores)]
+
+
 class Columns:
     """A completion's log-probabilities, one list for each property."""
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, model: Model, alternatives: int) -> None:
+        self._model, self._alternatives = model, alternatives
         self._offset = 0
         self._taken = 0
         self.whole: dict[str, list[Any]] = {
@@ -48,7 +65,7 @@ class Columns:
     def extend(self, scores: Sequence[Logprobs]) -> None:
         for each in scores:
             top: dict[str, float] = {}
-            for score in (*each.alternatives, each.chosen):
+            for score in (*each.alternatives[: self._alternatives], each.chosen):
                 top.setdefault(_spell(self._model.token_bytes(score.token)), score.logprob)
             self._add(each.chosen.token, each.chosen.logprob, top)
 

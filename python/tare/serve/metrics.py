@@ -1,7 +1,7 @@
 """/metrics, for Prometheus."""
 
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -63,8 +63,9 @@ class _Histogram:
 
 
 class Metrics(Collector):
-    def __init__(self, llm: LLM) -> None:
-        self._llm = llm
+    def __init__(self, llms: Sequence[LLM]) -> None:
+        """The figures of several models are added up."""
+        self._llms = llms
         self._first_token = _Histogram(
             "time_to_first_token", "From joining the queue to the first token."
         )
@@ -86,13 +87,21 @@ class Metrics(Collector):
             pace.tokens, pace.seconds = tokens, seconds
 
     def collect(self) -> Iterator[Metric]:
-        stats, info = self._llm.engine.stats(), self._llm.info
+        stats, infos = [llm.engine.stats() for llm in self._llms], [llm.info for llm in self._llms]
         for family, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
             for name, (field, text) in table.items():
-                yield family(f"tare_{name}", text, getattr(stats, field))
+                yield family(f"tare_{name}", text, _total(stats, field))
         yield self._first_token.family()
         yield self._token_gap.family()
-        share = stats.used_pages / stats.total_pages
+        share = _total(stats, "used_pages") / _total(stats, "total_pages")
         yield GaugeMetricFamily("tare_kv_cache_usage_ratio", "The share of pages in use.", share)
-        yield GaugeMetricFamily("tare_weight_bytes", "The weights as held.", info.weight_bytes)
-        yield GaugeMetricFamily("tare_dense_bytes", "The weights unpacked.", info.dense_bytes)
+        yield GaugeMetricFamily(
+            "tare_weight_bytes", "The weights as held.", _total(infos, "weight_bytes")
+        )
+        yield GaugeMetricFamily(
+            "tare_dense_bytes", "The weights unpacked.", _total(infos, "dense_bytes")
+        )
+
+
+def _total(records: Sequence[object], field: str) -> int:
+    return sum(getattr(record, field) for record in records)

@@ -15,7 +15,7 @@ import aiohttp
 from tare import _native
 from tare.errors import TareError, first_line
 from tare.llm.options import make_request
-from tare.serve.fields import parse_json
+from tare.serve.body import parse_json
 from tare.serve.settings import MAX_NOISE_BYTES, Prefill
 
 _MAX_REPLY_BYTES = 1 << 16

@@ -6,7 +6,7 @@ the server has passed on.
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, cast
 
@@ -29,34 +29,46 @@ class Description:
     vocabulary: int
     end_tokens: list[int]
     stop_strings: list[str]
+    task: _native.ModelTask
+    embedding_width: int
+    adapters: list[str]
 
     @classmethod
     def of(cls, llm: LLM) -> "Description":
-        info = llm.info
         text = llm.folder, llm.has_tokenizer, llm._chat_template
-        return cls(*text, info.context, info.vocabulary, info.end_tokens, info.stop_strings)
+        return cls(*text, *(getattr(llm.info, each.name) for each in fields(cls)[len(text) :]))
 
 
-class RemoteEngine:
+class Outbox:
+    """The commands to all engines that the server has yet to hear of."""
+
     def __init__(self) -> None:
         self.commands: list[Command] = []
-        self.command_bytes = 0
-        self._ids = itertools.count()
+        self.bytes = 0
+        self.ids = itertools.count()
 
-    def submit(self, request: _native.Request) -> "RemoteGeneration":
-        key, data = next(self._ids), _native.serialise_request(request)
-        self.commands.append((key, "submit", (data,)))
-        self.command_bytes += len(data)
-        return RemoteGeneration(self, key)
+    def add(self, key: int, method: str, *arguments: Any, size: int = 0) -> None:
+        self.commands.append((key, method, arguments))
+        self.bytes += size
 
-    def take_commands(self) -> list[Command]:
-        commands, self.commands, self.command_bytes = self.commands, [], 0
+    def take(self) -> list[Command]:
+        commands, self.commands, self.bytes = self.commands, [], 0
         return commands
 
 
+class RemoteEngine:
+    def __init__(self, outbox: Outbox, index: int) -> None:
+        self._outbox, self._index = outbox, index
+
+    def submit(self, request: _native.Request) -> "RemoteGeneration":
+        key, data = next(self._outbox.ids), _native.serialise_request(request)
+        self._outbox.add(key, "submit", self._index, data, size=len(data))
+        return RemoteGeneration(self._outbox, key)
+
+
 class RemoteGeneration:
-    def __init__(self, engine: RemoteEngine, key: int) -> None:
-        self._engine, self.id = engine, key
+    def __init__(self, outbox: Outbox, key: int) -> None:
+        self._outbox, self.id = outbox, key
         self.pending: bytes | None = None
 
     def poll(self) -> _native.Output | None:
@@ -64,18 +76,16 @@ class RemoteGeneration:
         return None if output is None else _native.deserialise_output(output)
 
     def cancel(self) -> None:
-        self._engine.commands.append((self.id, "cancel", ()))
+        self._outbox.add(self.id, "cancel")
 
     def append(self, tokens: Sequence[int]) -> None:
-        self._engine.commands.append((self.id, "append", (tokens,)))
-        self._engine.command_bytes += 4 * len(tokens)
+        self._outbox.add(self.id, "append", tokens, size=4 * len(tokens))
 
     def close_prompt(self) -> None:
-        self._engine.commands.append((self.id, "close_prompt", ()))
+        self._outbox.add(self.id, "close_prompt")
 
     def supply_mask(self, words: bytes) -> None:
-        self._engine.commands.append((self.id, "supply_mask", (words,)))
-        self._engine.command_bytes += len(words)
+        self._outbox.add(self.id, "supply_mask", words, size=len(words))
 
 
 class RemoteLLM(LLM):

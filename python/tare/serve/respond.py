@@ -3,16 +3,20 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
+from dataclasses import replace
+from functools import partial
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from tare.serve.body import Body, too_large
+from tare.serve.endpoints import Endpoint
 from tare.serve.errors import ApiError, as_api_error
 from tare.serve.feed import Feed
-from tare.serve.fields import Body, too_large
-from tare.serve.responders import Endpoint, event
+from tare.serve.responders import Plan, Reader, Responder, event
 from tare.serve.service import Service
 from tare.serve.settings import CLIENT_TIMEOUT_SECONDS, MAX_BODY_BYTES
+from tare.serve.store import UnresolvedError
 
 _JSON_HEADERS = {"Content-Type": "application/json; charset=utf-8"}
 _EVENT_HEADERS = {
@@ -48,19 +52,33 @@ async def read(request: web.Request) -> Body:
 
 async def answer(request: web.Request, service: Service, endpoint: Endpoint) -> web.StreamResponse:
     with admit(request, service) as feed:
-        async with (
-            service.workers.open(endpoint, await read(request)) as steps,
-            contextlib.aclosing(feed.follow(steps)) as parts,
-        ):
-            return await (_stream if steps.plan.stream else _whole)(request, parts)
+        async with reply(service, feed, endpoint.reader, await read(request)) as (plan, parts):
+            return await (
+                _stream(request, parts, endpoint.ending) if plan.stream else _whole(request, parts)
+            )
 
 
-def refusal(error: Exception) -> web.Response:
+@contextlib.asynccontextmanager
+async def reply(
+    service: Service, feed: Feed, reader: Reader[Responder], body: Body
+) -> AsyncIterator[tuple[Plan, AsyncIterator[bytes]]]:
+    """Has a worker read the body, and gives the bytes of the answer as they come."""
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            steps = await stack.enter_async_context(service.workers.open(reader, body))
+        except UnresolvedError as unresolved:
+            earlier = {id: service.stores[feed.caller].get(id) for id in unresolved.ids}
+            reader = replace(reader, make=partial(reader.make, earlier=earlier))  # type: ignore[call-arg]
+            steps = await stack.enter_async_context(service.workers.open(reader, body))
+        yield steps.plan, await stack.enter_async_context(contextlib.aclosing(feed.follow(steps)))
+
+
+def refusal(error: Exception, path: str) -> web.Response:
     if isinstance(error, web.HTTPException):
         error = ApiError(error.reason, status=error.status)
     known = as_api_error(error)
     headers = _ERROR_HEADERS.get(known.status)
-    return web.json_response(known.body(), status=known.status, headers=headers)
+    return web.json_response(known.body(path), status=known.status, headers=headers)
 
 
 def break_off(request: web.Request) -> None:
@@ -84,7 +102,9 @@ async def _whole(request: web.Request, parts: AsyncIterator[bytes]) -> web.Strea
     return response
 
 
-async def _stream(request: web.Request, parts: AsyncIterator[bytes]) -> web.StreamResponse:
+async def _stream(
+    request: web.Request, parts: AsyncIterator[bytes], ending: bytes
+) -> web.StreamResponse:
     first = await anext(parts)
     response = web.StreamResponse(headers=_EVENT_HEADERS)
     try:
@@ -96,8 +116,8 @@ async def _stream(request: web.Request, parts: AsyncIterator[bytes]) -> web.Stre
         except ConnectionError:
             raise
         except Exception as error:
-            await response.write(event(as_api_error(error).body()))
-        await response.write_eof(b"data: [DONE]\n\n")
+            await response.write(event(as_api_error(error).body(request.path)))
+        await response.write_eof(ending)
     except ConnectionError:
         pass  # The client has gone.
     return response

@@ -3,15 +3,20 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, cast
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from tare import _native
 from tare.llm.answer import Piece
-from tare.serve.fields import Fields
+from tare.serve.body import Body, read_as
 from tare.serve.logprobs import ChatScore
-from tare.serve.model import Model
-from tare.serve.remote import Command, RemoteEngine, RemoteGeneration
-from tare.serve.task import Choice, Json, Task
+from tare.serve.model import Models
+from tare.serve.remote import Command, Outbox, RemoteGeneration
+from tare.serve.requests import Json
+from tare.serve.store import Stored
+from tare.serve.task import Choice, Task
+
+Result = TypeVar("Result", covariant=True)
 
 #: Generations' ids, each with a serialised Output.
 Outputs = list[tuple[int, bytes]]
@@ -44,16 +49,18 @@ class Responder(ABC):
     is_light = False
 
     def __init__(self) -> None:
-        #: The answers that are running, and the names that their errors get, by generation.
-        self.running: dict[int, Choice] = {}
+        #: The engine's requests that have not ended, and the names that their errors get, by id.
+        self.running: dict[int, _native.Generation] = {}
         self.names: dict[int, str] = {}
+        #: Set at its end, for the server to keep.
+        self.stored: Stored | None = None
 
     def start(self, notifier: _native.Notifier) -> Iterator[None]:
-        """Submits its answers, and yields after each."""
+        """Submits its requests, and yields after each."""
         return iter(())
 
-    def on_piece(self, choice: Choice, piece: Piece) -> Iterable[Json]:
-        """The chunks that a stream gets for a piece."""
+    def read(self, key: int) -> Iterable[Json]:
+        """Polls one of the `running`, and returns the chunks that a stream gets for that."""
         return ()
 
     def last_chunks(self) -> Iterable[Json]:
@@ -63,49 +70,90 @@ class Responder(ABC):
     def whole(self) -> Json: ...
 
 
-#: It is sent to a worker, so it is a class, a module's function or a `partial` of one.
-Endpoint = Callable[[Model, Fields], Responder]
+@dataclass(frozen=True)
+class Reader(Generic[Result]):
+    """It is sent to a worker, so `make` is a class, a module's function or a `partial` of one."""
+
+    declared: type[Any]
+    make: Callable[[Models, Any], Result]
+
+    def __call__(self, models: Models, body: Body) -> Result:
+        return self.make(models, read_as(self.declared, body.json()))
 
 
-class TaskResponder(Responder):
+class Converted(Responder):
+    """It needs no engine."""
+
+    def __init__(self, result: Json) -> None:
+        super().__init__()
+        self._result = result
+
+    def whole(self) -> Json:
+        return self._result
+
+
+class ChoiceResponder(Responder):
+    """Its requests generate answers."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.choices: dict[int, Choice] = {}
+
+    def follow(self, choice: Choice) -> None:
+        self.running[choice.answer.id] = choice.answer.generation
+        self.choices[choice.answer.id] = choice
+
+    def read(self, key: int) -> Iterable[Json]:
+        choice = self.choices[key]
+        if (piece := choice.answer.read()) is None:
+            return ()
+        if piece.finish_reason:
+            del self.running[key]
+        return self.on_piece(choice, piece)
+
+    @abstractmethod
+    def on_piece(self, choice: Choice, piece: Piece) -> Iterable[Json]:
+        """The chunks that a stream gets for a piece."""
+
+
+class TaskResponder(ChoiceResponder):
     """Responds to a chat or a completion."""
 
-    def __init__(self, kind: Callable[[Model, Fields], Task], model: Model, fields: Fields) -> None:
+    def __init__(self, task: Task) -> None:
         super().__init__()
-        self._task = task = kind(model, fields)
+        self.task = task
         # A prompt that is scored has to be prefilled here, whatever is cached.
-        is_scored = task.prompt_logprobs is not None
+        is_scored = task.options["prompt_logprobs"] is not None
         self.plan = Plan(task.stream, len(task.choices), 0 if is_scored else task.n)
         # OpenAI's client needs several choices to first appear in order, whichever speaks first.
-        self._unopened = task.choices if len(task.choices) > 1 else []
+        self._unopened = task.choices if task.stream and len(task.choices) > 1 else []
         self.is_light = (
             task.guide is None
-            and task.logprobs is None
+            and task.options["logprobs"] is None
+            and not is_scored
             and len(task.choices) <= _LIGHT_CHOICES
             and sum(map(len, task.options["stop"] or ())) <= _LIGHT_STOP_CHARACTERS
         )
 
     def start(self, notifier: _native.Notifier) -> Iterator[None]:
-        task = self._task
+        task = self.task
         for index, choice in enumerate(task.choices):
-            answer = task.submit(
-                index, task.prompts[index // task.n], notifier, watched=task.stream
-            )
-            self.running[answer.id] = choice
+            task.submit(index, task.prompts[index // task.n], notifier, watched=task.stream)
+            self.follow(choice)
             yield
         task.prompts.clear()
 
     def on_piece(self, choice: Choice, piece: Piece) -> Iterable[Json]:
         parts = [each.opening() for each in self._unopened] + [choice.add(piece)]
         self._unopened = []
-        return [self._task.chunk([part]) for part in parts if part is not None]
+        return [self.task.chunk([part]) for part in parts if part is not None]
 
     def last_chunks(self) -> Iterable[Json]:
-        task = self._task
+        task = self.task
         return [task.chunk([]) | {"usage": task.usage()}] if task.include_usage else ()
 
     def whole(self) -> Json:
-        return self._task.whole()
+        return self.task.whole()
 
 
 class Step(NamedTuple):
@@ -116,47 +164,39 @@ class Step(NamedTuple):
     #: Whether the next step needs the engine's outputs, and whether this step is the last.
     waits: bool
     is_last: bool
+    stored: Stored | None
 
 
 class Session:
     """Takes a reply forward in steps, none of which gives the event loop much to do."""
 
-    def __init__(
-        self, responder: Responder, engine: RemoteEngine, notifier: _native.Notifier
-    ) -> None:
-        self._responder, self._engine = responder, engine
+    def __init__(self, responder: Responder, outbox: Outbox, notifier: _native.Notifier) -> None:
+        self._responder, self._outbox = responder, outbox
         self._work = self._then_end(b"" for _ in responder.start(notifier))
 
     def step(self, outputs: Outputs) -> Step:
         if outputs:
             self._work = self._then_end(self._read_outputs(outputs))
-        engine, responder, data, has_more = self._engine, self._responder, bytearray(), False
+        outbox, responder, data, has_more = self._outbox, self._responder, bytearray(), False
         try:
             for part in self._work:
                 data += part
-                size = len(data) + engine.command_bytes
-                if has_more := size >= _STEP_BYTES or len(engine.commands) >= _STEP_COMMANDS:
+                size = len(data) + outbox.bytes
+                if has_more := size >= _STEP_BYTES or len(outbox.commands) >= _STEP_COMMANDS:
                     break
         finally:
-            commands = engine.take_commands()
+            commands = outbox.take()
         waits = not has_more and bool(responder.running)
-        return Step(commands, responder.names, bytes(data), waits, not (has_more or waits))
+        stored, responder.stored = responder.stored, None
+        return Step(commands, responder.names, bytes(data), waits, not (has_more or waits), stored)
 
     def _read_outputs(self, outputs: Outputs) -> Iterator[bytes]:
         responder = self._responder
         for key, output in outputs:
-            if (choice := responder.running.get(key)) is None:
-                continue
-            answer = choice.answer
-            cast(RemoteGeneration, answer.generation).pending = output
-            if (piece := answer.read()) is None:
-                continue
-            if piece.finish_reason:
-                del responder.running[key]
-            elif choice.guide and piece.tokens:
-                answer.generation.supply_mask(choice.guide.mask_after(piece.tokens))
-            chunks = responder.on_piece(choice, piece)
-            yield b"".join(map(event, chunks)) if responder.plan.stream else b""
+            if (generation := responder.running.get(key)) is not None:
+                cast(RemoteGeneration, generation).pending = output
+                chunks = responder.read(key)
+                yield b"".join(map(event, chunks)) if responder.plan.stream else b""
 
     def _then_end(self, parts: Iterator[bytes]) -> Iterator[bytes]:
         yield from parts
@@ -171,4 +211,6 @@ class Session:
 
 
 def event(value: Json) -> bytes:
-    return f"data: {_to_json(value)}\n\n".encode()
+    """Responses and Anthropic's messages name their events."""
+    name = f"event: {value['type']}\n" if "type" in value else ""
+    return f"{name}data: {_to_json(value)}\n\n".encode()

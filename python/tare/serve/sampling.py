@@ -1,79 +1,84 @@
 """The fields that chats and completions share, as the options of tare.LLM."""
 
-import re
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
+from tare.llm.calls import SEEDS
 from tare.llm.settings import GenerationOptions
-from tare.serve.fields import Fields
+from tare.serve.body import refuse
+from tare.serve.model import Model
+from tare.serve.requests import Answered, StructuredOutputs
 from tare.serve.settings import MAX_SALT_BYTES
+from tare.text.conversation.constraint import Constraint, of_response_format, read_constraint
 
-_MAX_COUNT = 2**31 - 1
-SEEDS = 2**64
+Value = TypeVar("Value")
 
 
-def read_options(
-    fields: Fields, default_temperature: float | None, default_stop: list[str]
-) -> GenerationOptions:
-    """The engine checks the ranges that are not checked here."""
-    limits = [
-        fields.ranged(name, int, 0, _MAX_COUNT) for name in ("max_completion_tokens", "max_tokens")
-    ]
-    temperature = fields.take("temperature", float)
-    seed = fields.ranged("seed", int, -SEEDS // 2, SEEDS - 1)
-    stop: Any = fields.take("stop", object)
-    stop_tokens = token_ids(fields.take("stop_token_ids", list, []), fields, "stop_token_ids")
+def read_options(asked: Answered, model: Model) -> GenerationOptions:
+    if (seed := asked.seed) is not None and not -SEEDS // 2 <= seed < SEEDS:
+        refuse("seed", "must fit 64 bits")
+    if None not in (asked.repeat_penalty, asked.repetition_penalty):
+        refuse("repeat_penalty", "is another name for repetition_penalty")
+    most = first_of(asked.max_completion_tokens, asked.max_tokens)
+    stop = [asked.stop] if isinstance(asked.stop, str) else asked.stop
     return GenerationOptions(
-        max_tokens=next((limit for limit in limits if limit is not None), None),
-        min_tokens=fields.take("min_tokens", int),
-        temperature=default_temperature if temperature is None else temperature,
-        top_k=fields.take("top_k", int),
-        top_p=fields.take("top_p", float),
-        min_p=fields.take("min_p", float),
-        repetition_penalty=fields.take("repetition_penalty", float),
-        presence_penalty=fields.ranged("presence_penalty", float, -2, 2),
-        frequency_penalty=fields.ranged("frequency_penalty", float, -2, 2),
-        logit_bias=_logit_bias(fields),
+        max_tokens=most and min(most, 2**31 - 1),
+        min_tokens=asked.min_tokens,
+        temperature=first_of(asked.temperature, model.temperature),
+        top_k=asked.top_k,
+        top_p=asked.top_p,
+        min_p=asked.min_p,
+        repetition_penalty=first_of(asked.repetition_penalty, asked.repeat_penalty),
+        presence_penalty=asked.presence_penalty,
+        frequency_penalty=asked.frequency_penalty,
+        logit_bias={int(id): min(max(bias, -100), 100) for id, bias in asked.logit_bias.items()},
         # To vLLM and llama.cpp, -1 is no seed.
         seed=None if seed is None or seed == -1 else seed % SEEDS,
-        stop=default_stop if stop is None else _stop_strings(stop, fields),
-        stop_tokens=sorted({*stop_tokens}),
-        ignore_eos=fields.take("ignore_eos", bool),
-        cache_salt=read_salt(fields, "cache_salt"),
+        stop=model.stop_strings if stop is None else list(filter(None, stop)),
+        stop_tokens=sorted({*asked.stop_token_ids}),
+        ignore_eos=asked.ignore_eos,
+        cache_salt=checked_salt(asked.cache_salt, "cache_salt"),
+        kv_floor=asked.kv_floor or model.settings.kv_floor,
+        lora=model.lora,
+        priority=asked.urgency,
     )
 
 
-def read_salt(fields: Fields, name: str) -> str | None:
-    salt = fields.take(name, str)
+def constraint_of(asked: Answered) -> Constraint | None:
+    new = asked.structured_outputs or StructuredOutputs()
+    return read_constraint(
+        of_response_format(asked.response_format),
+        Constraint("schema", new.json, "structured_outputs.json"),
+        Constraint(
+            "schema",
+            {"type": "object"} if new.json_object else None,
+            "structured_outputs.json_object",
+        ),
+        Constraint("schema", asked.guided_json, "guided_json"),
+        *(
+            Constraint(kind, value, path + kind)
+            for kind in ("regex", "choice", "grammar")
+            for path, value in (
+                ("structured_outputs.", getattr(new, kind)),
+                ("guided_", getattr(asked, f"guided_{kind}")),
+            )
+        ),
+    )
+
+
+def checked_salt(salt: str | None, name: str) -> str | None:
     if salt and salt.encode(errors="ignore")[:MAX_SALT_BYTES].decode(errors="ignore") != salt:
-        fields.refuse(name, f"must be at most {MAX_SALT_BYTES} bytes of UTF-8")
+        refuse(name, f"must be at most {MAX_SALT_BYTES} bytes of UTF-8")
     return salt
 
 
-def default_temperature(generation_config: Mapping[str, Any]) -> float | None:
-    """OpenAI's default is to sample, but a model's own generation settings take precedence."""
-    if generation_config.get("do_sample") is not None:
-        return None
-    temperature: float | None = generation_config.get("temperature")
-    return 1.0 if temperature is None else temperature
+def first_of(*values: Value | None) -> Value | None:
+    return next((value for value in values if value is not None), None)
 
 
-def token_ids(values: list[Any], fields: Fields, name: str) -> list[int]:
-    if not all(type(value) is int and 0 <= value <= _MAX_COUNT for value in values):
-        fields.refuse(name, "holds something that is not a token id")
-    return values
-
-
-def _stop_strings(stop: Any, fields: Fields) -> list[str]:
-    strings = stop if isinstance(stop, list) else [stop]
-    if not all(isinstance(string, str) for string in strings):
-        fields.refuse("stop", "must be a string or an array of strings")
-    return [string for string in strings if string]
-
-
-def _logit_bias(fields: Fields) -> dict[int, float]:
-    biases = fields.take("logit_bias", dict, {})
-    for token, bias in biases.items():
-        if not re.fullmatch("[0-9]{1,9}", token) or type(bias) not in (int, float):
-            fields.refuse("logit_bias", "must map token ids to numbers")
-    return {int(token): min(max(bias, -100), 100) for token, bias in biases.items()}
+def prompts_in(given: str | list[Any], name: str) -> list[str | list[int]]:
+    """OpenAI takes text, token ids, or an array of either."""
+    if isinstance(given, str) or all(isinstance(each, int) for each in given):
+        return [given]
+    if any(isinstance(each, int) for each in given):
+        refuse(name, "must be text, token ids, or an array of either")
+    return given

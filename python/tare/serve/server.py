@@ -7,7 +7,7 @@ import logging
 import resource
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from aiohttp import web
 
@@ -41,13 +41,13 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 def serve(
-    llm: LLM, settings: Settings, listener: socket.socket, say: Callable[[str], None]
+    llms: Sequence[LLM], settings: Settings, listener: socket.socket, say: Callable[[str], None]
 ) -> None:
     """Returns after SIGTERM or SIGINT, and raises if the engine stops."""
     with contextlib.suppress(ValueError, OSError):
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    service = Service(llm, settings)
+    service = Service(llms, settings)
 
     async def main() -> None:
         signals = asyncio.Semaphore(0)
@@ -87,7 +87,8 @@ async def run(
         await site.start()
         if not settings.api_keys and not is_loopback(host):
             say("tare: there is no --api-key, so anyone who can reach this port may use the model")
-        say(f"Serving {settings.names[0]} at http://{f'[{host}]' if ':' in host else host}:{port}")
+        names = ", ".join([settings.names[0], *settings.further_names])
+        say(f"Serving {names} at http://{f'[{host}]' if ':' in host else host}:{port}")
         while not await _signalled(signals, _CHECK_SECONDS):
             if failure := service.failure:
                 raise TareError(failure, "system")

@@ -8,10 +8,12 @@ from tare.core.worker import Limits
 MAX_BODY_BYTES = 16 << 20
 MAX_HELD_BYTES = 512 << 20  # Of all the requests in progress.
 MAX_JSON_DEPTH = 64
-MAX_N = 128
 MAX_CHOICES = 1024  # Prompts times n.
 MAX_SCORES = 1 << 22  # Log-probabilities in a request, alternatives included.
 MAX_TOKEN_RULES = 1 << 24  # Biases and stop tokens, over all of a request's answers.
+MAX_TEXTS = 16384  # To embed or rerank, in one request.
+MAX_STORED_BYTES = 64 << 20  # Of one key's stored responses.
+FLEX_PRIORITY = 100
 MAX_SALT_BYTES = 4096
 # Longer text is refused without being tokenized.
 MAX_CHARACTERS_PER_TOKEN = 64
@@ -54,8 +56,11 @@ class Prefill:
 
 @dataclass(frozen=True)
 class Settings:
-    #: The names that the model answers to. The first is its own.
+    #: The names that the first model answers to, and one for each other model.
     names: Sequence[str]
+    further_names: Sequence[str] = ()
+    #: Whether an unknown name means the first model.
+    takes_any_name: bool = False
     host: str = "127.0.0.1"
     api_keys: Sequence[str] = ()
     allowed_hosts: Sequence[str] = ()

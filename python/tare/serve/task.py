@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from tare import _native
 from tare.llm.answer import Answer, Piece
-from tare.serve.fields import Fields
+from tare.llm.calls import NO_LIMIT, for_choice, require_free_ending, truncated
+from tare.serve.body import refuse
 from tare.serve.model import Model
-from tare.serve.sampling import SEEDS, read_options
-from tare.serve.settings import MAX_N, MAX_SCORES, MAX_TOKEN_RULES
+from tare.serve.requests import Answered, Json
+from tare.serve.sampling import constraint_of, read_options
+from tare.serve.settings import MAX_SCORES, MAX_TOKEN_RULES
 from tare.text.conversation.reply import ReplyFormat
 
 if TYPE_CHECKING:
-    from tare.serve.grammar import Guide
-
-Json = dict[str, Any]
+    from tare.llm.guide import Guide
 
 # How often an answer that nobody watches is read, so that none is ever decoded all at once.
 _UNWATCHED_SECONDS = 1.0
@@ -28,7 +28,6 @@ class Choice(ABC):
 
     #: Set when it is submitted.
     answer: Answer
-    guide: "Guide | None" = None
 
     def opening(self) -> Json | None:
         """What a stream may say of it before its first piece."""
@@ -53,29 +52,31 @@ class Task(ABC):
     OBJECT: str
     CHUNK_OBJECT: str
 
-    def __init__(self, model: Model, fields: Fields) -> None:
+    def __init__(self, model: Model, asked: Answered) -> None:
         self.model = model
         self._head = {
             "id": f"{self.ID_PREFIX}-{secrets.token_hex(12)}",
             "created": int(time.time()),
-            "model": model.name_in(fields),
+            "model": model.name,
         }
-        self.stream, self.include_usage = read_streaming(fields)
-        self.n = fields.ranged("n", int, 1, MAX_N) or 1
-        self.options = read_options(fields, model.temperature, model.stop_strings)
-        self.options["kv_floor"] = fields.take("kv_floor", str, model.settings.kv_floor)
-        self.schema = _read_schema(fields)
-        self.returns_ids = fields.take("return_token_ids", bool) or not model.llm.has_tokenizer
+        self.stream, self.include_usage, self.n = asked.stream, asked.includes_usage, asked.n
+        self.options = read_options(asked, model)
+        self.options["prompt_logprobs"] = self.prompt_alternatives = asked.prompt_logprobs
+        if asked.stream and asked.prompt_logprobs is not None:
+            refuse("prompt_logprobs", "cannot be streamed")
+        self._constraint = constraint_of(asked)
+        self._kept_tokens = asked.truncate_prompt_tokens
+        #: The bound on tokenizing a prompt.
+        self._token_limit = model.llm.info.context if self._kept_tokens is None else NO_LIMIT
+        self.returns_ids = asked.return_token_ids or not model.llm.has_tokenizer
         self.shown: Collection[int] = ()
-        if not fields.take("skip_special_tokens", bool, True):
+        if not asked.skip_special_tokens:
             self.shown = range(model.llm.info.vocabulary)
         self.prompts: list[Sequence[int]] = []
         self.reply: ReplyFormat | None = None
         #: `n` for each prompt, in order.
         self.choices: list[Choice] = []
         self.guide: Guide | None = None
-        self.logprobs: int | None = None
-        self.prompt_logprobs: int | None = None
 
     @abstractmethod
     def encode(self, body: Mapping[str, Any]) -> Sequence[int]:
@@ -90,9 +91,7 @@ class Task(ABC):
         watched: bool,
         is_open: bool = False,
     ) -> Answer:
-        options, choice = self.options.copy(), self.choices[index]
-        if (seed := options["seed"]) is not None:
-            options["seed"] = (seed + index % self.n) % SEEDS
+        options, choice = for_choice(self.options, index % self.n), self.choices[index]
         watched = watched or bool(options["stop"])
         choice.answer = self.model.llm.submit(
             prompt,
@@ -100,15 +99,10 @@ class Task(ABC):
             notifier,
             reply=self.reply,
             shown=self.shown,
-            logprobs=self.logprobs,
-            prompt_logprobs=self.prompt_logprobs,
-            masked=self.guide is not None,
+            guide=self.guide,
             open_prompt=is_open,
             notify_seconds=self.model.settings.stream_seconds if watched else _UNWATCHED_SECONDS,
         )
-        if self.guide:
-            choice.guide = self.guide.copy()
-            choice.answer.generation.supply_mask(self.guide.first_mask)
         return choice.answer
 
     def chunk(self, parts: list[Json]) -> Json:
@@ -131,54 +125,42 @@ class Task(ABC):
             "prompt_tokens_details": {"cached_tokens": cached},
         }
 
-    def _check_sizes(self, fields: Fields) -> None:
-        self._check_token_rules(fields)
-        self._check_scores(fields)
+    def _fitted(self, tokens: Sequence[int], param: str) -> Sequence[int]:
+        most = self.options["max_tokens"]
+        tokens = truncated(tokens, self._kept_tokens, self.model.llm.info.context, most)
+        self.model.check_room(len(tokens), param, is_answered=most != 0)
+        return tokens
 
-    def _check_token_rules(self, fields: Fields) -> None:
+    def _settle(self, reply: ReplyFormat) -> None:
+        """Checks what depends on the prompts, and compiles any grammar."""
+        self._check_token_rules()
+        self._check_scores()
+        if self._constraint or (reply.tools and reply.tools.is_guided):
+            require_free_ending(self.options)
+            self.guide = self.model.llm.guide_compiler.compile(self._constraint, reply)
+
+    def _check_token_rules(self) -> None:
         """The engine copies the logit biases and stop tokens for each answer."""
         size, options = self.model.llm.info.vocabulary, self.options
         rules = {"logit_bias": options["logit_bias"], "stop_token_ids": options["stop_tokens"]}
         for name, tokens in rules.items():
             if tokens and max(tokens) >= size:
-                fields.refuse(name, f"holds {max(tokens)}, outside the vocabulary of {size}")
+                refuse(name, f"holds {max(tokens)}, outside the vocabulary of {size}")
             if tokens and len(tokens) * len(self.prompts) * self.n > MAX_TOKEN_RULES:
-                fields.refuse(name, f"has over {MAX_TOKEN_RULES:,} entries for all the answers")
+                refuse(name, f"has over {MAX_TOKEN_RULES:,} entries for all the answers")
 
-    def _check_scores(self, fields: Fields) -> None:
+    def _check_scores(self) -> None:
         """A single answer needs no limit here, since the context bounds it."""
-        if self.logprobs is None or len(self.prompts) * self.n == 1:
+        if len(self.prompts) * self.n == 1:
             return
-        longest = self.options["max_tokens"]
-        tokens = len(self.prompts) * (self.model.llm.info.context if longest is None else longest)
-        if self.prompt_logprobs is not None:
-            tokens += sum(map(len, self.prompts))
-        if tokens * self.n * (self.logprobs + 1) > MAX_SCORES:
-            why = f"could give over {MAX_SCORES:,} log-probabilities; ask for fewer tokens"
-            fields.refuse("logprobs", why)
-
-    def _check_may_be_guided(self, fields: Fields) -> None:
-        for name in ("min_tokens", "ignore_eos"):
-            if self.options.get(name):
-                fields.refuse(name, "cannot go with a grammar, which decides where the answer ends")
-
-
-def read_streaming(fields: Fields) -> tuple[bool, bool]:
-    """Whether to stream, and whether to end the stream with the usage."""
-    include_usage = fields.part("stream_options").take("include_usage", bool, False)
-    return fields.take("stream", bool, False), include_usage
-
-
-def _read_schema(fields: Fields) -> Json | None:
-    wanted = fields.part("response_format")
-    kind = wanted.take("type", str, "text")
-    if kind == "json_schema":
-        schema = wanted.part("json_schema").need("schema", dict)
-    elif kind == "json_object":
-        schema = wanted.take("schema", dict, {"type": "object"})
-    elif kind == "text":
-        schema = None
-    else:
-        wanted.refuse("type", "must be text, json_object or json_schema")
-    wanted.finish()
-    return schema
+        context, longest = self.model.llm.info.context, self.options["max_tokens"]
+        answered = len(self.prompts) * (context if longest is None else min(longest, context))
+        counts = {"logprobs": answered, "prompt_logprobs": sum(map(len, self.prompts))}
+        scores = 0
+        for name, tokens in counts.items():
+            if isinstance(alternatives := self.options.get(name), int):
+                scores += tokens * self.n * (alternatives + 1)
+            if scores > MAX_SCORES:
+                refuse(
+                    name, f"could give over {MAX_SCORES:,} log-probabilities; ask for fewer tokens"
+                )

@@ -10,7 +10,7 @@ import contextlib
 import itertools
 import pickle
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
@@ -18,12 +18,11 @@ from tare.core import worker
 from tare.errors import LimitError, TareError
 from tare.llm.api import LLM
 from tare.serve import host
+from tare.serve.body import Body
 from tare.serve.errors import shutting_down
-from tare.serve.fields import Body, Fields
 from tare.serve.host import Host
-from tare.serve.model import Model
 from tare.serve.remote import Description
-from tare.serve.responders import Endpoint, Outputs, Plan, Step
+from tare.serve.responders import Outputs, Plan, Reader, Responder, Step
 from tare.serve.settings import MAX_OWN_WORKERS, QUICK_LANE, SLOW_LANE, STEP_LIMITS, Lane, Settings
 
 Arguments = ParamSpec("Arguments")
@@ -121,10 +120,10 @@ class Steps(NamedTuple):
 class Workers:
     """The constructor waits for the tokenizer to load. After that, only the event loop uses it."""
 
-    def __init__(self, llm: LLM, settings: Settings) -> None:
+    def __init__(self, llms: Sequence[LLM], settings: Settings) -> None:
         self._forker = worker.Worker(host.fork_workers)
         if error := self._forker.exchange(
-            (Description.of(llm), settings), TareError(_NO_FORKER, "system")
+            (list(map(Description.of, llms)), settings), TareError(_NO_FORKER, "system")
         ):
             self._forker.close()
             raise error
@@ -153,17 +152,17 @@ class Workers:
             link.close(shutting_down())
         self._forker.close()
 
-    async def read(self, parse: Callable[[Model, Fields], Result], body: Body) -> Result:
+    async def read(self, reader: Reader[Result], body: Body) -> Result:
         result: Result
-        link, result = await self._read(body, lambda link: link.call(Host.read, parse, body))
+        link, result = await self._read(body, lambda link: link.call(Host.read, reader, body))
         self._release(link)
         return result
 
     @contextlib.asynccontextmanager
-    async def open(self, endpoint: Endpoint, body: Body) -> AsyncIterator[Steps]:
+    async def open(self, reader: Reader[Responder], body: Body) -> AsyncIterator[Steps]:
         """Leaving the block ends whatever work on the request is going on."""
         key = next(self._keys)
-        read = partial(self._read, body, lambda link: link.call(Host.open, key, endpoint, body))
+        read = partial(self._read, body, lambda link: link.call(Host.open, key, reader, body))
         async with contextlib.AsyncExitStack() as stack:
             link, (plan, start) = await read()
             if isinstance(start, Step) and not start.is_last:

@@ -69,17 +69,19 @@ class StopFilter:
         if not all(isinstance(s, str) and 0 < len(s) <= MAX_STOP_CHARACTERS for s in self._strings):
             raise TareError(f"a stop string must be text of 1 to {MAX_STOP_CHARACTERS} characters")
         self._held = ""
-        self.stopped = False
+        #: The stop string that ended the text.
+        self.found: str | None = None
 
     def push(self, text: str) -> str:
-        if self.stopped:
+        if self.found:
             return ""
         text = self._held + text
         # The string that ends first wins, so that it does not matter how the text was divided.
         found = [(at + len(stop), at) for stop in self._strings if (at := text.find(stop)) >= 0]
         if found:
-            self._held, self.stopped = "", True
-            return text[: min(found)[1]]
+            end, start = min(found)
+            self._held, self.found = "", text[start:end]
+            return text[:start]
         safe = min((possible_start(text, stop) for stop in self._strings), default=len(text))
         self._held = text[safe:]
         return text[:safe]
@@ -105,7 +107,11 @@ class TextStream:
     @property
     def stopped(self) -> bool:
         """Whether a stop string has ended the text."""
-        return self._filter.stopped
+        return self.stop_string is not None
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._filter.found
 
     def push(self, token: int) -> str:
         return self._answer_in(self._detokenizer.push(token), last=False)

@@ -121,6 +121,36 @@ class Tokenizer:
             return result + self._encode_plainly(text, first_character, len(text))
         return result + ids[first_token:]
 
+    def encode_whole(
+        self, texts: Sequence[str | tuple[str, str]], limit: int | None = None, side: str = "right"
+    ) -> list[tokenizers.Encoding]:
+        """Texts or pairs with their special tokens. With a `limit`, each is cut to fit it."""
+        for text in texts:
+            _checked_size(text if isinstance(text, str) else "".join(text))
+        backend = self._backend
+        if len(texts) == 1:
+            encodings = [backend.encode(*([texts[0]] if isinstance(texts[0], str) else texts[0]))]
+        else:
+            encodings = backend.encode_batch_fast(texts)
+        return [
+            encoding if limit is None or len(encoding) <= limit else self._cut(text, limit, side)
+            for text, encoding in zip(texts, encodings, strict=True)
+        ]
+
+    def _cut(self, text: str | tuple[str, str], limit: int, side: str) -> tokenizers.Encoding:
+        """Of a pair, the longer text loses tokens first."""
+        parts = [
+            _encode(self._backend, part, False)
+            for part in ([text] if isinstance(text, str) else text)
+        ]
+        room = limit - self._backend.num_special_tokens_to_add(len(parts) == 2)
+        if room < len(parts):
+            raise ContextError(f"{limit} tokens leave no room for any text")
+        for left, part in enumerate(sorted(parts, key=len), -len(parts)):
+            part.truncate(room // -left, direction=side)
+            room -= len(part)
+        return self._backend.post_process(parts[0], parts[1] if len(parts) == 2 else None)
+
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, special tokens included."""
         text: str = self._backend.decode(ids, skip_special_tokens=False)

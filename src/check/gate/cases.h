@@ -51,7 +51,7 @@ Cases matmul_cases(const Subject& subject);
 Cases attention_cases(const Subject& subject);
 Cases delta_cases(const Subject& subject);
 Cases sampling_cases(const Subject& subject);
-/// Activations, RMSNorm, RoPE, and the choice and combination of experts.
+/// Activations, norms, pooling, low-rank updates, RoPE, and the choice and combination of experts.
 Cases row_cases(const Subject& subject);
 /// Kernels that each read the one before's result, launched together and replayed.
 Cases chain_cases(const Subject& subject);

@@ -7,7 +7,9 @@
 #include "check/attention_rig.h"
 #include "check/delta_rig.h"
 #include "check/gate/cases.h"
+#include "core/random_tensor.h"
 #include "kernels/delta/delta.h"
+#include "kernels/low_rank/low_rank.h"
 
 namespace tare::checks {
 namespace {
@@ -71,7 +73,7 @@ void check_activations(const Subject& subject) {
   const std::vector<float> values = random_values("x", 2, kWidth);
   const DeviceRows x(device, DType::kF32, values, kWidth);
   const DeviceRows out(device, DType::kF32, 2, kWidth);
-  for (const Activation activation : {kNone, kSilu, kGeluTanh, kTanh, kRelu, kSigmoid}) {
+  for (const Activation activation : {kNone, kSilu, kGeluTanh, kTanh, kRelu, kSigmoid, kGelu}) {
     kernels::elementwise(device, {*x, *out, 2, activation, ElementwiseCall::Combine::kAdd, *x});
     std::vector<double> expected(values.size());
     std::ranges::transform(values, expected.begin(),
@@ -93,6 +95,86 @@ void check_norms(const Subject& subject) {
     expect_close(fmt::format("groups of {}", size), out.download(),
                  rms_normalised(values, weights, 0.25), kF32Tolerance);
   }
+}
+
+void check_layer_norm(const Subject& subject) {
+  constexpr int kWidth = 77;
+  Rig rig(subject.device);
+  const std::vector<float> values = random_values("x", 1, kWidth);
+  const std::vector<float> weights = random_values("weights", 2, kWidth);
+  std::vector<float> centred = values;
+  for (float& value : centred) value -= std::reduce(values.begin(), values.end()) / kWidth;
+  std::vector<double> expected = rms_normalised(centred, std::span(weights).first(kWidth), 0.25);
+  for (int i = 0; i < kWidth; ++i) expected[i] += weights[kWidth + i];
+  const DeviceRows x(rig.device(), DType::kF32, values, kWidth);
+  const DeviceRows out(rig.device(), DType::kF32, 1, kWidth);
+  kernels::layer_norm(rig.device(), {*x, *out, rig.on_device(weights), 0.25F});
+  expect_close("the result", out.download(), expected, kF32Tolerance);
+}
+
+/// Of rows 2 and 3, which are the second and third of their text.
+void check_pooling(const Subject& subject) {
+  using enum Pooling;
+  constexpr int kWidth = 301;
+  Rig rig(subject.device);
+  const std::vector<float> values = random_values("x", 5, kWidth);
+  const DeviceRows x(rig.device(), DType::kF32, values, kWidth);
+  const DeviceRows out(rig.device(), DType::kF32, 1, kWidth);
+  for (const Pooling mode : {kFirst, kLast, kMax, kMean, kRootMean, kWeightedMean}) {
+    std::vector<double> expected;
+    for (int i = 0; i < kWidth; ++i) {
+      const double a = values[2 * kWidth + i];
+      const double b = values[3 * kWidth + i];
+      const std::array all = {
+          a, b, std::max(a, b), (a + b) / 2, (a + b) / std::sqrt(2), (2 * a + 3 * b) / 5};
+      expected.push_back(all.at(static_cast<int>(mode)));
+    }
+    kernels::pool(rig.device(), {*x, *out, rig.on_device(std::vector{TextRows{1, 3, 1}}), mode});
+    expect_close(fmt::format("mode {}", static_cast<int>(mode)), out.download(), expected,
+                 kF32Tolerance);
+  }
+}
+
+/// Adapter 0 has two interleaved updates, 1 has none, and 2 has one for some of the products.
+void check_low_rank(const Subject& subject) {
+  constexpr int kColumns = 150;
+  constexpr int kProducts = 74;
+  constexpr int kRank = 5;
+  Rig rig(subject.device);
+  const std::vector<int32_t> adapters = {2, -1, 0, 0, 0, 0, 0, 1};
+  const auto count = static_cast<int>(adapters.size());
+  const std::vector<float> values = random_values("x", count, kColumns, DType::kBF16);
+  std::vector<LowRankUpdate> updates = {
+      {0, 2, {}, {}, 0, 2}, {0, 1, {}, {}, 1, 2}, {2, 3, {}, {}, 9}};
+  std::vector<double> expected(size_t{kProducts} * count);
+  for (LowRankUpdate& update : updates) {
+    const auto factor = [&](int rows, int columns) {
+      return std::make_shared<TensorSource>(
+          random_tensor({fmt::format("{} {}", update.first, rows),
+                         update.first == 1 ? DType::kF32 : DType::kBF16,
+                         {rows, columns},
+                         0,
+                         1}));
+    };
+    update.down = factor(kRank, kColumns);
+    update.up = factor(kProducts / 2, kRank);
+    const std::vector<double> inner = product_of(read_floats(*update.down), values, kColumns);
+    const std::vector<double> products =
+        product_of(read_floats(*update.up), std::vector<float>(inner.begin(), inner.end()), kRank);
+    for (int i = 0; i < std::ssize(products); ++i) {
+      const int row = i / (kProducts / 2);
+      if (adapters[row] != update.adapter) continue;
+      expected[row * kProducts + update.first + i % (kProducts / 2) * update.step] =
+          update.scale * products[i];
+    }
+  }
+  const DeviceRows x(rig.device(), rig.device().operand_type(DType::kBF16), values, kColumns);
+  float* scratch = rig.on_device(std::vector<float>(size_t{2} * kRowAlignment * count, NAN));
+  const PackedUpdates packed(rig.device(), updates);
+  std::vector<float> found(expected.size());
+  download_rows(rig.device(), found,
+                packed.multiply(*x, rig.on_device(adapters), kProducts, scratch));
+  expect_close("the addend", found, expected, kF32Tolerance);
 }
 
 void check_rope(const Subject& subject) {
@@ -152,7 +234,9 @@ Cases attention_cases(const Subject& subject) {
                                         {kF32, 128, 1, 1, 21},
                                         {kBF16, 128, 1, 1, 70, 0, kFp8},
                                         {kBF16, 128, 1, 1, 70, 0, kInt4},
-                                        {kBF16, 64, 1, 1, 70, 0, kPq}};
+                                        {kBF16, 64, 1, 1, 70, 0, kPq},
+                                        {kBF16, 32, 2, 1, 70, 0, kExact, false},
+                                        {kF32, 32, 2, 1, 45, 0, kExact, false}};
   if (subject.is_thorough) {
     shapes.insert(shapes.end(), {{kBF16, 10, 2, 11, 31},
                                  {kBF16, 32, 1, 2, 4200},
@@ -169,9 +253,10 @@ Cases attention_cases(const Subject& subject) {
   for (const AttentionShape& shape : shapes) {
     const char* format = std::array{"exact", "fp8", "int4", "pq"}[static_cast<int>(shape.format)];
     const int prefill_tokens = std::min(shape.tokens, subject.is_thorough ? 150 : 19);
-    cases.push_back({fmt::format("attention, {} heads of {}, {} KV", name_of(shape.dtype),
-                                 shape.head_size, format),
-                     [=] { check_attention(subject, shape, prefill_tokens); }});
+    cases.push_back(
+        {fmt::format("{}attention, {} heads of {}, {} KV", shape.is_causal ? "" : "bidirectional ",
+                     name_of(shape.dtype), shape.head_size, format),
+         [=] { check_attention(subject, shape, prefill_tokens); }});
   }
   return cases;
 }
@@ -207,6 +292,9 @@ Cases row_cases(const Subject& subject) {
   return {{"activations", [=] { check_activations(subject); }},
           {"reductions", [=] { check_reductions(subject); }},
           {"RMSNorm", [=] { check_norms(subject); }},
+          {"LayerNorm", [=] { check_layer_norm(subject); }},
+          {"pooling", [=] { check_pooling(subject); }},
+          {"low-rank updates", [=] { check_low_rank(subject); }},
           {"RoPE", [=] { check_rope(subject); }},
           {"top-k and combine", [=] { check_routing(subject); }}};
 }

@@ -90,7 +90,7 @@ constexpr int query_tile_length(int position, int left, bool is_coded) {
   return std::min(left, kQueryTileTokens - (is_coded ? position % kQueryTileTokens : 0));
 }
 
-/// Causal attention of each token over its own sequence's cache, which already holds that token.
+/// Attention of each token over its own sequence's cache, which already holds that token.
 struct AttentionCall {
   Rows queries;  ///< Of the type that Device::operand_type gives for the cache.
   Rows out;
@@ -103,6 +103,13 @@ struct AttentionCall {
   const QueryTile* tiles = nullptr;
   int tile_count = 0;
   CodedCache coded = {};
+  /// If not, each place is that of its sequence's last token. There is no window and no code then.
+  bool is_causal = true;
+
+  /// The last position that a token sees, which is so many rows after the one at `place`.
+  [[nodiscard]] TARE_HOST_DEVICE int last_seen(const TokenPosition& place, int rows) const {
+    return place.position + (is_causal ? rows : 0);
+  }
 };
 
 /// The first position that the token at `position` sees.

@@ -1,4 +1,4 @@
-// Kernels that work row by row: maps over elements, reductions, RMSNorm, RoPE and KV writes.
+// Kernels that work row by row: maps over elements, reductions, norms, RoPE and KV writes.
 //
 // Inputs are F32 unless a comment says otherwise. A GPU rounds each result to the type of `out`;
 // on the CPU, `out` is F32.
@@ -16,6 +16,7 @@ namespace tare {
 // kGeluTanh is x * sigmoid(kGeluLinear * x + kGeluCubic * x^3).
 constexpr float kGeluLinear = 1.5957691216057308F;  // 2 * sqrt(2 / pi)
 constexpr float kGeluCubic = 0.044715F * kGeluLinear;
+constexpr float kHalfRoot = 0.7071067811865476F;
 
 /// out = activation(a * scale), combined with b if there is one. A `b` of stride 0 is one row.
 /// An `a` of one column serves every column.
@@ -43,6 +44,53 @@ struct ReduceCall {
   TARE_HOST_DEVICE float operator()(float a, float b) const {
     if (reduction == Reduction::kSum) return a + b;
     return a > b || std::isnan(a) ? a : b;
+  }
+};
+
+/// out = (x - mean) / sqrt(variance + epsilon) * weights + bias, over whole rows.
+struct LayerNormCall {
+  Rows x;
+  Rows out;
+  const float* weights;  ///< The bias follows them.
+  float epsilon;
+};
+
+enum class Pooling : uint8_t {
+  kFirst,
+  kLast,
+  kMax,
+  kMean,
+  kRootMean,      ///< The sum, over the square root of the count.
+  kWeightedMean,  ///< The text's row i has the weight i + 1.
+};
+
+/// The rows of a text, of which the first few may be left out of its pooling. One always stays.
+struct TextRows {
+  int32_t first;
+  int32_t count;
+  int32_t skipped;
+};
+
+/// Each row of `out` is made of the rows of one text.
+struct PoolCall {
+  Rows x;
+  Rows out;
+  const TextRows* texts;
+  Pooling mode;
+
+  /// The rows of the text that count, from `begin` up to `end`.
+  [[nodiscard]] TARE_HOST_DEVICE int begin(TextRows text) const {
+    return mode == Pooling::kLast ? text.count - 1 : text.skipped;
+  }
+  [[nodiscard]] TARE_HOST_DEVICE int end(TextRows text) const {
+    return mode == Pooling::kFirst ? text.skipped + 1 : text.count;
+  }
+  [[nodiscard]] TARE_HOST_DEVICE float weight(TextRows text, int row) const {
+    const auto count = static_cast<float>(end(text) - begin(text));
+    if (mode != Pooling::kWeightedMean)
+      return 1 / (mode == Pooling::kRootMean ? sqrtf(count) : count);
+    return static_cast<float>(2 * (row + 1)) / count /
+           static_cast<float>(text.skipped + 1 + text.count);
   }
 };
 
@@ -103,6 +151,8 @@ struct RowNorm {
 
 TARE_KERNEL(void, elementwise, const ElementwiseCall& call);
 TARE_KERNEL(void, reduce, const ReduceCall& call);
+TARE_KERNEL(void, layer_norm, const LayerNormCall& call);
+TARE_KERNEL(void, pool, const PoolCall& call);
 TARE_KERNEL(void, rope_table, const RopeTableCall& call);
 /// At most kMaxNormRopeCalls independent calls, on equally many rows.
 TARE_KERNEL(void, norm_rope, std::span<const NormRopeCall> calls);

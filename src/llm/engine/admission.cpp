@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "core/error.h"
+#include "core/files/untrusted_text.h"
 #include "kernels/sampling/sampling.h"
 #include "tare/notifier.h"
 
@@ -70,6 +71,17 @@ void check_request(const Request& request, const Terms& terms) {
   for (const Token token : request.stop_tokens) check_token("stop_tokens", token, terms);
 }
 
+void admit_text(Request& request) {
+  if (request.max_tokens.value_or(0) != 0 || request.masked || request.open_prompt ||
+      request.prompt_logprobs) {
+    fail("the model was loaded to embed or rerank, and so generates and scores no tokens");
+  }
+  request.max_tokens = 0;
+  const auto count = static_cast<int>(request.prompt.size());
+  check_range("instruction_tokens", request.instruction_tokens, 0, count);
+  check_range("pair_start", request.pair_start, 0, count);
+}
+
 void fill_defaults(Sampling& sampling, const GenerationDefaults& defaults) {
   if (!sampling.temperature && defaults.do_sample == true) {
     sampling.temperature = defaults.temperature.value_or(1);
@@ -87,14 +99,24 @@ uint64_t random_seed() {
 
 }  // namespace
 
+int Terms::adapter_named(const std::string& name) const {
+  if (name.empty()) return -1;
+  const auto found = std::ranges::find(adapters, name);
+  if (found != adapters.end()) return static_cast<int>(found - adapters.begin());
+  fail("there is no adapter {}: the model was loaded with {}", quote(name),
+       adapters.empty() ? "none" : fmt::format("{}", fmt::join(adapters, ", ")));
+}
+
 void admit(Request& request, const Terms& terms) {
+  if (terms.embedding_width > 0) admit_text(request);
   Sampling& sampling = request.sampling;
   check_request(request, terms);
   fill_defaults(sampling, terms.defaults);
   check_sampling(sampling, terms);
   // One from before a fork throws here, and not on the engine's thread.
   if (request.notifier) static_cast<void>(request.notifier->descriptor());
-  request.cache_salt = cache_key(request.cache_salt, request.kv_floor);
+  request.cache_salt =
+      cache_key(request.cache_salt, request.kv_floor, terms.adapter_named(request.lora));
 
   if (sampling.temperature.value_or(0) < kMinTemperature || sampling.top_p == 0) {
     sampling.temperature = 0;
@@ -111,11 +133,11 @@ void admit(Request& request, const Terms& terms) {
   }
 }
 
-std::string cache_key(std::string_view salt, KvProfile kv_floor) {
+std::string cache_key(std::string_view salt, KvProfile kv_floor, int adapter) {
   if (salt.size() > kMaxSaltBytes) {
     fail("cache_salt has {} bytes, but may have at most {}", salt.size(), kMaxSaltBytes);
   }
-  return fmt::format("{} {}", name_of(std::max(kv_floor, KvProfile::kLossless)), salt);
+  return fmt::format("{} {} {}", name_of(std::max(kv_floor, KvProfile::kLossless)), adapter, salt);
 }
 
 void check_prompt(std::span<const Token> tokens, int length, bool answered, const Terms& terms) {

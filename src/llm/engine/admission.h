@@ -17,14 +17,20 @@ struct Terms {
   int context = 0;
   std::vector<Token> end_tokens;
   GenerationDefaults defaults;
+  std::vector<std::string> adapters = {};
+  int embedding_width = 0;  ///< Zero if the model generates.
+
+  /// Negative for the empty name. Throws if there is no such adapter.
+  [[nodiscard]] int adapter_named(const std::string& name) const;
 };
 
 /// Throws if the request is invalid. Otherwise it gets the model's defaults, a seed, and every
 /// token that ends it among its stop tokens.
 void admit(Request& request, const Terms& terms);
 
-/// What `admit` makes of a request's salt, so that a lossy prefix serves only those who accept it.
-std::string cache_key(std::string_view salt, KvProfile kv_floor);
+/// What `admit` makes of a request's salt, so that a lossy prefix serves only those who accept it,
+/// and an adapter's pages only that adapter.
+std::string cache_key(std::string_view salt, KvProfile kv_floor, int adapter = -1);
 
 /// Throws unless a prompt of `length` tokens can go on with `tokens`, and be answered if
 /// `answered`.

@@ -49,6 +49,7 @@ void Channel::deliver(Output& pending) {
     move_all(pending.tokens, unread_.tokens);
     move_all(pending.logprobs, unread_.logprobs);
     move_all(pending.prompt_logprobs, unread_.prompt_logprobs);
+    move_all(pending.embedding, unread_.embedding);
     unread_.finish_reason = pending.finish_reason;
     unread_.error = pending.error;
     unread_.error_kind = pending.error_kind;

@@ -19,7 +19,7 @@ struct Engine::State {
     if (!options.ranks) {
       whole.emplace(opened, options);
       loop.emplace(*whole, whole->loop_options());
-      prefixes.emplace(digest, opened.graph, *whole, *loop);
+      if (!opened.pools()) prefixes.emplace(digest, opened.graph, *whole, *loop);
     } else if (options.ranks->traits().rank == 0) {
       divided.emplace(opened, options);
       loop.emplace(*divided, divided->loop_options());
@@ -42,8 +42,7 @@ struct Engine::State {
 };
 
 Engine::Engine(const ModelSource& model, const EngineOptions& options)
-    : state_(std::make_unique<State>(model, open_source(model, options.base, options.dtype),
-                                     options)) {}
+    : state_(std::make_unique<State>(model, open_source(model, options), options)) {}
 
 Engine::Engine(Engine&&) noexcept = default;
 
@@ -77,12 +76,18 @@ Output Engine::generate(Request request) {
 }
 
 void Engine::logits(std::span<const Token> tokens, std::span<float> into, KvProfile kv_floor,
-                    const std::function<void()>& on_wait) {
-  state_->own_loop().logits(tokens, into, kv_floor, on_wait);
+                    const std::function<void()>& on_wait, const std::string& lora) {
+  state_->own_loop().logits(tokens, into, kv_floor, on_wait, lora);
+}
+
+void Engine::embed(std::vector<Request> texts, std::span<float> into,
+                   const std::function<void()>& on_wait) {
+  state_->own_loop().embed(std::move(texts), into, on_wait);
 }
 
 PrefixHost& Engine::prefix_host() {
   state_->process.require_current("the model");
+  if (info().embedding_width > 0) throw Error("a model that embeds or reranks keeps no prefixes");
   if (!state_->prefixes) throw Error("prefixes cannot be saved, loaded or sent across ranks");
   return *state_->prefixes;
 }

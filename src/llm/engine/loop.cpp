@@ -17,6 +17,11 @@ namespace {
 /// How long nothing may run for want of pages before those who wait for their callers lose theirs.
 /// A mask usually comes within a millisecond, and computing pages again is far slower.
 constexpr std::chrono::milliseconds kIdleTimeout(100);
+/// How long less urgent requests stand back for one that waits for its mask.
+constexpr std::chrono::milliseconds kMaskTimeout(20);
+constexpr std::chrono::milliseconds kWatchPeriod(50);
+/// A plan takes longer behind a longer queue.
+constexpr size_t kTextsAtOnce = 1024;
 
 /// Counts down from the top, far from the numbers that callers choose.
 uint64_t unused_group() {
@@ -66,18 +71,22 @@ Generation Loop::submit(Request request, std::unique_ptr<Tap> tap) {
 }
 
 void Loop::logits(std::span<const Token> tokens, std::span<float> into, KvProfile kv_floor,
-                  const std::function<void()>& on_wait) {
+                  const std::function<void()>& on_wait, const std::string& lora) {
+  if (terms_->embedding_width > 0) fail("a model that embeds or reranks has no logits");
   const size_t rows = std::max<size_t>(into.size() / terms_->vocabulary, 1);
   if (into.size() != std::min(rows, tokens.size()) * terms_->vocabulary) {
     fail("the logits are {} x {} floats, but there is room for {}", tokens.size(),
          terms_->vocabulary, into.size());
   }
   std::vector<Job> one;
-  one.push_back(make_job(
-      {.prompt = {tokens.begin(), tokens.end()}, .max_tokens = 0, .kv_floor = kv_floor}, into));
+  one.push_back(make_job({.prompt = {tokens.begin(), tokens.end()},
+                          .max_tokens = 0,
+                          .kv_floor = kv_floor,
+                          .lora = lora},
+                         into));
   Generation generation = std::move(enqueue(std::move(one)).front());
   try {
-    while (on_wait && !generation.next(std::chrono::milliseconds(50))) on_wait();
+    while (on_wait && !generation.next(kWatchPeriod)) on_wait();
   } catch (...) {
     generation.cancel();
     generation.wait();  // Until then, a step may write to `into`.
@@ -85,6 +94,41 @@ void Loop::logits(std::span<const Token> tokens, std::span<float> into, KvProfil
   }
   if (generation.wait().finish_reason == FinishReason::kCancelled) {
     fail(ErrorKind::kSystem, "the engine was destroyed before it had computed the logits");
+  }
+}
+
+void Loop::embed(std::vector<Request> texts, std::span<float> into,
+                 const std::function<void()>& on_wait) {
+  const size_t width = terms_->embedding_width;
+  if (width == 0) fail("the model was loaded to generate; load it with the task embed");
+  if (into.size() != texts.size() * width) {
+    fail("the embeddings are {} x {} floats, but there is room for {}", texts.size(), width,
+         into.size());
+  }
+  const uint64_t group = unused_group();
+  size_t index = 0;
+  try {
+    for (size_t first = 0; first < texts.size(); first += kTextsAtOnce) {
+      std::vector<Job> jobs;
+      for (index = first; index < std::min(first + kTextsAtOnce, texts.size()); ++index) {
+        if (texts[index].group == 0) texts[index].group = group;
+        jobs.push_back(make_job(std::move(texts[index])));
+      }
+      index = first;
+      for (Generation& generation : enqueue(std::move(jobs))) {
+        std::optional<Output> output;
+        while (!(output = generation.next(kWatchPeriod))) {
+          if (on_wait) on_wait();
+        }
+        if (output->finish_reason == FinishReason::kFailed)
+          throw Error(output->error, output->error_kind);
+        if (output->embedding.empty()) fail(ErrorKind::kSystem, "the engine was destroyed");
+        std::ranges::copy(output->embedding, &into[width * index++]);
+        if (on_wait) on_wait();
+      }
+    }
+  } catch (const Error& error) {
+    fail(error.kind(), "text {}: {}", index, error.what());
   }
 }
 
@@ -107,8 +151,11 @@ Job Loop::make_job(Request request, std::span<float> logits) const {
   auto channel = std::make_shared<Channel>(request, terms_, inbox_);
   const size_t rows = logits.size() / terms_->vocabulary;
   const int first_logit = rows > 0 ? static_cast<int>(request.prompt.size() - rows) : 0;
-  return {std::make_unique<Sequence>(channel->id(), std::move(request), terms_->context, logits,
-                                     first_logit, terms_->defaults),
+  const int adapter = terms_->adapter_named(request.lora);
+  return {std::make_unique<Sequence>(
+              channel->id(), std::move(request), terms_->context,
+              Sequence::Setting{logits, first_logit, adapter, terms_->embedding_width},
+              terms_->defaults),
           std::move(channel)};
 }
 
@@ -126,7 +173,8 @@ std::vector<Generation> Loop::enqueue(std::vector<Job> jobs) {
 void Loop::run() {
   try {
     while (read_messages()) {
-      const auto chunks = scheduler_.plan();
+      const auto chunks =
+          scheduler_.plan({pacer_.allowance(), Inbox::Clock::now() < last_step_ + kMaskTimeout});
       if (chunks.empty()) {
         wait_for_work();
       } else {
@@ -168,10 +216,12 @@ bool Loop::read_messages() {
 }
 
 void Loop::run_steps(std::span<Chunk> chunks) try {
-  drafter_.extend(chunks, scheduler_.spare_rows());
+  const std::span<Chunk> urgent = chunks.first(chunks.size() - scheduler_.background_chunks());
+  drafter_.extend(urgent, scheduler_.spare_rows());
+  pacer_.begin(urgent, chunks.subspan(urgent.size()));
   launch(chunks);
   while (in_flight_ > 0) {
-    if (runs_ahead_) launch_ahead(chunks);
+    if (runs_ahead_ && !scheduler_.has_background()) launch_ahead(chunks);
     collect(chunks);
   }
 } catch (const OutOfMemory& error) {
@@ -235,15 +285,18 @@ void Loop::collect(std::span<Chunk> chunks) {
       continue;
     }
     const auto count = static_cast<int>(tokens.size());
-    const auto own = sampled.subspan(first, sequence->draw_count(count));
-    const auto logits = sequence->logits_for(count);
-    if (!logits.empty()) stepper_.read_outputs(static_cast<int>(first), logits);
+    const auto own =
+        sequence->pools() ? sampled : sampled.subspan(first, sequence->draw_count(count));
+    const auto outputs = sequence->outputs_for(count);
+    if (!outputs.empty()) stepper_.read_outputs(static_cast<int>(first), outputs);
     sequence->advance(count, own, pool_, totals_);
     touched_.push_back(&jobs_.at(sequence->id()));
-    first += own.size();
+    first += sequence->pools() ? 1 : own.size();
   }
   const auto start = std::exchange(step_start_, last_step_);
-  drafter_.observe(std::chrono::duration<double>(last_step_ - start).count());
+  const double seconds = std::chrono::duration<double>(last_step_ - start).count();
+  pacer_.observe(seconds);
+  drafter_.observe(scheduler_.background_chunks() == 0 ? std::optional(seconds) : std::nullopt);
   for (Chunk& chunk : chunks) {
     if (chunk.sequence != nullptr && chunk.sequence->finished()) chunk.sequence = nullptr;
   }
@@ -253,7 +306,9 @@ void Loop::collect(std::span<Chunk> chunks) {
 
 void Loop::wait_for_work() {
   report();
-  if (!scheduler_.short_of_pages()) {
+  if (scheduler_.awaits_mask()) {
+    inbox_->wait(last_step_ + kMaskTimeout);
+  } else if (!scheduler_.short_of_pages()) {
     inbox_->wait(std::nullopt);
   } else if (Inbox::Clock::now() < last_step_ + kIdleTimeout) {
     inbox_->wait(last_step_ + kIdleTimeout);

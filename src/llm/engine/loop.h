@@ -12,6 +12,7 @@
 #include "llm/engine/admission.h"
 #include "llm/engine/inbox.h"
 #include "llm/runtime/stepper.h"
+#include "llm/scheduler/pacer.h"
 #include "llm/scheduler/scheduler.h"
 #include "llm/speculation/drafter.h"
 #include "tare/engine.h"
@@ -36,7 +37,10 @@ class Loop {
   std::vector<Generation> submit_all(std::vector<Request> requests);
   Generation submit(Request request, std::unique_ptr<Tap> tap = nullptr);
   void logits(std::span<const Token> tokens, std::span<float> into,
-              KvProfile kv_floor = KvProfile::kLossless, const std::function<void()>& on_wait = {});
+              KvProfile kv_floor = KvProfile::kLossless, const std::function<void()>& on_wait = {},
+              const std::string& lora = {});
+  void embed(std::vector<Request> texts, std::span<float> into,
+             const std::function<void()>& on_wait = {});
   [[nodiscard]] EngineStats stats() const;
   /// Tasks run in order. Throws if the engine has stopped.
   std::future<void> send(Task task);
@@ -71,6 +75,7 @@ class Loop {
   // Only the engine's thread uses these.
   PagePool pool_;
   Scheduler scheduler_;
+  Pacer pacer_;
   Drafter drafter_;
   std::unordered_map<uint64_t, Job> jobs_;
   Loans loans_;

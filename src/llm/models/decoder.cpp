@@ -89,9 +89,11 @@ Value Decoder::mlp(Value x, const std::string& name, const MlpBlock& block) {
   return linear(gated(x, name, block), name + ".down_proj", sizes_.hidden, block.bias);
 }
 
-Value Decoder::logits(Value x, std::optional<double> cap) {
+Value Decoder::logits(Value x, std::optional<double> cap, float factor) {
+  if (!weights_.has_head()) return norm(x, "norm");
   x = norm(graph().keep_outputs(x), "norm");
   x = graph().linear(x, weights_.head({sizes_.vocabulary, sizes_.hidden}, tied_));
+  if (factor != 1) x = graph().scale(x, factor);
   if (!cap) return x;
   x = graph().activate(graph().scale(x, static_cast<float>(1 / *cap)), Activation::kTanh);
   return graph().scale(x, static_cast<float>(*cap));
@@ -184,7 +186,10 @@ Activation read_activation(const Config& config, std::string_view key) {
   const std::string name = config.text(key);
   if (name == "silu" || name == "swish") return Activation::kSilu;
   if (name == "gelu_pytorch_tanh" || name == "gelu_new") return Activation::kGeluTanh;
-  config.refuse(key, "the activations that work are silu, swish, gelu_pytorch_tanh and gelu_new");
+  if (name == "gelu") return Activation::kGelu;
+  if (name == "relu") return Activation::kRelu;
+  config.refuse(
+      key, "the activations that work are silu, swish, relu, gelu, gelu_pytorch_tanh and gelu_new");
 }
 
 std::vector<int> read_windows(const Config& config, std::optional<int> window,

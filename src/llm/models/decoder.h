@@ -80,8 +80,8 @@ class Decoder {
   /// The down projection of that.
   Value mlp(Value x, const std::string& name, const MlpBlock& block);
   /// The final norm and the output head, for the tokens whose logits are asked for. With a
-  /// cap, the logits are cap * tanh(logits / cap).
-  Value logits(Value x, std::optional<double> cap = {});
+  /// cap, the logits are cap * tanh(logits / cap). Without a head, it is the norm of every token.
+  Value logits(Value x, std::optional<double> cap = {}, float factor = 1);
 
   Model finish() { return std::move(model_); }
 

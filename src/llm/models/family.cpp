@@ -11,12 +11,14 @@ namespace tare {
 extern const Family kLlama, kMistral, kMinistral, kQwen2, kQwen3, kQwen35, kQwen35Moe, kGemma3;
 extern const Family kMixtral, kQwen3Moe, kGraniteMoe;
 extern const Family kGemma4, kGemma4Unified, kPhi3, kSmolLm3;
+extern const Family kBert, kRoberta, kXlmRoberta;
 
 namespace {
 
 constexpr std::array kFamilies = {&kLlama,      &kMistral,   &kMinistral,     &kQwen2,   &kQwen3,
                                   &kQwen35,     &kQwen35Moe, &kGemma3,        &kMixtral, &kQwen3Moe,
-                                  &kGraniteMoe, &kGemma4,    &kGemma4Unified, &kPhi3,    &kSmolLm3};
+                                  &kGraniteMoe, &kGemma4,    &kGemma4Unified, &kPhi3,    &kSmolLm3,
+                                  &kBert,       &kRoberta,   &kXlmRoberta};
 
 const Family& find_family(const Config& config) {
   const std::string type = config.text("model_type");
@@ -33,7 +35,7 @@ const Family& find_family(const Config& config) {
 
 /// Options that any family's configuration may carry, and that would change its results.
 void refuse_general_options(const Config& config, const Family& family) {
-  if (!config.find_flag("is_causal").value_or(true)) {
+  if (!family.is_encoder && !config.find_flag("is_causal").value_or(true)) {
     config.refuse("is_causal", "only causal attention works");
   }
   if (!family.has_layer_settings && !config.child("per_layer_config").empty()) {

@@ -19,6 +19,7 @@ struct Family {
   /// Sets the model's graph, sizes and type. It reads all options before it asks for a weight.
   Model (*build)(const Config& config, WeightStore& weights);
   bool has_layer_settings = false;  ///< Whether `build` reads `per_layer_config`.
+  bool is_encoder = false;          ///< Whether its graph always ends in hidden states.
 };
 
 /// A config.json that asks for no family or quantisation that Tare lacks.
@@ -30,6 +31,7 @@ class Architecture {
   [[nodiscard]] Model build(WeightStore& weights) const;
   /// The text model's configuration, with its defaults.
   [[nodiscard]] const Config& text() const { return text_; }
+  [[nodiscard]] bool is_encoder() const { return family_.is_encoder; }
   [[nodiscard]] const std::optional<Quantisation>& quantisation() const { return quantisation_; }
 
  private:

@@ -8,8 +8,10 @@
 #include "core/files/file.h"
 #include "io/checkpoint.h"
 #include "io/quantised/modules.h"
+#include "llm/models/adapter.h"
 #include "llm/models/family.h"
 #include "llm/models/generation_config.h"
+#include "llm/models/pooling.h"
 #include "tare/inspect.h"
 
 namespace tare {
@@ -24,8 +26,9 @@ Config read_model_config(const fs::path& folder) {
     fail("{} is a file, but a model is a folder with config.json and safetensors", folder.string());
   }
   if (is_present(folder / "adapter_config.json")) {
-    fail("{} holds an adapter (adapter_config.json): merge it into its base model, in a new folder",
-         folder.string());
+    fail(
+        "{} holds an adapter (adapter_config.json): load its base model, and give this as its lora",
+        folder.string());
   }
   return Config::read(folder / "config.json");
 }
@@ -55,14 +58,16 @@ void check_config(const fs::path& folder) {
   }
 }
 
-Model open_model(const fs::path& folder, const fs::path& base, bool to_bf16) {
+Model open_model(const fs::path& folder, const OpenOptions& options) {
+  const bool to_bf16 = options.to_bf16;
   const Config config = read_model_config(folder);
   const Architecture architecture(config);
+  const ModelTask task = settle_task(folder, config, architecture.is_encoder(), options.task);
   // Models older than generation_config.json keep its settings in config.json.
   const fs::path generation_file = folder / "generation_config.json";
   const Config generation = is_present(generation_file) ? Config::read(generation_file) : config;
 
-  Checkpoint checkpoint = open_checkpoint(folder, base);
+  Checkpoint checkpoint = open_checkpoint(folder, options.base);
   std::vector<TensorSource> stored;
   for (const auto& [name, tensor] : checkpoint.tensors) stored.push_back(tensor);
   if (const auto& scheme = architecture.quantisation()) {
@@ -71,13 +76,26 @@ Model open_model(const fs::path& folder, const fs::path& base, bool to_bf16) {
   if (to_bf16) {
     for (auto& [name, tensor] : checkpoint.tensors) tensor = as_bf16(std::move(tensor));
   }
-  CheckpointWeights weights(std::move(checkpoint), folder.string());
+  std::vector<std::string> adapters;
+  for (const auto& [name, adapter] : options.adapters) {
+    if (name.empty() || adapters.size() == kMaxAdapters)
+      fail("adapters need names, and may be up to {}", kMaxAdapters);
+    attach_adapter(adapter, static_cast<int>(adapters.size()), checkpoint);
+    adapters.push_back(name);
+  }
+  if (options.merges) merge_updates(checkpoint);
+
+  CheckpointWeights weights(std::move(checkpoint), folder.string(), task == ModelTask::kGenerate);
   Model model = architecture.build(weights);
+  model.task = task;
+  if (model.pools()) add_pooling(folder, config, architecture.is_encoder(), weights, model);
+  require_applied(model.graph, weights.updates_taken());
+  model.adapters = std::move(adapters);
   model.is_rounded = to_bf16 && std::ranges::any_of(stored, [](const TensorSource& tensor) {
                        return tensor.dtype == DType::kF32 || tensor.dtype == DType::kF16;
                      });
   model.stored = std::move(stored);
-  apply_generation_config(generation, model);
+  if (!model.pools()) apply_generation_config(generation, model);
   std::ranges::move(weights.notes(), std::back_inserter(model.notes));
   return model;
 }

@@ -11,6 +11,7 @@
 
 #include "llm/models/logits_rules.h"
 #include "llm/ops/token_graph.h"
+#include "tare/engine.h"
 
 namespace tare {
 
@@ -28,7 +29,7 @@ struct GenerationDefaults {
 };
 
 struct Model {
-  TokenGraph graph;    ///< From token ids to logits.
+  TokenGraph graph;    ///< From token ids to logits, or to an embedding for each text.
   std::string family;  ///< The `model_type` of the text model: "llama".
   int vocabulary = 0;
   int context_length = 0;
@@ -41,13 +42,23 @@ struct Model {
   uint64_t config_digest = 0;
   std::vector<TensorSource> stored = {};  ///< As in its checkpoint, sorted by name.
   bool is_rounded = false;                ///< Whether any is rounded to BF16 as it is read.
+  ModelTask task = ModelTask::kGenerate;
+  std::vector<std::string> adapters = {};  ///< Their names, by their numbers in the graph.
+
+  [[nodiscard]] bool pools() const { return task != ModelTask::kGenerate; }
+};
+
+struct OpenOptions {
+  std::filesystem::path base = {};  ///< What archives of differences need.
+  bool to_bf16 = false;             ///< Rounds F32 and F16 tensors as they are read.
+  ModelTask task = ModelTask::kAuto;
+  std::map<std::string, std::filesystem::path> adapters = {};
+  bool merges = false;  ///< Whether the adapters are added into the weights.
 };
 
 /// Opens a Hugging Face folder. Every weight's name, type and shape is checked. No matrix is read,
-/// except to compare a tied head that is stored twice. Archives of differences need their `base`.
-/// With `to_bf16`, F32 and F16 tensors are rounded as they are read.
-Model open_model(const std::filesystem::path& folder, const std::filesystem::path& base = {},
-                 bool to_bf16 = false);
+/// except to compare a tied head that is stored twice.
+Model open_model(const std::filesystem::path& folder, const OpenOptions& options = {});
 
 /// A model with made-up weights, which are the same every time. `shape` is one of
 /// random_model_shapes, or the text of a config.json, whose `dtype` (BF16 if it has none) the

@@ -107,6 +107,7 @@ struct MadeUp {
 MadeUp make_up(std::string_view shape) {
   const Config config = Config::parse(config_text(shape), "the model's shape");
   const Architecture architecture(config);
+  if (architecture.is_encoder()) fail("made-up weights are for models that generate");
   if (architecture.quantisation()) fail("made-up weights cannot be quantised");
   RandomWeights weights(
       read_dtype(config),

@@ -12,9 +12,7 @@
 #include "io/pieces.h"
 
 namespace tare {
-namespace {
 
-/// For tensors of one shape. It stops at the first difference.
 bool are_equal(const TensorSource& a, const TensorSource& b) {
   if (a.dtype != b.dtype || a.encoding != b.encoding) return false;
   for (Pieces left(a), right(b); left.advance() && right.advance();) {
@@ -25,32 +23,28 @@ bool are_equal(const TensorSource& a, const TensorSource& b) {
   return true;
 }
 
-/// The length of the "model." and "language_model." with which a name begins.
-size_t wrappers_length(std::string_view name) {
-  size_t length = 0;
-  while (name.substr(length).starts_with("model.") ||
-         name.substr(length).starts_with("language_model.")) {
-    length = name.find('.', length) + 1;
+std::string_view unwrapped(std::string_view name) {
+  for (const std::string_view wrapper : {"model.", "language_model.", "bert.", "roberta."}) {
+    if (name.starts_with(wrapper)) return unwrapped(name.substr(wrapper.size()));
   }
-  return length;
+  return name;
 }
 
-}  // namespace
-
-CheckpointWeights::CheckpointWeights(Checkpoint checkpoint, std::string origin)
-    : checkpoint_(std::move(checkpoint)), origin_(std::move(origin)) {
+CheckpointWeights::CheckpointWeights(Checkpoint checkpoint, std::string origin, bool with_head)
+    : checkpoint_(std::move(checkpoint)), origin_(std::move(origin)), with_head_(with_head) {
   // The outermost of each name. A text model has "model.", or nothing if it was saved without its
   // head, and multimodal ones have been saved with the two wrappers in several orders.
   const auto find_prefix = [&](std::initializer_list<std::string_view> names) {
     std::optional<std::string> found;
     for (const auto& [stored, tensor] : checkpoint_.tensors) {
-      const size_t length = wrappers_length(stored);
+      const size_t length = stored.size() - unwrapped(stored).size();
       if (std::ranges::count(names, std::string_view(stored).substr(length)) == 0) continue;
       if (!found || length < found->size()) found = stored.substr(0, length);
     }
     return found;
   };
-  prefix_ = find_prefix({kEmbeddingName, "norm.weight"}).value_or("model.");
+  prefix_ = find_prefix({kEmbeddingName, "norm.weight", "embeddings.word_embeddings.weight"})
+                .value_or("model.");
   head_name_ = find_prefix({kHeadName}).value_or("") + kHeadName;
 }
 
@@ -89,6 +83,7 @@ TensorSource CheckpointWeights::head(const std::vector<int64_t>& shape, bool tie
   TensorSource table = embedding(shape, tied);
   if (!has(head_name_) || table.name == head_name_) return table;
   TensorSource stored = take(head_name_, shape);
+  table.updates = stored.updates;
   return are_equal(table, stored) ? table : stored;
 }
 
@@ -96,7 +91,8 @@ std::vector<std::string> CheckpointWeights::notes() const {
   std::vector<std::string> unused;
   for (const auto& [name, tensor] : checkpoint_.tensors) {
     // Older checkpoints store the rotary frequencies, which follow from the configuration.
-    if (name.starts_with(prefix_) && !taken_.contains(name) && !name.ends_with(".inv_freq")) {
+    if (name.starts_with(prefix_) && !taken_.contains(name) && !name.ends_with(".inv_freq") &&
+        (with_head_ || name != head_name_)) {
       unused.push_back(name);
     }
   }
@@ -127,6 +123,7 @@ TensorSource CheckpointWeights::take(const std::string& name, const std::vector<
     fail("{}: {} has the shape {}, but config.json implies {}", origin_, name, tensor.shape, shape);
   }
   taken_.insert(name);
+  for (const LowRankUpdate& update : tensor.updates) updates_taken_.insert(update.down->name);
   return tensor;
 }
 

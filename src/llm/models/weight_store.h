@@ -31,6 +31,8 @@ class WeightStore {
   [[nodiscard]] virtual bool contains(const std::string& /*name*/) const { return false; }
   /// Says that any weights whose names begin so are left unused on purpose.
   virtual void ignore(const std::string& /*beginning*/) {}
+  /// If not, a decoder's graph ends in every token's hidden state.
+  [[nodiscard]] virtual bool has_head() const { return true; }
   // The two matrices [vocabulary, hidden] at the ends of a model. If tied, they may be one source.
   virtual TensorSource embedding(const std::vector<int64_t>& shape, bool tied) = 0;
   virtual TensorSource head(const std::vector<int64_t>& shape, bool tied) = 0;
@@ -40,6 +42,12 @@ class WeightStore {
 /// is the name of the tensor in the checkpoint that a matrix is, or is such a part of.
 inline std::string stored_name(const std::string& name) { return name.substr(0, name.find('[')); }
 
+/// A tensor's name without the "model.", "language_model.", "bert." or "roberta." before it.
+std::string_view unwrapped(std::string_view name);
+
+/// For tensors of one shape. It stops at the first difference.
+bool are_equal(const TensorSource& a, const TensorSource& b);
+
 constexpr const char* kEmbeddingName = "embed_tokens.weight";
 constexpr const char* kHeadName = "lm_head.weight";
 
@@ -47,7 +55,13 @@ constexpr const char* kHeadName = "lm_head.weight";
 class CheckpointWeights final : public WeightStore {
  public:
   /// `origin` names the checkpoint in messages.
-  CheckpointWeights(Checkpoint checkpoint, std::string origin);
+  CheckpointWeights(Checkpoint checkpoint, std::string origin, bool with_head = true);
+
+  [[nodiscard]] bool has_head() const override { return with_head_; }
+  /// A weight of the model around the text model, such as a classifier's.
+  TensorSource outer(const WeightRequest& request) { return take(request.name, request.shape); }
+  /// The names of the `down` factors of the updates that it has given out.
+  [[nodiscard]] const std::set<std::string>& updates_taken() const { return updates_taken_; }
 
   TensorSource get(const WeightRequest& request) override;
   /// A converted or quantised stack has each matrix under a name of its own.
@@ -72,9 +86,11 @@ class CheckpointWeights final : public WeightStore {
 
   Checkpoint checkpoint_;
   std::string origin_;
+  bool with_head_;
   std::string prefix_;
   std::string head_name_;
   std::set<std::string> taken_;
+  std::set<std::string> updates_taken_;
 };
 
 }  // namespace tare

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "compiler/batch.h"
+#include "kernels/rows/rows.h"
 #include "llm/kv/kv_store.h"
 
 namespace tare {
@@ -32,6 +33,12 @@ class TokenBatch : public Batch {
   const QueryTile* tiles = nullptr;
   const SequenceSpan* spans = nullptr;
   const int32_t* output_rows = nullptr;
+  // For a graph that pools.
+  const int32_t* positions = nullptr;
+  const int32_t* types = nullptr;
+  const TokenPosition* last_places = nullptr;  ///< Of each token's text.
+  const TextRows* texts = nullptr;
+
   int tile_count = 0;
   int span_count = 0;  ///< With recurrent layers, one for each sequence.
   int context = 0;     ///< For estimates: the tokens in each sequence's cache before the step.

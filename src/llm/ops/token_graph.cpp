@@ -7,10 +7,10 @@
 
 namespace tare {
 
-Value TokenGraph::embed(TensorSource table) {
+Value TokenGraph::embed(TensorSource table, op::Embed lookup) {
   require_matrix(table);
   const auto columns = static_cast<int>(table.shape[1]);
-  return append({op::Embed{}, {}, {{{columns}}}, std::move(table)});
+  return append({lookup, {}, {{{columns}}}, std::move(table)});
 }
 
 Value TokenGraph::rope_table(std::vector<float> frequencies, op::RopeTable table) {
@@ -52,7 +52,7 @@ Value TokenGraph::attention(Value queries, Value keys, Value values,
   const auto store = [&](Value x, kv::Part part) {
     return append({op::CacheWrite{layer, part, size}, {x}, {{shape(x), options.cache_type}}});
   };
-  return append({op::Attention{layer, options.scale, options.window},
+  return append({op::Attention{layer, options.scale, options.window, options.is_causal},
                  {queries, store(keys, kv::Part::kKeys), store(values, kv::Part::kValues)},
                  {type(queries)}});
 }
@@ -92,12 +92,14 @@ Value TokenGraph::keep_outputs(Value x) {
   return append({op::KeepOutputs{}, {x}, {{shape(x), DType::kF32, true}}});
 }
 
+Value TokenGraph::pool(Value x, op::Pool pooling) {
+  const int columns = width(x) * static_cast<int>(pooling.modes.size());
+  return append({std::move(pooling), {x}, {{{columns}, DType::kF32, true}}});
+}
+
 int TokenGraph::short_context() const {
-  for (const Node& node : nodes()) {
-    const auto* table = node.op.as<op::RopeTable>();
-    if (table != nullptr && table->short_context > 0) return table->short_context;
-  }
-  return 0;
+  const auto* table = find<op::RopeTable>([](const auto& each) { return each.short_context > 0; });
+  return table != nullptr ? table->short_context : 0;
 }
 
 }  // namespace tare

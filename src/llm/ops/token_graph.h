@@ -13,6 +13,7 @@ struct AttentionOptions {
   float scale = 1;
   int window = 0;  ///< A token sees this many tokens, itself included. Zero sees all.
   DType cache_type = DType::kF32;
+  bool is_causal = true;  ///< If not, a token sees all of its text, and the graph must pool.
 };
 
 struct RoutingOptions {
@@ -23,8 +24,8 @@ struct RoutingOptions {
 
 class TokenGraph : public Graph {
  public:
-  /// The row of `table` [ids, width] for each token's id.
-  Value embed(TensorSource table);
+  /// The row of `table` [ids, width] for each token.
+  Value embed(TensorSource table, op::Embed lookup = {});
   /// The angles of each token: its position times each frequency. Layers share one such value.
   Value rope_table(std::vector<float> frequencies, op::RopeTable table = {});
   /// Rotary position embedding. Of each head, the first two elements for each frequency turn. By
@@ -39,6 +40,8 @@ class TokenGraph : public Graph {
               std::vector<float> parameters);
   /// Drops the rows of the tokens whose result nobody asked for.
   Value keep_outputs(Value x);
+  /// In place of that: one row for each text. A step must then hold its texts whole.
+  Value pool(Value x, op::Pool pooling);
 
   /// Each token's choices: the experts with the highest scores, and their weights.
   Value route(Value scores, RoutingOptions options);
@@ -47,6 +50,15 @@ class TokenGraph : public Graph {
   /// The weighted sum of each token's rows.
   Value combine(Value x, Value topk);
 
+  /// The first operation of that kind for which `holds` is true, or null.
+  template <class T>
+  [[nodiscard]] const T* find(bool (*holds)(const T&) = nullptr) const {
+    for (const Node& node : nodes()) {
+      const T* op = node.op.as<T>();
+      if (op != nullptr && (holds == nullptr || holds(*op))) return op;
+    }
+    return nullptr;
+  }
   /// A sequence that grows past this has other angles from its first token on. Zero if none does.
   [[nodiscard]] int short_context() const;
 

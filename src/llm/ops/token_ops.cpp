@@ -10,7 +10,11 @@ const TokenBatch& tokens_of(const Batch& batch) { return dynamic_cast<const Toke
 
 }  // namespace
 
-void Embed::launch(Launcher& at) { at.matrix()->gather(tokens_of(at.batch()).ids, at.out()); }
+void Embed::launch(Launcher& at) const {
+  const TokenBatch& batch = tokens_of(at.batch());
+  const std::array keys = {batch.ids, batch.positions, batch.types};
+  at.matrix()->gather(keys.at(static_cast<int>(key)), at.out());
+}
 
 void RopeTable::launch(Launcher& at) const {
   kernels::rope_table(at.device(), {tokens_of(at.batch()).places, at.vector(), amplitude, at.out(),
@@ -31,8 +35,9 @@ void Attention::launch(Launcher& at) const {
   if (coded.format != KvFormat::kExact && !shares_cache) {
     kernels::encode_pages(at.device(), {keys, values, coded, places, batch.size.rows});
   }
-  kernels::attention(at.device(), {at.input(0), at.out(), keys, values, scale, window, places,
-                                   at.prefill_rows(), batch.tiles, batch.tile_count, coded});
+  kernels::attention(at.device(), {at.input(0), at.out(), keys, values, scale, window,
+                                   is_causal ? places : batch.last_places, at.prefill_rows(),
+                                   batch.tiles, batch.tile_count, coded, is_causal});
 }
 
 /// The rows of a prompt share what they read.
@@ -62,6 +67,15 @@ void Delta::launch(Launcher& at) const {
 
 int64_t Delta::state_bytes(const Batch& batch) const {
   return 2 * tokens_of(batch).sequences() * shape.matrix_bytes();  // Read and written.
+}
+
+void Pool::launch(Launcher& at) const {
+  const Rows x = at.input(0);
+  for (int first = 0; const Pooling mode : modes) {
+    kernels::pool(at.device(),
+                  {x, at.out().slice_columns(first, x.width), tokens_of(at.batch()).texts, mode});
+    first += x.width;
+  }
 }
 
 void KeepOutputs::launch(Launcher& at) {

@@ -6,11 +6,21 @@
 
 namespace tare::op {
 
-/// The row of its matrix for each token's id.
+/// The row of its matrix for each token's key.
 struct Embed {
+  enum class Key : uint8_t {
+    kId,
+    kPosition,  ///< Only in a graph that pools, as is the next.
+    kType,      ///< 1 in the second text of a pair, and otherwise 0.
+  };
+
+  Key key = Key::kId;
+  /// As in RoBERTa: this token's id is its position too, and the others count on from there.
+  int padding_token = -1;
+
   static int column_group() { return 0; }
   static Steps steps(const PlanNode& /*node*/) { return {"embed"}; }
-  static void launch(Launcher& at);
+  void launch(Launcher& at) const;
   static double share_read(const PlanNode& node, int rows) {
     return rows / static_cast<double>(node.matrix->shape[0]);
   }
@@ -33,6 +43,7 @@ struct Attention {
   int layer = 0;
   float scale = 1;
   int window = 0;
+  bool is_causal = true;
   bool shares_cache = false;  ///< Whether an earlier attention has read the same one.
 
   /// Its caches keep the heads whole.
@@ -57,6 +68,16 @@ struct Delta {
   }
   void launch(Launcher& at) const;
   [[nodiscard]] int64_t state_bytes(const Batch& batch) const;
+};
+
+/// Makes one row of each text's rows, in which the result of each mode follows the one before.
+struct Pool {
+  std::vector<Pooling> modes;
+  bool takes_instruction = true;  ///< If not, it leaves out Segment::Parts::instruction.
+
+  static int column_group() { return 0; }
+  static Steps steps(const PlanNode& /*node*/) { return {"pool"}; }
+  void launch(Launcher& at) const;
 };
 
 /// Gathers the rows whose results were asked for.

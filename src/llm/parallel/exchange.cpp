@@ -151,7 +151,8 @@ void launch_overlapping(Executable& executable, const Batch& batch) {
   const Plan& plan = executable.plan();
   const Extent size = batch.size;
   size_t done = 0;
-  for (size_t i = 0; size.prefill_rows > 0 && i < plan.launches.size(); ++i) {
+  const bool overlaps = size.prefill_rows > 0 && batch.adapters == nullptr;
+  for (size_t i = 0; overlaps && i < plan.launches.size(); ++i) {
     const std::optional<ExpertLaunches> experts = expert_launches_from(plan, i);
     if (!experts) continue;
     executable.launch(batch, done, i);

@@ -32,13 +32,17 @@ std::shared_ptr<comm::Transport> checked_ranks(const EngineOptions& options) {
 /// Tells models apart by their shapes, their vectors and a row of each matrix.
 uint64_t fingerprint_of(const Graph& graph) {
   Hasher hasher;
+  const auto add_first_row = [&](const TensorSource& matrix) {
+    std::vector<std::byte> row(matrix.bytes() / matrix.shape[0]);
+    matrix.read(0, row);
+    hasher.add(row);
+  };
   for (const Node& node : graph.nodes()) {
     hasher.add(std::as_bytes(std::span(node.results[0].shape)));
     hasher.add(std::as_bytes(std::span(node.vector)));
     if (!node.matrix) continue;
-    std::vector<std::byte> row(node.matrix->bytes() / node.matrix->shape[0]);
-    node.matrix->read(0, row);
-    hasher.add(row);
+    add_first_row(*node.matrix);
+    for (const LowRankUpdate& update : node.matrix->updates) add_first_row(*update.up);
   }
   return hasher.digest();
 }
@@ -201,15 +205,15 @@ std::span<const SampledToken> ParallelModel::step(std::span<const Segment> segme
 
 void ParallelModel::announce(Order order, std::span<const Segment> segments) {
   words_ = {0, static_cast<int32_t>(order)};
-  for (const auto& [tokens, position, pages, is_prompt, sampling, copies, is_long, state,
-                    unsampled] : segments) {
-    const size_t outputs = sampling.size() + unsampled;
-    for (const size_t count : {tokens.size(), pages.size(), outputs, copies.size()}) {
+  for (const auto& [tokens, position, pages, is_prompt, sampling, copies, is_long, state, unsampled,
+                    adapter, parts] : segments) {
+    for (const size_t count : {tokens.size(), pages.size(), sampling.size(), copies.size()}) {
       words_.push_back(static_cast<int32_t>(count));
     }
     words_.insert(words_.end(), {position, is_prompt ? 1 : 0, is_long ? 1 : 0});
     words_.insert(words_.end(), {state.slot, state.source, state.behind, state.tentative,
                                  state.snapshot, state.snapshot_at});
+    words_.insert(words_.end(), {unsampled, adapter, parts.instruction, parts.pair_start});
     words_.insert(words_.end(), tokens.begin(), tokens.end());
     words_.insert(words_.end(), pages.begin(), pages.end());
     words_.insert(words_.end(), copies.begin(), copies.end());
@@ -241,10 +245,19 @@ void ParallelModel::follow() {
       const auto take = [&](int count) {
         return std::exchange(rest, rest.subspan(count)).first(count);
       };
-      const std::span<const int32_t> head = take(13);
+      const std::span<const int32_t> head = take(17);
       const StateUse state{head[7], head[8], head[9], head[10], head[11], head[12]};
-      segments.push_back({take(head[0]), head[4], take(head[1]), head[5] != 0,
-                          std::span(sampling).first(head[2]), take(head[3]), head[6] != 0, state});
+      segments.push_back({take(head[0]),
+                          head[4],
+                          take(head[1]),
+                          head[5] != 0,
+                          std::span(sampling).first(head[2]),
+                          take(head[3]),
+                          head[6] != 0,
+                          state,
+                          head[13],
+                          head[14],
+                          {head[15], head[16]}});
     }
     own_->step(segments);
   }
@@ -265,7 +278,7 @@ void ParallelModel::keep_in_touch(comm::Seconds interval, const std::stop_token&
 void follow(const ModelSource& model, const EngineOptions& options) {
   if (checked_ranks(options)->traits().rank == 0)
     fail("rank 0 makes the engine, and cannot follow");
-  ParallelModel(open_source(model, options.base, options.dtype), options).follow();
+  ParallelModel(open_source(model, options), options).follow();
 }
 
 }  // namespace tare

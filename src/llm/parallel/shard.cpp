@@ -32,6 +32,9 @@ TensorSource some_columns(const TensorSource& matrix, int first, int end) {
   part.name = fmt::format("{}[:, {}:{}]", matrix.name, first, end);
   part.shape[1] = end - first;
   if (!part.encoding.is_plain()) part.encoding.row_bytes = kept;
+  for (LowRankUpdate& update : part.updates) {
+    update.down = std::make_shared<TensorSource>(some_columns(*update.down, first, end));
+  }
   part.read = [=, read = matrix.read](int64_t offset, std::span<std::byte> into) {
     const int64_t count = std::ssize(into) / kept;
     const int64_t at_once =

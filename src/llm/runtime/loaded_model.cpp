@@ -24,9 +24,22 @@ LoadOptions load_options(const EngineOptions& options, int pass, int passes, int
   return load;
 }
 
+/// A text's pages last for one step.
+EngineOptions for_pooling(const EngineOptions& options, int context) {
+  return {.device = options.device,
+          .max_context = options.max_context != 0 ? std::min(options.max_context, context) : 0,
+          .max_sequences = options.max_sequences,
+          .step_tokens = options.step_tokens,
+          .prefix_cache = false,
+          .on_progress = options.on_progress,
+          .draft = Draft::kNone,
+          .task = ModelTask::kEmbed};
+}
+
 }  // namespace
 
-LoadedModel::LoadedModel(const Model& model, const EngineOptions& options) {
+LoadedModel::LoadedModel(const Model& model, const EngineOptions& given) {
+  const EngineOptions options = model.pools() ? for_pooling(given, model.context_length) : given;
   const auto start = std::chrono::steady_clock::now();
   check_options(options, model.context_length);
   check_codebook_text(options.kv_calibration, model.vocabulary);
@@ -52,7 +65,8 @@ LoadedModel::LoadedModel(const Model& model, const EngineOptions& options) {
   // The workspace grows with the pool, so it is sized for a pool that has all of the room.
   const StepLimits step = step_limits(options, runner_->piece_rows(), model.context_length);
   memory.room = device_->available_bytes();
-  Capacity capacity{.tokens = step.sequences + step.budget.tokens,
+  const int whole_text = model.pools() ? wanted_context(options, model.context_length) : 0;
+  Capacity capacity{.tokens = step.sequences + std::max(step.budget.tokens, whole_text),
                     .outputs = step.sequences + step.budget.scores,
                     .pages = size_pool(options, model.context_length, memory).pool.pages};
   memory.room -= runner_->workspace_bytes(capacity);
@@ -69,10 +83,12 @@ LoadedModel::LoadedModel(const Model& model, const EngineOptions& options) {
     provide_codebooks(*runner_, capacity, {options.kv_calibration, device_->threads(), on_step});
   }
 
-  loop_options_ = {.terms = {.vocabulary = runner_->vocabulary(),
+  loop_options_ = {.terms = {.vocabulary = model.vocabulary,
                              .context = size.context,
                              .end_tokens = model.end_tokens,
-                             .defaults = model.generation},
+                             .defaults = model.generation,
+                             .adapters = model.adapters,
+                             .embedding_width = model.pools() ? runner_->vocabulary() : 0},
                    .pool = size.pool,
                    .step = step,
                    .draft = options.draft,
@@ -91,11 +107,15 @@ LoadedModel::LoadedModel(const Model& model, const EngineOptions& options) {
            .kv_bytes_per_token =
                ceil_div(memory.sequence_bytes(size.context), round_up(size.context, kPageTokens)),
            .context = size.context,
-           .vocabulary = runner_->vocabulary(),
+           .vocabulary = model.vocabulary,
            .page_tokens = kPageTokens,
            .end_tokens = model.end_tokens,
            .stop_strings = model.generation.stop_strings,
-           .load_seconds = seconds.count()};
+           .load_seconds = seconds.count(),
+           .task = model.task,
+           .embedding_width = loop_options_.terms.embedding_width,
+           .adapters = model.adapters,
+           .adapter_bytes = runner_->weights().update_bytes()};
 }
 
 }  // namespace tare

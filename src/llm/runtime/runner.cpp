@@ -24,7 +24,10 @@ int64_t workspace_bytes(const dev::Device& device, const Plan& plan, const Capac
 
 Runner::Runner(dev::Device& device, const TokenGraph& graph, const LoadOptions& options,
                const KvOptions& kv)
-    : device_(device), kv_(device, graph, kv), model_(device, ending_in_outputs(graph), options) {}
+    : device_(device),
+      kv_(device, graph, kv),
+      text_rules_(TextRules::of(graph)),
+      model_(device, ending_in_outputs(graph), options) {}
 
 void Runner::load_draft(const TokenGraph& graph, const LoadOptions& options) {
   draft_.emplace(device_, ending_in_outputs(graph), options);
@@ -41,7 +44,7 @@ void Runner::reserve(const Capacity& capacity) {
   kv_.reserve(capacity.pages, capacity.copies);
   kv_.states().reserve(device_, capacity.states);
   sampled_ = device_.allocate(capacity.outputs * int64_t{sizeof(SampledToken)});
-  step_ = std::make_unique<Step>(device_, kv_, capacity, vocabulary());
+  step_ = std::make_unique<Step>(device_, kv_, capacity, vocabulary(), text_rules_);
 }
 
 void Runner::launch(Executable& executable, std::span<const Segment> segments) {
@@ -63,8 +66,8 @@ void Runner::launch_kernels(Executable& executable) {
   };
   const bool recurs = size.prefill_rows == 0 && size.rows == size.outputs;
   if (!recurs || !executable.is_recordable()) return launch_all();
-  const auto [entry, is_new] =
-      recordings_.try_emplace({&executable, size, step_->span_count, step_->samples});
+  const auto [entry, is_new] = recordings_.try_emplace(
+      {&executable, size, step_->span_count, step_->samples, step_->adapters != nullptr});
   if (is_new) return launch_all();
   if (!entry->second) entry->second = device_.record(launch_all);
   entry->second();

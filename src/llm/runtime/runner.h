@@ -20,7 +20,8 @@ int64_t workspace_bytes(const dev::Device& device, const Plan& plan, const Capac
 class Runner {
  public:
   /// Plans the graph and packs its weights. Throws first if they would not fit the device. The
-  /// graph ends in logits or hidden states, after keep_outputs. `device` must outlive the runner.
+  /// graph ends in logits or hidden states, after keep_outputs or pool. `device` must outlive the
+  /// runner.
   Runner(dev::Device& device, const TokenGraph& graph, const LoadOptions& options,
          const KvOptions& kv = {});
 
@@ -70,6 +71,7 @@ class Runner {
 
   dev::Device& device_;
   KvStore kv_;
+  std::optional<TextRules> text_rules_;
   Executable model_;
   std::optional<Executable> draft_;
   Buffer sampled_;
@@ -77,7 +79,8 @@ class Runner {
   Launched collected_;
   std::unique_ptr<Step> step_;
   /// Steps of pure decoding recur. The second of each kind is recorded, and later ones replay it.
-  std::map<std::tuple<const Executable*, Extent, int, bool>, std::function<void()>> recordings_;
+  std::map<std::tuple<const Executable*, Extent, int, bool, bool>, std::function<void()>>
+      recordings_;
 };
 
 }  // namespace tare

@@ -14,11 +14,8 @@ constexpr int64_t kMaxPages = 1 << 24;
 constexpr int kScoresPerStep = 64;
 /// A host's memory is shared with everything else, so by default little is kept for the cache.
 constexpr int64_t kMaxHostCacheBytes = int64_t{2} << 30;
+constexpr int kPooledTokens = 4096;
 constexpr int kSnapshotsASequence = 4;
-
-int wanted_context(const EngineOptions& options, int model_context) {
-  return options.max_context > 0 ? options.max_context : model_context;
-}
 
 /// The bytes that the pool may take.
 int64_t allowance(const EngineOptions& options, int context, int64_t spare_bytes,
@@ -44,6 +41,11 @@ int64_t allowance(const EngineOptions& options, int context, int64_t spare_bytes
   const int64_t share = memory.is_split
                             ? memory.room
                             : std::max(memory.room / 2, std::min(asked, memory.room / 10 * 9));
+  // Texts that are pooled hold pages only within a step.
+  if (options.task == ModelTask::kEmbed) {
+    const int64_t short_texts = options.max_sequences + pages_for(kPooledTokens);
+    return std::min(share, context_bytes + short_texts * memory.sequence_bytes(1));
+  }
   return std::min(share, whole_bytes * options.max_sequences + spare_bytes);
 }
 
@@ -103,6 +105,10 @@ int longest_context(const PageLayout& layout, int64_t pages, int wanted) {
 }
 
 }  // namespace
+
+int wanted_context(const EngineOptions& options, int model_context) {
+  return options.max_context > 0 ? options.max_context : model_context;
+}
 
 void Memory::describe(KvStore& kv) {
   page_bytes = kv.page_bytes();

@@ -15,6 +15,8 @@ namespace tare {
 /// Throws if an option is out of range. A model's own context is `model_context`.
 void check_options(const EngineOptions& options, int model_context);
 
+int wanted_context(const EngineOptions& options, int model_context);
+
 KvOptions kv_options(const EngineOptions& options, int model_context);
 
 /// A step holds `piece_rows` tokens of prompt, unless the options say otherwise.

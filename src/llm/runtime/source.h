@@ -6,10 +6,17 @@
 
 namespace tare {
 
-inline Model open_source(const ModelSource& source, const std::filesystem::path& base,
-                         WeightType dtype = WeightType::kAuto) {
-  if (const auto* random = std::get_if<RandomModel>(&source)) return random_model(random->shape);
-  return open_model(std::get<std::filesystem::path>(source), base, dtype == WeightType::kBF16);
+inline Model open_source(const ModelSource& source, const EngineOptions& options) {
+  const auto* random = std::get_if<RandomModel>(&source);
+  if (random == nullptr) {
+    return open_model(
+        std::get<std::filesystem::path>(source),
+        {options.base, options.dtype == WeightType::kBF16, options.task, options.lora});
+  }
+  if (!options.lora.empty() || options.task > ModelTask::kGenerate) {
+    throw Error("made-up weights only generate, and take no adapter");
+  }
+  return random_model(random->shape);
 }
 
 }  // namespace tare

@@ -25,17 +25,27 @@ void Step::send(StagingBuffer& staging) {
   staging.host.clear();
 }
 
-Step::Step(dev::Device& device, const KvStore& store, const Capacity& capacity, int vocabulary)
+std::optional<TextRules> TextRules::of(const TokenGraph& graph) {
+  const auto* pool = graph.find<op::Pool>();
+  if (pool == nullptr) return std::nullopt;
+  const auto* padded = graph.find<op::Embed>([](const auto& op) { return op.padding_token >= 0; });
+  return TextRules{pool->takes_instruction, padded != nullptr ? padded->padding_token : -1};
+}
+
+Step::Step(dev::Device& device, const KvStore& store, const Capacity& capacity, int vocabulary,
+           std::optional<TextRules> rules)
     : TokenBatch(store),
       device_(device),
       capacity_(capacity),
       layout_(store.layout()),
-      mask_words_(ceil_div(vocabulary, 32)) {
-  const size_t places = layout_.tables() + 1;
-  const size_t bytes = capacity.tokens * (sizeof(int32_t) + places * sizeof(TokenPosition) +
-                                          sizeof(QueryTile) + sizeof(SequenceSpan)) +
-                       capacity.outputs * (sizeof(int32_t) + sizeof(SamplingParams)) +
-                       7 * kArrayAlignment;
+      mask_words_(ceil_div(vocabulary, 32)),
+      text_rules_(rules) {
+  const size_t places = layout_.tables() + 2;
+  const size_t bytes =
+      capacity.tokens * (4 * sizeof(int32_t) + places * sizeof(TokenPosition) + sizeof(QueryTile) +
+                         sizeof(SequenceSpan)) +
+      capacity.outputs * (2 * sizeof(int32_t) + sizeof(SamplingParams) + sizeof(TextRows)) +
+      13 * kArrayAlignment;
   arrays_.memory = device.allocate(static_cast<int64_t>(bytes));
 }
 
@@ -86,11 +96,50 @@ void Step::upload(std::span<const Segment> segments, const SampledToken* sampled
   spans = arrays_.add<SequenceSpan>(spans_);
   output_rows = arrays_.add<int32_t>(output_rows_);
   sampling = arrays_.add<SamplingParams>(sampling_);
+  if (text_rules_) add_texts(segments, *text_rules_);
+  add_adapters(segments);
   send(arrays_);
   if (std::ranges::any_of(ids_, [](int32_t id) { return id < 0; })) {
     kernels::feed_back(device_, {arrays_.memory.as<int32_t>(), ids_.size()},
                        sampled);  // The ids come first.
   }
+}
+
+void Step::add_texts(std::span<const Segment> segments, const TextRules& rules) {
+  std::vector<int32_t> all_positions;
+  std::vector<int32_t> all_types;
+  std::vector<TokenPosition> ends;
+  std::vector<TextRows> all_texts;
+  for (const Segment& segment : segments) {
+    if (segment.position != 0 || segment.hidden_states != 1) fail("only whole texts can be pooled");
+    const auto count = static_cast<int>(segment.tokens.size());
+    const auto first = static_cast<int>(ends.size());
+    const auto [instruction, pair_start] = segment.parts;
+    all_texts.push_back(
+        {first, count, rules.takes_instruction ? 0 : std::min(instruction, count - 1)});
+    ends.insert(ends.end(), count, places_[first + count - 1]);
+    for (int i = 0, position = rules.padding_token; i < count; ++i) {
+      all_positions.push_back(segment.tokens[i] == rules.padding_token ? rules.padding_token
+                                                                       : ++position);
+      all_types.push_back(pair_start > 0 && i >= pair_start ? 1 : 0);
+    }
+  }
+  positions = arrays_.add<int32_t>(all_positions);
+  types = arrays_.add<int32_t>(all_types);
+  last_places = arrays_.add<TokenPosition>(ends);
+  texts = arrays_.add<TextRows>(all_texts);
+}
+
+void Step::add_adapters(std::span<const Segment> segments) {
+  adapters = output_adapters = nullptr;
+  if (std::ranges::all_of(segments, [](const Segment& each) { return each.adapter < 0; })) return;
+  std::vector<int32_t> of_rows;
+  for (const Segment& segment : segments)
+    of_rows.insert(of_rows.end(), segment.tokens.size(), segment.adapter);
+  std::vector<int32_t> of_outputs(output_rows_.size());
+  std::ranges::transform(output_rows_, of_outputs.begin(), [&](int row) { return of_rows[row]; });
+  adapters = arrays_.add<int32_t>(of_rows);
+  output_adapters = arrays_.add<int32_t>(of_outputs);
 }
 
 void Step::add_span(const Segment& segment, int index) {

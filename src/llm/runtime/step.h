@@ -1,11 +1,13 @@
 // One step: its segments, and what the kernels need to know of them on their device.
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "kernels/matmul/matmul.h"
 #include "kernels/sampling/sampling.h"
 #include "llm/ops/token_batch.h"
+#include "llm/ops/token_graph.h"
 
 namespace tare {
 
@@ -20,6 +22,12 @@ struct Capacity {
 
 /// Consecutive tokens of one sequence.
 struct Segment {
+  /// Of a text that is pooled, as in Request.
+  struct Parts {
+    int instruction = 0;
+    int pair_start = 0;
+  };
+
   /// If the runner `runs_ahead`, ~i stands for sampled token i of the step before.
   std::span<const int32_t> tokens;
   int position = 0;  ///< Of the first of them.
@@ -39,11 +47,23 @@ struct Segment {
   /// In place of `sampling`: so many of the last tokens have results that are only read, not
   /// sampled.
   int hidden_states = 0;
+  int adapter = -1;  ///< The number of its LoRA adapter, if it has one.
+  Parts parts = {};
+};
+
+/// What a graph that pools wants of its steps.
+struct TextRules {
+  bool takes_instruction;  ///< As in op::Pool.
+  int padding_token;       ///< As in op::Embed.
+
+  /// Nothing, if the graph does not pool.
+  static std::optional<TextRules> of(const TokenGraph& graph);
 };
 
 class Step : public TokenBatch {
  public:
-  Step(dev::Device& device, const KvStore& store, const Capacity& capacity, int vocabulary);
+  Step(dev::Device& device, const KvStore& store, const Capacity& capacity, int vocabulary,
+       std::optional<TextRules> rules);
 
   /// Describes the segments to the device. `sampled` are those of the step before, on the device.
   void upload(std::span<const Segment> segments, const SampledToken* sampled);
@@ -69,11 +89,14 @@ class Step : public TokenBatch {
   const int32_t* add_table(const Segment& segment, int table);
   /// Sends page tables, adjustments and masks, which the other arrays point to.
   void upload_tables(std::span<const Segment> segments);
+  void add_texts(std::span<const Segment> segments, const TextRules& rules);
+  void add_adapters(std::span<const Segment> segments);
 
   dev::Device& device_;
   Capacity capacity_;
   PageLayout layout_;
   size_t mask_words_;
+  std::optional<TextRules> text_rules_;
   StagingBuffer arrays_;
   StagingBuffer tables_;  // Grows, and so moves, as steps need.
   std::vector<int32_t> ids_;

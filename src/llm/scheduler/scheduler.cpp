@@ -15,7 +15,7 @@ bool holds_pages(const Sequence& sequence) { return sequence.pages().size() > 0;
 }  // namespace
 
 void Scheduler::add(Sequence& sequence) {
-  queue_.push_back({&sequence, sequence.group()});
+  queue_.push_back({&sequence, sequence.group(), sequence.priority()});
   is_sorted_ = false;
 }
 
@@ -29,23 +29,57 @@ void Scheduler::remove_finished() {
   });
 }
 
-std::span<Chunk> Scheduler::plan() {
+std::span<Chunk> Scheduler::plan(BackgroundLimits background) {
   if (!is_sorted_) sort_queue();
   chunks_.clear();
   first_blocked_ = nullptr;
   left_ = limits_.budget;
   survey();
   admitted_.clear();
-  if (!prefills_.empty() && has_slot(*prefills_.front().entry)) plan_prefills();
+  const int urgency = find_urgency(background.waits_for_masks);
+  const int prefill_priority = prefills_.empty() ? urgency : prefills_.front().entry->priority;
+  const bool prefills_urgently = !prefills_.empty() && prefill_priority == urgency;
+  std::erase_if(prefills_,
+                [&](const Prefill& each) { return each.entry->priority > prefill_priority; });
+
+  // The background has no part in an urgent prefill. Otherwise its decoding comes first.
+  const auto is_urgent = [&](const Entry* entry) { return entry->priority == urgency; };
+  const auto urgent = static_cast<int>(std::ranges::count_if(decodes_, is_urgent));
+  const int allowed = prefills_urgently || urgent == 0 ? 0 : background.tokens;
+  const int decodes = std::min(static_cast<int>(decodes_.size()), urgent + allowed);
+  const int withheld =
+      prefills_urgently ? 0 : std::max(left_.tokens - (urgent + allowed - decodes), 0);
+  left_.tokens -= withheld;
+  if (!prefills_.empty() && left_.tokens > 0 && has_slot(*prefills_.front().entry)) {
+    plan_prefills();
+  }
+  left_.tokens += withheld;
   // A prefill may have preempted one whose chunk was planned.
   std::erase_if(chunks_, [](const Chunk& chunk) { return !holds_pages(*chunk.sequence); });
-  for (const Entry* entry : decodes_) {
+  const auto prefills = std::ssize(chunks_);
+  for (const Entry* entry : std::span(decodes_).first(decodes)) {
     if (std::ssize(chunks_) == limits_.sequences) break;
     if (holds_pages(*entry->sequence)) add_chunk(*entry->sequence, {.tokens = 1, .scores = 1});
   }
-  std::partition(chunks_.begin(), chunks_.end(),
-                 [](const Chunk& chunk) { return !chunk.sequence->in_prompt(); });
+  std::rotate(chunks_.begin(), chunks_.begin() + prefills, chunks_.end());
+  std::stable_partition(chunks_.begin(), chunks_.end(),
+                        [](const Chunk& chunk) { return !chunk.sequence->in_prompt(); });
+  background_chunks_ = static_cast<int>(std::ranges::count_if(
+      chunks_, [&](const Chunk& chunk) { return chunk.sequence->priority() > urgency; }));
   return chunks_;
+}
+
+int Scheduler::find_urgency(bool waits_for_masks) {
+  has_background_ = is_stalled_ = false;
+  const auto can_run = [](const Entry& entry) { return entry.sequence->backlog() > 0; };
+  const auto first = std::ranges::find_if(queue_, [&](const Entry& entry) {
+    return can_run(entry) || (waits_for_masks && entry.sequence->awaits_mask());
+  });
+  if (first == queue_.end()) return 0;
+  has_background_ = queue_.back().priority > first->priority;
+  const auto running = std::find_if(first, queue_.end(), can_run);
+  is_stalled_ = running != queue_.end() && running->priority > first->priority;
+  return first->priority;
 }
 
 int Scheduler::spare_rows() const { return std::max(std::min(left_.tokens, left_.scores), 0); }
@@ -60,8 +94,8 @@ void Scheduler::preempt_idle() {
 void Scheduler::sort_queue() {
   std::unordered_map<uint64_t, int> members;
   for (Entry& entry : queue_) entry.rank = members[entry.group]++;
-  if (!std::ranges::is_sorted(queue_, {}, &Entry::rank)) {
-    std::ranges::stable_sort(queue_, {}, &Entry::rank);
+  if (!std::ranges::is_sorted(queue_, {}, &Entry::standing)) {
+    std::ranges::stable_sort(queue_, {}, &Entry::standing);
   }
   is_sorted_ = true;
 }
@@ -108,14 +142,16 @@ void Scheduler::plan_prefills() {
   started_ = 0;
   const Entry* first = prefills_.front().entry;
   const bool first_runs = admit(prefills_.front());
-  int reserved = first_runs ? std::min(ceil_div(budget, 4), first->sequence->backlog()) : 0;
+  const int least = std::max(ceil_div(budget, 4), first->sequence->least_chunk());
+  int reserved = first_runs ? std::min(least, first->sequence->backlog()) : 0;
   std::ranges::stable_sort(prefills_, {}, &Prefill::cost);
   for (int tries = limits_.sequences + kSpareTries; const Prefill& prefill : prefills_) {
     const bool is_first = prefill.entry == first;
     if (is_first) reserved = 0;
     const Budget share{left_.tokens - reserved, left_.scores};
-    if (!(is_first ? first_runs : share.tokens > 0 && tries-- > 0 && admit(prefill))) continue;
     Sequence& sequence = *prefill.entry->sequence;
+    const bool fits = share.tokens >= sequence.least_chunk();
+    if (!(is_first ? first_runs : fits && tries-- > 0 && admit(prefill))) continue;
     const int count = add_chunk(sequence, share);
     left_.tokens -= count;
     left_.scores -= std::max(sequence.draw_count(count) - 1, 0);
@@ -123,7 +159,7 @@ void Scheduler::plan_prefills() {
 }
 
 bool Scheduler::has_slot(const Entry& entry) const {
-  const auto ahead = std::ranges::upper_bound(decodes_, entry.rank, {}, &Entry::rank);
+  const auto ahead = std::ranges::upper_bound(decodes_, entry.standing(), {}, &Entry::standing);
   return ahead - decodes_.begin() + std::ssize(admitted_) < limits_.sequences;
 }
 
@@ -139,10 +175,12 @@ bool Scheduler::admit(const Prefill& prefill) {
   if (waits_in_line && first_blocked_ != nullptr && first_blocked_ < &entry) return false;
   const bool is_front = prefill.is_front && admitted_.empty() && first_blocked_ == nullptr;
   const auto yields = [&](const Entry& other) {
-    if (&other > &entry && (!is_newcomer || is_front || other.rank > entry.rank)) return true;
+    if (&other > &entry && (!is_newcomer || is_front || other.standing() > entry.standing()))
+      return true;
     // A prefill that has been passed over loses little: its full pages stay cached.
-    return prefill.is_short && other.rank >= entry.rank && other.sequence->backlog() > 1 &&
-           !admitted_.empty() && std::ranges::count(admitted_, other.sequence) == 0;
+    return prefill.is_short && other.standing() >= entry.standing() &&
+           other.sequence->backlog() > 1 && !admitted_.empty() &&
+           std::ranges::count(admitted_, other.sequence) == 0;
   };
   // A newcomer leaves a block for each of those before it, or it would soon lose its own to them.
   if (!provide_pages(entry, waits_in_line ? prefill.growing + started_ : 0, yields)) return false;

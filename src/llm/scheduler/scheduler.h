@@ -21,10 +21,17 @@ struct Chunk {
   std::span<const Token> tokens;
 };
 
-/// The queue has the first sequence of each group, then the second of each, and so on: that number
-/// is a sequence's rank. One takes a step's slots from those of higher rank, which pause, and the
-/// pages of later ones, which are computed again. The pool holds a full context, so the first can
-/// always finish. A sequence that waits for its caller takes no slot.
+/// What a step leaves to the background: sequences that are less urgent than another that can run.
+struct BackgroundLimits {
+  int tokens = 0;
+  bool waits_for_masks = false;  ///< Whether one that only lacks its mask counts as able to run.
+};
+
+/// The queue is in the order of priority. Within each, it has the first sequence of each group,
+/// then the second of each, and so on: that number is a sequence's rank. One takes a step's slots
+/// from those of higher rank, which pause, and the pages of later ones, which are computed again.
+/// The pool holds a full context, so the first can always finish. A sequence that waits for its
+/// caller takes no slot.
 ///
 /// The first prefill in the queue is sure of a quarter of the budget. The rest goes to those whose
 /// groups have the least to compute until they are done, as in fair queueing.
@@ -37,7 +44,13 @@ class Scheduler {
   void remove_finished();
 
   /// The next step, with generated tokens before given ones. Each chunk has its pages.
-  std::span<Chunk> plan();
+  std::span<Chunk> plan(BackgroundLimits background = {});
+  /// So many of its last chunks are background. They are only in steps in which the others decode.
+  [[nodiscard]] int background_chunks() const { return background_chunks_; }
+  /// Whether any background could have run.
+  [[nodiscard]] bool has_background() const { return has_background_; }
+  /// Whether the step is empty only because the most urgent sequences wait for their masks.
+  [[nodiscard]] bool awaits_mask() const { return is_stalled_; }
   /// How many more tokens, each an output, that step has room for.
   [[nodiscard]] int spare_rows() const;
 
@@ -54,7 +67,10 @@ class Scheduler {
   struct Entry {
     Sequence* sequence;
     uint64_t group;
+    int priority;
     int rank = 0;
+
+    [[nodiscard]] std::pair<int, int> standing() const { return {priority, rank}; }
   };
 
   /// A sequence that has more to compute than the token that it generated last.
@@ -69,6 +85,8 @@ class Scheduler {
   void sort_queue();
   /// Fills `decodes_`, whose sequences get their pages, and `prefills_`.
   void survey();
+  /// The priority of the most urgent sequence that can run.
+  int find_urgency(bool waits_for_masks);
   void plan_prefills();
   [[nodiscard]] bool has_slot(const Entry& entry) const;
   /// Whether the prefill runs in this step. If so, it has a slot and pages.
@@ -94,6 +112,9 @@ class Scheduler {
   std::vector<const Sequence*> admitted_;  ///< The prefills that run.
   int started_ = 0;                        ///< Those of them that had no pages, and may grow.
   const Entry* first_blocked_ = nullptr;   ///< The first that found no pages.
+  int background_chunks_ = 0;
+  bool has_background_ = false;
+  bool is_stalled_ = false;
   Budget left_;
   std::vector<Chunk> chunks_;
 };

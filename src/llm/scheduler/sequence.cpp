@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 namespace tare {
@@ -27,10 +28,14 @@ Error explain_failed(const SampledToken& pick, int position) {
 
 }  // namespace
 
-Sequence::Sequence(uint64_t id, Request request, int context, std::span<float> logits,
-                   int first_logit, const GenerationDefaults& model)
+Sequence::Sequence(uint64_t id, Request request, int context, const Setting& setting,
+                   const GenerationDefaults& model)
     : id_(id),
       group_(request.group),
+      priority_(request.priority),
+      adapter_(setting.adapter),
+      embedding_width_(setting.embedding_width),
+      parts_{request.instruction_tokens, request.pair_start},
       sampler_(request, model),
       salt_(std::move(request.cache_salt)),
       context_(context),
@@ -39,9 +44,9 @@ Sequence::Sequence(uint64_t id, Request request, int context, std::span<float> l
       alternatives_(request.logprobs.value_or(-1)),
       masked_(request.masked),
       open_(request.open_prompt),
-      logits_(logits),
-      first_logit_(first_logit),
-      scored_(first_logit) {
+      logits_(setting.logits),
+      first_logit_(setting.first_logit),
+      scored_(setting.first_logit) {
   append(request.prompt);
   finish_if_only_reading();
 }
@@ -173,17 +178,21 @@ Segment Sequence::segment(std::span<const Token> tokens, int position) const {
       .pages = std::span(pages_.pages).first(pages_.pages.size() / pages_.size() * pages_for(end)),
       .is_prompt = in_prompt(),
       .copies = std::span(pages_.copies).first(pages_.copies.empty() ? 0 : pages_for(end)),
-      .is_long = pages_.is_long};
+      .is_long = pages_.is_long,
+      .hidden_states = pools() ? 1 : 0,
+      .adapter = adapter_,
+      .parts = parts_};
 }
 
 std::span<const Token> Sequence::chunk(Budget budget) const {
-  int count = std::min(backlog(), budget.tokens);
+  int count = std::min(backlog(), std::max(budget.tokens, least_chunk()));
   if (in_prompt()) count = std::min(count, pending_.usage.prompt_tokens - computed_);
   if (scored_ < score_end()) count = std::min(count, scored_ - computed_ + budget.scores);
   return std::span(tokens_).subspan(computed_, count);
 }
 
 int Sequence::draw_count(int count) const {
+  if (pools()) return 0;
   const int end = computed_ + count;
   if (scored_ < score_end()) return std::max(end - scored_, 0);
   return std::max(end + 1 - size(), 0);
@@ -201,8 +210,9 @@ void Sequence::add_draws(int count, std::vector<SamplingParams>& sampling) {
   }
 }
 
-std::span<float> Sequence::logits_for(int count) const {
-  if (logits_.empty()) return {};
+std::span<float> Sequence::outputs_for(int count) {
+  pending_.embedding.resize(embedding_width_);
+  if (logits_.empty()) return pending_.embedding;
   const size_t row = logits_.size() / (size() - first_logit_);
   return logits_.subspan(row * (scored_ - first_logit_), row * draw_count(count));
 }
@@ -222,6 +232,9 @@ void Sequence::advance(int count, std::span<const SampledToken> sampled, PagePoo
   }
   take_picks(sampled, totals);
   commit(pool, totals);
+  if (!std::ranges::all_of(pending_.embedding, [](float value) { return std::isfinite(value); })) {
+    finish(Error("the model's result for the text is not finite", ErrorKind::kDevice));
+  }
   finish_if_only_reading();
 }
 
@@ -272,7 +285,7 @@ void Sequence::take_picks(std::span<const SampledToken> sampled, EngineStats& to
 
 int Sequence::goal() const {
   const bool can_pick = !open_ && max_tokens_ > 0 && (!masked_ || !mask_.empty());
-  return can_pick || !logits_.empty() ? size() : size() - 1;
+  return can_pick || !logits_.empty() || pools() ? size() : size() - 1;
 }
 
 int Sequence::score_end() const {

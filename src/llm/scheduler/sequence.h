@@ -27,13 +27,22 @@ struct Budget {
 /// token after it can be picked, since that takes its logits.
 class Sequence {
  public:
-  /// The request has been through `admit`. With `logits`, those of the tokens from `first_logit` on
-  /// go there.
-  Sequence(uint64_t id, Request request, int context, std::span<float> logits = {},
-           int first_logit = 0, const GenerationDefaults& model = {});
+  /// What a request cannot say by itself.
+  struct Setting {
+    std::span<float> logits;  ///< If there is room, for those of the tokens from `first_logit` on.
+    int first_logit;
+    int adapter;
+    int embedding_width;  ///< If not zero, the prompt is a text that is pooled in one step.
+  };
+
+  /// The request has been through `admit`.
+  Sequence(uint64_t id, Request request, int context, const Setting& setting = {{}, 0, -1, 0},
+           const GenerationDefaults& model = {});
 
   [[nodiscard]] uint64_t id() const { return id_; }
   [[nodiscard]] uint64_t group() const { return group_; }
+  [[nodiscard]] int priority() const { return priority_; }
+  [[nodiscard]] bool pools() const { return embedding_width_ > 0; }
 
   void append(std::span<const Token> tokens);
   void close_prompt();
@@ -48,7 +57,10 @@ class Sequence {
 
   /// The tokens that could be computed now. Zero while it waits for a mask or for more prompt.
   [[nodiscard]] int backlog() const { return goal() > furthest_ ? goal() - computed_ : 0; }
-  /// The same, less what the cache is expected to give.
+  /// No chunk of them may be shorter.
+  [[nodiscard]] int least_chunk() const { return pools() ? size() : 1; }
+  [[nodiscard]] bool awaits_mask() const { return masked_ && mask_.empty() && !open_; }
+  /// The backlog, less what the cache is expected to give.
   int uncached_backlog(const PagePool& pool);
   /// Whether it could take from the cache the page that `other` computes next.
   [[nodiscard]] bool follows(const Sequence& other) const;
@@ -110,8 +122,8 @@ class Sequence {
   /// How many of the last tokens of a chunk of `count` are outputs.
   [[nodiscard]] int draw_count(int count) const;
   void add_draws(int count, std::vector<SamplingParams>& sampling);
-  /// Where the logits of those outputs belong. Empty if nobody wants them.
-  [[nodiscard]] std::span<float> logits_for(int count) const;
+  /// Where the logits of those outputs belong, or the text's embedding. Empty if nobody wants them.
+  std::span<float> outputs_for(int count);
   /// Takes the result of a chunk of `count`, and adds to the counts in `totals`.
   void advance(int count, std::span<const SampledToken> sampled, PagePool& pool,
                EngineStats& totals);
@@ -143,6 +155,10 @@ class Sequence {
 
   uint64_t id_;
   uint64_t group_;
+  int priority_;
+  int adapter_;
+  int embedding_width_;
+  Segment::Parts parts_;
   Sampler sampler_;
   std::vector<Token> tokens_;
   int drafts_ = 0;  ///< This many of the last tokens are draft tokens.

@@ -29,10 +29,12 @@ TensorSource decoded(TensorSource matrix) {
 }
 
 void coarsen(TensorSource& matrix, std::string_view format) {
+  std::vector<LowRankUpdate> updates = std::move(matrix.updates);
   const bool has_bytes = !matrix.encoding.is_plain() && format_of(matrix.encoding).bits == 8;
   if (has_bytes && format == kInt4) matrix = decoded(std::move(matrix));
   // Searching for scales makes loading twice as slow, and makes no more drafts right.
   if (matrix.encoding.is_plain()) matrix = quantise(std::move(matrix), format, {});
+  matrix.updates = std::move(updates);
 }
 
 struct DraftGraph : TokenGraph {

@@ -38,8 +38,8 @@ bool Drafter::wants_to_draft(std::span<Chunk> chunks, int room) {
   return std::ranges::any_of(offers_, [](const Offer& offer) { return offer.length > 0; });
 }
 
-void Drafter::observe(double seconds) {
-  if (rows_ > 0) times_.record(rows_, seconds);
+void Drafter::observe(std::optional<double> seconds) {
+  if (rows_ > 0 && seconds) times_.record(rows_, *seconds);
   if (mode_ != Draft::kSelf) return;
   for (const Offer& offer : offers_) {
     const int hits = offer.chunk->sequence->pending().usage.accepted_tokens - offer.accepted_before;

@@ -25,8 +25,9 @@ class Drafter {
   void extend(std::span<Chunk> chunks, int room);
   /// Whether drafts look worth waiting for the tokens of a step of decoding that has none.
   bool wants_to_draft(std::span<Chunk> chunks, int room);
-  /// Learns from that step, once its sequences have advanced.
-  void observe(double seconds);
+  /// Learns from that step, once its sequences have advanced. It has no time of its own if it held
+  /// other chunks too.
+  void observe(std::optional<double> seconds);
   void forget(const Sequence& sequence) { tracks_.erase(sequence.id()); }
 
  private:

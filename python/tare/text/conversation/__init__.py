@@ -2,10 +2,10 @@
 
 `format.ChatFormat` is the way in. Nothing here knows the engine or HTTP.
 
-    messages, tools     check what the caller sent
+    messages, tools     check what the caller sent, as constraint does
     dialect             what a template's rendered probes tell about it
     fit                 rewrites a conversation until the template shows all of it
     syntax              the table of ways in which models write calls and thoughts
     reply               takes a reply apart as it arrives, with calls, arguments and cursor
-    grammar             holds a reply to a schema or to calls, with value_rules and schemas
+    grammar             holds a reply to a constraint or to calls, with value_rules and schemas
 """

@@ -1,5 +1,6 @@
 """A conversation to the tokens of a prompt, and to the format of the reply that may follow."""
 
+import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,7 +11,7 @@ from tare.errors import ContextError
 from tare.text.chat import Chat
 from tare.text.conversation.dialect import Dialect, learn_dialect
 from tare.text.conversation.fit import render_fitted
-from tare.text.conversation.messages import read_messages
+from tare.text.conversation.messages import FieldError, read_messages
 from tare.text.conversation.reply import ReplyFormat
 from tare.text.conversation.rewrites import Conversation
 from tare.text.conversation.syntax import SYNTAXES, THOUGHTS, Syntax, Thoughts
@@ -67,6 +68,14 @@ class ChatFormat:
         self._chat.template(with_tools=False)
         return self.dialect
 
+    def variables_for_effort(self, effort: str | None) -> dict[str, Any]:
+        """OpenAI's `reasoning_effort`, for the template: as it is, as a switch, or not at all."""
+        if effort is None:
+            return {}
+        thinks = effort not in ("none", "minimal")
+        known = {"reasoning_effort": effort, "enable_thinking": thinks, "thinking": thinks}
+        return {name: value for name, value in known.items() if name in self.dialect.variables}
+
     def encode(self, messages: Any) -> list[int]:
         return self.prompt(messages).tokens
 
@@ -77,11 +86,14 @@ class ChatFormat:
         variables: Mapping[str, Any] | None = None,
         syntax: Syntax | None = None,
         limit: int | None = None,
+        *,
+        continues: bool = False,
     ) -> Prompt:
         """Up to where the assistant's next answer begins. `syntax` replaces the model's own.
 
         `variables` go to the template: `add_generation_prompt`, `enable_thinking`... `limit`
-        replaces the context as the bound on tokenizing.
+        replaces the context as the bound on tokenizing. If it `continues`, the prompt ends inside
+        the last message.
         """
         chat, dialect = self._chat, self.dialect
         if syntax is not None:
@@ -92,10 +104,22 @@ class ChatFormat:
                 f"which is too few for {len(messages):,} messages"
             )
         quoted = list(map(chat.quote_message, read_messages(messages)))
+        variables = dict(variables or {})
+        if continues:
+            if not isinstance(quoted[-1]["content"], str) or "tool_calls" in quoted[-1]:
+                raise FieldError("messages must end with text, if the last is to be continued")
+            quoted[-1]["content"] += (end := f"{secrets.randbits(96):029}")
+            variables["add_generation_prompt"] = False
         conversation = Conversation(quoted, chat.quote(tools.declared) if tools else None, dialect)
-        text = render_fitted(chat, conversation, chat.quote(variables or {}))
+        text = render_fitted(chat, conversation, chat.quote(variables))
+        if continues:
+            text = text.partition(end)[0]
 
         thoughts, thinking = _thinking_after(text, dialect.thoughts)
+        if continues and thoughts:
+            is_open = text.rfind(thoughts.opening) > text.rfind(thoughts.closing)
+            is_own = thoughts.opening in quoted[-1]["content"]
+            thinking = "open" if is_open and is_own else "closed"
         markup = thoughts.opening + thoughts.closing if thoughts else ""
         markup += dialect.syntax.markup if tools else ""
         reply = ReplyFormat(
@@ -104,6 +128,7 @@ class ChatFormat:
             dialect.syntax,
             replace(tools, declared=()) if tools and tools.schemas else None,
             {marker: token for marker, token in self._markers.items() if marker in markup},
+            continues,
         )
         return Prompt(chat.encode(text, limit or self._context), reply)
 

@@ -1,9 +1,10 @@
-"""The text of the grammars, in llguidance's Lark, that hold a reply to a schema or to calls."""
+"""The text of the grammars, in llguidance's Lark, that hold a reply to a constraint or to calls."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from tare.errors import TareError
+from tare.text.conversation.constraint import Constraint
 from tare.text.conversation.reply import ReplyFormat
 from tare.text.conversation.rules import ANY_TEXT, Rules, check_size
 from tare.text.conversation.schemas import Schema
@@ -17,7 +18,7 @@ _ANY_OBJECT = {"type": "object"}
 
 
 def grammars(
-    schema: Schema | None, reply: ReplyFormat, special: Mapping[str, int]
+    constraint: Constraint | None, reply: ReplyFormat, special: Mapping[str, int]
 ) -> Iterator[str]:
     """Use the first that compiles. Each later one constrains the non-strict tools less.
 
@@ -30,7 +31,7 @@ def grammars(
         loosenings += [_without_patterns, _only_required_names]
     for loosen in loosenings:
         try:
-            source = _grammar(schema, reply, Rules(special), loosen)
+            source = _grammar(constraint, reply, Rules(special), loosen)
         except TareError:
             if loosen is loosenings[-1]:
                 raise
@@ -39,16 +40,19 @@ def grammars(
 
 
 def _grammar(
-    schema: Schema | None, reply: ReplyFormat, rules: Rules, loosen: Callable[[Schema], Schema]
+    constraint: Constraint | None,
+    reply: ReplyFormat,
+    rules: Rules,
+    loosen: Callable[[Schema], Schema],
 ) -> str:
     tools, syntax, answers = reply.tools, reply.syntax, []
     if tools:
         calls = _calls(rules, syntax, tools, loosen)
         answers.append(f"{rules.literal(syntax.opening)} {_start(rules, syntax)} {calls}")
-        if not tools.required and schema is None:
+        if not tools.required and constraint is None:
             answers += _text_then_calls(rules, syntax, calls)
-    if schema is not None and not (tools and tools.required):
-        answers.append(rules.json(schema))
+    if constraint is not None and not (tools and tools.required):
+        answers.append(constraint.rule(rules))
 
     lead = ""
     if (thoughts := reply.thoughts) and reply.thinking != "closed":

@@ -18,9 +18,9 @@ _MEDIA = ("image", "image_url", "video", "video_url", "audio", "input_audio")
 class FieldError(TareError):
     """A bad value. The message begins with the path to it."""
 
-    @property
-    def path(self) -> str:
-        return str(self).partition(" ")[0]
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.path = message.partition(" ")[0]
 
 
 def read_messages(values: Any) -> list[Message]:

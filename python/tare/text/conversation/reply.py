@@ -29,6 +29,8 @@ class ReplyFormat:
     tools: Tools | None = None
     #: The ids of the markers that are tokens.
     tokens: Mapping[str, int] = field(default_factory=dict)
+    #: Whether the prompt ends inside a message.
+    continues: bool = False
 
 
 class Reply(TextStream):
@@ -41,7 +43,8 @@ class Reply(TextStream):
         stop: str | Sequence[str] = (),
         shown: Collection[int] = (),
     ) -> None:
-        super().__init__(tokenizer, stop, shown=shown or {*form.tokens.values()})
+        shown = shown or {*form.tokens.values()}
+        super().__init__(tokenizer, stop, continues_text=form.continues, shown=shown)
         self._form = form
         # Tags that are special tokens are never text, wherever in the answer they come.
         self._tags: tuple[str, ...] = ()

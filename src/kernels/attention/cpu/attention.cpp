@@ -142,7 +142,7 @@ class Queries {
  private:
   [[nodiscard]] int rows() const { return run_.count * group_; }
   [[nodiscard]] int64_t state_stride() const { return padded_ + kStateTail; }
-  [[nodiscard]] int end_seen(int token) const { return place_.position + token + 1; }
+  [[nodiscard]] int end_seen(int token) const { return call_.last_seen(place_, token) + 1; }
   [[nodiscard]] int first_seen(int token) const {
     return first_visible(place_.position + token, call_.window);
   }

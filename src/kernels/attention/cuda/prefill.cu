@@ -11,19 +11,20 @@ namespace {
 constexpr int kPrefillWarps = 2 * kWarpgroupWarps;
 constexpr int kBlockQueries = 16 * kPrefillWarps;
 
-/// The rows from `row` on that continue its sequence, up to `last` at most.
+/// The rows from `row` on that continue its sequence, up to `last` at most. Without a causal
+/// mask, they stand in for its last tokens.
 __device__ __forceinline__ TokenSpan span_from(const AttentionCall& call, int row, int last) {
   const TokenPosition place = call.places[row];
   int known = row;
   for (int tried = last; known < last; tried = (known + last + 1) / 2) {
     const TokenPosition other = call.places[tried];
-    if (other.pages == place.pages && other.position - place.position == tried - row) {
+    if (other.pages == place.pages && other.position == call.last_seen(place, tried - row)) {
       known = tried;
     } else {
       last = tried - 1;
     }
   }
-  const int position = warp_uniform(place.position);
+  const int position = warp_uniform(call.last_seen(place, known - row) - (known - row));
   return {row, position, position + warp_uniform(known) - row + 1,
           first_visible(position, call.window), call.coded.format != KvFormat::kExact};
 }
@@ -73,7 +74,7 @@ __device__ __forceinline__ void attend_span(const AttentionCall& call, const Pre
   for (int half = 0; half < 2; ++half) {
     const OwnQuery own(call, task, span, half);
     queries.set_query(half, call.queries.row<T>(own.row) + own.column, call.keys.head_size,
-                      span.position + own.row - span.row);
+                      call.is_causal ? span.position + own.row - span.row : span.end - 1);
   }
   const int seen_by_all = first_visible(span.end - 1, call.window);
   meet_for_tile<Wgmma>();
@@ -169,9 +170,9 @@ __global__ void __launch_bounds__(kPrefillWarps* kWarp, 1) attend_runs(Attention
                                                        kSliceSize<HeadSize>};
   if (const int query = first + lane_id() / 4; query < run.count * group) {
     attention.set_query(call, run.first + query / group, kv_head * group + query % group,
-                        place.position + query / group);
+                        call.last_seen(place, query / group));
   }
-  const int written = place.position + run.count;
+  const int written = call.last_seen(place, run.count - 1) + 1;
   for (int index = first_visible(place.position, call.window) / kPageTokens;
        index * kPageTokens < written; ++index) {
     const bool is_coded = call.coded.is_read(place.position, index);

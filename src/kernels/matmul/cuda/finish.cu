@@ -64,10 +64,7 @@ __global__ void widen_each(Rows x, Rows out) {
   const int row = static_cast<int>(blockIdx.x);
   const int column = column_of_thread();
   if (column >= out.stride) return;
-  out.row(row)[column] = column >= x.width         ? 0
-                         : x.dtype == DType::kBF16 ? widen(x.row<BFloat16>(row)[column])
-                         : x.dtype == DType::kF16  ? widen(x.row<Float16>(row)[column])
-                                                   : x.row(row)[column];
+  out.row(row)[column] = column < x.width ? load_as(x.dtype, x.data, row * x.stride + column) : 0;
 }
 
 }  // namespace

@@ -28,6 +28,19 @@ HWY_INLINE Floats times_sigmoid(Floats x, Floats gate) {
   return hn::Div(x, hn::Add(splat(1), exponential(bounded)));
 }
 
+/// x times the normal distribution's mass below it, by formula 7.1.26 of Abramowitz and Stegun.
+HWY_INLINE Floats gelu(Floats x) {
+  const Floats t =
+      hn::Div(splat(1), hn::MulAdd(hn::Abs(x), splat(0.3275911F * kHalfRoot), splat(1)));
+  Floats series = splat(1.061405429F / 2);
+  for (const float factor : {-1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F}) {
+    series = hn::MulAdd(series, t, splat(factor / 2));
+  }
+  const Floats tail =
+      hn::Mul(hn::Mul(series, t), exponential(hn::Mul(hn::Mul(x, x), splat(-0.5F))));
+  return hn::Mul(x, hn::IfThenElse(hn::Lt(x, splat(0)), tail, hn::Sub(splat(1), tail)));
+}
+
 HWY_INLINE Floats activate(Activation activation, Floats x) {
   switch (activation) {
     case Activation::kSilu:
@@ -42,6 +55,8 @@ HWY_INLINE Floats activate(Activation activation, Floats x) {
       return hn::IfThenZeroElse(hn::Lt(x, splat(0)), x);
     case Activation::kSigmoid:
       return times_sigmoid(splat(1), x);
+    case Activation::kGelu:
+      return gelu(x);
     case Activation::kNone:
       break;
   }

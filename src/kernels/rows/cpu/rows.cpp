@@ -16,6 +16,11 @@ HWY_BEFORE_NAMESPACE();
 namespace tare::HWY_NAMESPACE {
 namespace {
 
+/// A NaN in either is the result.
+HWY_INLINE Floats larger(Floats a, Floats b) {
+  return hn::IfThenElse(hn::Or(hn::Gt(a, b), hn::IsNaN(a)), a, b);
+}
+
 void normalise_groups(const NormRopeCall& call, int row) {
   float* out = call.out.row(row);
   for (int first = 0; first < call.x.width; first += call.group_size) {
@@ -86,13 +91,47 @@ void reduce(dev::Cpu& device, const ReduceCall& call) {
     Floats so_far = splat(call.identity());
     for (int i = 0; i < call.x.width; i += kLanes) {
       const Floats next = load(call.x.row(row) + i, call.x.width - i, call.identity());
-      so_far = call.reduction == Reduction::kSum
-                   ? hn::Add(so_far, next)
-                   : hn::IfThenElse(hn::Or(hn::Gt(next, so_far), hn::IsNaN(next)), next, so_far);
+      so_far = call.reduction == Reduction::kSum ? hn::Add(so_far, next) : larger(next, so_far);
     }
     float lanes[kLanes];
     store(so_far, lanes);
     *call.out.row(row) = std::accumulate(lanes, lanes + kLanes, call.identity(), call);
+  });
+}
+
+void layer_norm(dev::Cpu& device, const LayerNormCall& call) {
+  const int size = call.x.width;
+  device.pool.run(call.x.count, [&](int row, int) HWY_ATTR {
+    const float* x = call.x.row(row);
+    float* out = call.out.row(row);
+    Floats sums = splat(0);
+    for (int i = 0; i < size; i += kLanes) sums = hn::Add(sums, load(x + i, size - i));
+    const Floats mean = splat(sum_of(sums) / static_cast<float>(size));
+    for (int i = 0; i < size; i += kLanes)
+      store(hn::Sub(load(x + i, size - i), mean), out + i, size - i);
+    normalise({call.weights, call.epsilon}, size, out, out);
+    for (int i = 0; i < size; i += kLanes) {
+      store(hn::Add(load(out + i, size - i), load(call.weights + size + i, size - i)), out + i,
+            size - i);
+    }
+  });
+}
+
+void pool(dev::Cpu& device, const PoolCall& call) {
+  device.pool.run(call.out.count, [&](int index, int) HWY_ATTR {
+    const TextRows text = call.texts[index];
+    const bool is_max = call.mode == Pooling::kMax;
+    float* out = call.out.row(index);
+    std::fill_n(out, call.out.width, is_max ? -INFINITY : 0);
+    for (int row = call.begin(text); row < call.end(text); ++row) {
+      const Floats weight = splat(call.weight(text, row));
+      for (int i = 0; i < call.out.width; i += kLanes) {
+        const int left = call.out.width - i;
+        const Floats next = load(call.x.row(text.first + row) + i, left);
+        const Floats so_far = load(out + i, left);
+        store(is_max ? larger(next, so_far) : hn::MulAdd(next, weight, so_far), out + i, left);
+      }
+    }
   });
 }
 
@@ -107,6 +146,8 @@ namespace tare {
 HWY_EXPORT(norm_rope);
 HWY_EXPORT(elementwise);
 HWY_EXPORT(reduce);
+HWY_EXPORT(layer_norm);
+HWY_EXPORT(pool);
 
 void cpu::norm_rope(dev::Cpu& device, std::span<const NormRopeCall> calls) {
   TARE_DISPATCH(norm_rope)(device, calls);
@@ -117,6 +158,12 @@ void cpu::elementwise(dev::Cpu& device, const ElementwiseCall& call) {
 }
 
 void cpu::reduce(dev::Cpu& device, const ReduceCall& call) { TARE_DISPATCH(reduce)(device, call); }
+
+void cpu::layer_norm(dev::Cpu& device, const LayerNormCall& call) {
+  TARE_DISPATCH(layer_norm)(device, call);
+}
+
+void cpu::pool(dev::Cpu& device, const PoolCall& call) { TARE_DISPATCH(pool)(device, call); }
 
 void cpu::rope_table(dev::Cpu& device, const RopeTableCall& call) {
   device.pool.run(call.out.count, [&](int row, int) {

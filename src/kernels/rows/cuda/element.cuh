@@ -11,8 +11,16 @@ __device__ __forceinline__ float activate(Activation activation, float x) {
   if (activation == Activation::kTanh) return tanhf(x);
   if (activation == Activation::kRelu) return x < 0 ? 0 : x;
   if (activation == Activation::kSigmoid) return 1 / (1 + expf(-x));
+  if (activation == Activation::kGelu) return x / 2 * (1 + erff(x * kHalfRoot));
   const float gate = activation == Activation::kSilu ? x : x * fmaf(x * x, kGeluCubic, kGeluLinear);
   return x / (1 + expf(-gate));
+}
+
+/// Element `index` of `data`, which is of that type.
+__device__ __forceinline__ float load_as(DType dtype, const void* data, int64_t index) {
+  return dtype == DType::kBF16  ? widen(static_cast<const BFloat16*>(data)[index])
+         : dtype == DType::kF16 ? widen(static_cast<const Float16*>(data)[index])
+                                : static_cast<const float*>(data)[index];
 }
 
 /// Rounds `value` to `dtype`, as element `index` of `data`.

@@ -33,6 +33,45 @@ __global__ void reduce_rows(ReduceCall call) {
   if (lane_id() == 0) *call.out.row(row) = so_far;
 }
 
+/// So it is here.
+__global__ void centre_and_normalise(LayerNormCall call) {
+  admit_next_kernel();
+  wait_for_inputs();
+  const int row = static_cast<int>(blockIdx.x);
+  const int size = call.x.width;
+  const float* x = call.x.row(row);
+  float sum = 0;
+#pragma unroll 8
+  for (int i = lane_id(); i < size; i += kWarp) sum += x[i];
+  const float mean = reduce_lanes(sum, Sum()) / static_cast<float>(size);
+  float squares = 0;
+#pragma unroll 8
+  for (int i = lane_id(); i < size; i += kWarp) squares = fmaf(x[i] - mean, x[i] - mean, squares);
+  const float factor = inverse_root_mean(reduce_lanes(squares, Sum()), size, call.epsilon);
+#pragma unroll 4
+  for (int i = lane_id(); i < size; i += kWarp) {
+    store(call.out, row, i, (x[i] - mean) * factor * call.weights[i] + call.weights[size + i]);
+  }
+}
+
+/// Block x takes a text, and each thread one column.
+__global__ void pool_rows(PoolCall call) {
+  admit_next_kernel();
+  wait_for_inputs();
+  const int column = static_cast<int>(blockIdx.y) * kThreads + thread_id();
+  if (column >= call.out.width) return;
+  const TextRows text = call.texts[blockIdx.x];
+  const bool is_max = call.mode == Pooling::kMax;
+  const ReduceCall larger{.reduction = Reduction::kMax};
+  float so_far = is_max ? larger.identity() : 0;
+#pragma unroll 8
+  for (int row = call.begin(text); row < call.end(text); ++row) {
+    const float next = call.x.row(text.first + row)[column];
+    so_far = is_max ? larger(next, so_far) : fmaf(next, call.weight(text, row), so_far);
+  }
+  call.out.row(static_cast<int>(blockIdx.x))[column] = so_far;
+}
+
 __global__ void write_rope_table(RopeTableCall call) {
   admit_next_kernel();
   wait_for_inputs();
@@ -104,6 +143,15 @@ void elementwise(dev::Cuda& device, const ElementwiseCall& call) {
 
 void reduce(dev::Cuda& device, const ReduceCall& call) {
   launch(device.gpu, reduce_rows, call.x.count, kWarp, 0, call);
+}
+
+void layer_norm(dev::Cuda& device, const LayerNormCall& call) {
+  launch(device.gpu, centre_and_normalise, call.x.count, kWarp, 0, call);
+}
+
+void pool(dev::Cuda& device, const PoolCall& call) {
+  launch(device.gpu, pool_rows, dim3(call.out.count, ceil_div(call.out.width, kThreads)), kThreads,
+         0, call);
 }
 
 void rope_table(dev::Cuda& device, const RopeTableCall& call) {

@@ -37,7 +37,7 @@ Model build(const Config& config, WeightStore& weights) {
     y = Mixture(graph, weights, layer, mixture)(y);
     x = graph.add(x, graph.scale(y, block_factor));
   }
-  graph.scale(decoder.logits(x), 1 / logits_divisor);
+  decoder.logits(x, {}, 1 / logits_divisor);
   return decoder.finish();
 }
 
