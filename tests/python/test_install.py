@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import output_of
+from support import output_of, tree
 
 import tare
 from tare import _native
@@ -45,6 +45,7 @@ def test_a_wheel_runs_on_its_own_libraries(tmp_path, ids_folder, expected):
 
     [module] = site.glob("tare/_native*.so")
     assert "class EngineOptions:" in (site / "tare/_native.pyi").read_text()
+    assert tree(site / "tare/serve/static") == tree(ROOT / "python/tare/serve/static")
     links = re.findall(r"(\S+) => (\S+)", output_of("ldd", module))
     outside = {name.split(".")[0] for name, path in links if not Path(path).is_relative_to(site)}
     assert outside <= {f"lib{n}" for n in ("c", "m", "dl", "rt", "pthread", "gcc_s", "stdc++")}

@@ -1,16 +1,12 @@
 """The routes, and what happens around every request."""
 
-import base64
-import hashlib
-import re
 from collections.abc import Awaitable, Callable
-from importlib import resources
 from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from tare.serve import lookups, respond
+from tare.serve import lookups, page, respond
 from tare.serve.endpoints import ENDPOINTS
 from tare.serve.errors import ApiError
 from tare.serve.guard import Guard, is_preflight
@@ -52,22 +48,7 @@ def make_app(service: Service, guard: Guard) -> web.Application:
     for (method, path), lookup in lookups.LOOKUPS.items():
         # A model's name may have slashes.
         app.add_routes([web.route(method, path.replace("{id}", "{id:.+}"), bound(lookup))])
-    app.router.add_get("/", _page())
+    app.router.add_get("/", page.handler())
     if service.settings.serves_kv:
         KvEndpoints(service).add_to(app)
     return app
-
-
-def _page() -> Handler:
-    """The chat page may run its own script and style, and nothing else."""
-    html = resources.files("tare.serve").joinpath("page.html").read_text(encoding="utf-8")
-    policy = "default-src 'none'; connect-src 'self'; img-src data:; frame-ancestors 'none'"
-    for tag, source in re.findall(r"<(script|style)>(.*?)</\1>", html, re.DOTALL):
-        digest = base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
-        policy += f"; {tag}-src 'sha256-{digest}'"
-
-    async def handle(_: web.Request) -> web.Response:
-        headers = {"Content-Security-Policy": policy}
-        return web.Response(text=html, content_type="text/html", headers=headers)
-
-    return handle
