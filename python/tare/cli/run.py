@@ -1,7 +1,6 @@
 """tare run: one answer, or a chat."""
 
 import bisect
-import contextlib
 import dataclasses
 import os
 import re
@@ -14,8 +13,8 @@ import typer
 
 from tare import _native, ranks
 from tare.cli import flags, prefixes
+from tare.cli.chat import chat, piped_lines
 from tare.cli.output import describe_saving, say, write, write_json
-from tare.core.files import describe_undecodable, require_no_nul
 from tare.errors import ContextError, TareError
 from tare.llm.answer import Completion, Piece, follow
 from tare.llm.api import LLM
@@ -58,7 +57,7 @@ def run(
         raise typer.BadParameter("a run takes one, and then no saved prefix", param_hint="--lora")
     sampling["lora"] = next(iter(adapters), None)
     if prompt == "-":
-        prompt = "".join(_piped_lines())
+        prompt = "".join(piped_lines())
     if not ranks.lead_or_follow(model, engine):
         return
     if not (raw or ids):
@@ -78,7 +77,7 @@ def run(
         saved = llm.save_prefix(tokens, save_prefix, profile=prefix_profile, overwrite=force)
         prefixes.report("saved", saved, save_prefix)
     if prompt is None:
-        _chat(session)
+        chat(session.answer, session.history.clear)
     elif session.answer(prompt).finish_reason == "cancelled":
         raise KeyboardInterrupt
 
@@ -171,63 +170,6 @@ def _showing_thoughts(pieces: Iterator[Piece]) -> Iterator[Piece]:
             write("\n\n", sys.stderr)
             is_thinking = False
         yield piece
-
-
-def _chat(session: Session) -> None:
-    is_interactive = sys.stdin.isatty()
-    for line in _typed_lines() if is_interactive else _piped_lines():
-        if line.strip() == "/exit":
-            return
-        if line.strip() == "/clear":
-            session.history.clear()
-        elif line.strip():
-            try:
-                if (
-                    session.answer(line.removesuffix("\n")).finish_reason == "cancelled"
-                    and not is_interactive
-                ):
-                    raise KeyboardInterrupt
-            except TareError as error:
-                if not is_interactive:
-                    raise
-                say(f"tare: {error}")
-
-
-def _typed_lines() -> Iterator[str]:
-    with contextlib.suppress(ImportError):
-        import readline
-
-        # Pasted lines then make one message.
-        readline.parse_and_bind("set enable-bracketed-paste on")
-    say("Ctrl-C stops an answer, /clear forgets the conversation, and Ctrl-D or /exit leaves.")
-    while True:
-        try:
-            if sys.stdout.isatty():
-                yield input("\n> ")
-            else:
-                print("\n> ", end="", file=sys.stderr, flush=True)
-                yield input()
-        except EOFError:
-            say("")
-            return
-        except KeyboardInterrupt:
-            say("")
-            raise
-
-
-def _piped_lines() -> Iterator[str]:
-    from tare.text.tokenizer import MAX_TEXT_CHARACTERS
-
-    left = MAX_TEXT_CHARACTERS
-    try:
-        with open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False) as stream:
-            while line := stream.readline(left + 1):
-                left -= len(line)
-                if left < 0:
-                    raise TareError(f"standard input has over {MAX_TEXT_CHARACTERS:,} characters")
-                yield require_no_nul(line, "standard input")
-    except UnicodeDecodeError as error:
-        raise TareError(f"standard input: {describe_undecodable(error)}") from error
 
 
 def _message(role: str, content: str) -> dict[str, str]:
