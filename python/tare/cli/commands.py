@@ -5,18 +5,34 @@ from typing import Annotated
 import typer
 
 import tare
-from tare.cli import archive, batch, bench, check, convert, diagnose, inspect, planning, run, serve
+from tare.cli import (
+    archive,
+    batch,
+    bench,
+    check,
+    convert,
+    diagnose,
+    hub,
+    inspect,
+    planning,
+    run,
+    serve,
+)
 from tare.cli.eval import evaluate
+from tare.cli.help import use_plain_help
 from tare.llm.vllm_names import VLLM_NAMES
 
 app = typer.Typer(
     add_completion=False,
+    rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(run.run)
 app.command()(serve.serve)
 app.command()(batch.batch)
+app.command()(hub.pull)
+app.command("list")(hub.list_models)
 app.command("eval")(evaluate)
 app.command()(archive.pack)
 app.command()(archive.unpack)
@@ -53,6 +69,7 @@ def _with_dashes(argument: str) -> str:
 def invoke(arguments: list[str]) -> int:
     """Returns the exit status. Calling `app` would have typer catch Ctrl-C and closed pipes."""
     command = typer.main.get_command(app)
+    use_plain_help(command)
     try:
         with command.make_context("tare", list(map(_with_dashes, arguments))) as context:
             command.invoke(context)
