@@ -155,7 +155,7 @@ def test_commands_and_requests_choose_by_name(base, lora, llm):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"use_dora": True}, "use_dora is true"),
+        ({"use_dora": True}, "use_dora. is true"),
         ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
         ({"bias": "all"}, "trained biases"),
         ({"peft_type": "IA3"}, "only LORA"),

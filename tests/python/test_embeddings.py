@@ -104,11 +104,11 @@ def test_families_match(tmp_path, family, dtype):
     mode = "lasttoken" if family == "qwen3" else "cls"
     base = write_model(tmp_path / "model", family, dtype)
     folder = with_modules(base, modules.Pooling(72, mode), modules.Normalize())
-    wanted, tolerance = expected(folder), 1e-5 if dtype == torch.float32 else 1e-3
-    np.testing.assert_allclose(tare.LLM(folder, device="cpu").embed(TEXTS), wanted, atol=tolerance)
+    wanted = expected(folder)
+    np.testing.assert_allclose(tare.LLM(folder, device="cpu").embed(TEXTS), wanted, atol=1e-5)
     if family != "xlm-roberta":
         found = on_emulator(folder, {}, f"llm.embed({TEXTS!r})")
-        np.testing.assert_allclose(found, wanted, atol=10 * tolerance)
+        np.testing.assert_allclose(found, wanted, atol=1e-5 if dtype == torch.float32 else 1e-2)
 
 
 @pytest.mark.parametrize("include_prompt", [True, False])

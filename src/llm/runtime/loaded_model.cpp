@@ -3,6 +3,7 @@
 #include <chrono>
 #include <utility>
 
+#include "compiler/ops.h"
 #include "llm/offload/model_offload.h"
 #include "llm/runtime/codebooks.h"
 #include "llm/runtime/sizing.h"
@@ -36,6 +37,17 @@ EngineOptions for_pooling(const EngineOptions& options, int context) {
           .task = ModelTask::kEmbed};
 }
 
+/// The CPU multiplies in F32, so it gains nothing by rounding keys and values that it does not
+/// keep.
+struct UnroundedGraph : TokenGraph {
+  explicit UnroundedGraph(const TokenGraph& graph) {
+    for (Node node : graph.nodes()) {
+      if (node.is<op::CacheWrite>()) node.results[0].dtype = DType::kF32;
+      append(std::move(node));
+    }
+  }
+};
+
 }  // namespace
 
 LoadedModel::LoadedModel(const Model& model, const EngineOptions& given) {
@@ -53,7 +65,9 @@ LoadedModel::LoadedModel(const Model& model, const EngineOptions& given) {
   const OffloadPlan placement = place_model(*device_, model, options);
   LoadOptions load = load_options(options, 0, passes, pass_bytes);
   load.placement = &placement;
-  runner_ = std::make_unique<Runner>(*device_, model.graph, load,
+  std::optional<UnroundedGraph> unrounded;
+  if (model.pools() && !device_->is_gpu()) unrounded.emplace(model.graph);
+  runner_ = std::make_unique<Runner>(*device_, unrounded ? *unrounded : model.graph, load,
                                      kv_options(options, model.context_length));
   memory.is_split = !placement.splits.empty();
   if (memory.is_split) notes.push_back(note_on(placement.report));

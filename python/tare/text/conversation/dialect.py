@@ -38,6 +38,8 @@ _RESULT = {"role": "tool", "name": "probe_tool", "tool_call_id": "probe0123", "c
 #: Values for the variables that OpenAI's API has fields for.
 _OPTIONAL_VARIABLES = {
     "reasoning_effort": ["none", "low", "medium", "high"],
+    "enable_thinking": [False, True],
+    "thinking": [False, True],
     "documents": [[{"doc_id": "1", "title": "Title", "text": "Text."}]],
 }
 
