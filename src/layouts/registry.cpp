@@ -1,4 +1,5 @@
 #include "layouts/encodings.h"
+#include "layouts/ggml/format.h"
 #include "registry/format.h"
 
 namespace tare {
@@ -8,6 +9,7 @@ std::span<const WeightFormat> weight_formats() {
     std::vector<WeightFormat> formats;
 #define TARE_ADD(folder) add_##folder##_formats(formats);
     TARE_EACH_LAYOUT(TARE_ADD)
+    add_ggml_formats(formats);
     return formats;
   }();
   return all;
