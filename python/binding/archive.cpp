@@ -16,6 +16,7 @@
 #include "tare/files.h"
 #include "tare/inspect.h"
 #include "tare/tensor_file.h"
+#include "tare/gguf.h"
 
 namespace tare::python {
 namespace {
@@ -119,6 +120,8 @@ void bind_archives(nb::module_& module) {
   module.def("verify", &watched<verify, fs::path>, "path"_a, "options"_a, "progress"_a,
              WithoutGil());
   module.def("is_archive", &is_archive);
+  module.def("is_gguf", &is_gguf);
+  module.def("gguf_metadata", &gguf_metadata, "path"_a, "prefix"_a, WithoutGil());
   module.def("pack_bytes", &in_memory<pack_bytes>, "data"_a, "threads"_a);
   module.def("unpack_bytes", &in_memory<unpack_bytes>, "data"_a, "threads"_a);
   module.def(

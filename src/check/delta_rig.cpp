@@ -38,7 +38,7 @@ std::vector<double> DeltaLayer::convolved(int token, int first, int size, bool i
 }
 
 std::vector<double> DeltaLayer::expected() const {
-  const auto [key_heads, heads, keys, values, taps] = shape;
+  const auto [key_heads, heads, keys, values, taps, is_tiled] = shape;
   const int tokens = static_cast<int>(inputs.size()) / width;
   const auto rates = std::span(parameters).subspan(size_t{1} * taps * shape.channels());
   std::vector<std::vector<double>> columns(shape.value_width(), std::vector<double>(keys));
@@ -46,7 +46,7 @@ std::vector<double> DeltaLayer::expected() const {
   for (int i = 0; i < tokens * heads; ++i) {
     const int token = i / heads;
     const int head = i % heads;
-    const int key_first = head / (heads / key_heads) * keys;
+    const int key_first = (is_tiled ? head % key_heads : head / (heads / key_heads)) * keys;
     const auto query = convolved(token, key_first, keys, true);
     const auto key = convolved(token, shape.key_width() + key_first, keys, true);
     auto value = convolved(token, 2 * shape.key_width() + head * values, values, false);

@@ -14,23 +14,23 @@ using archive::FieldReader;
 using archive::require;
 
 constexpr std::string_view kMagic = kArchivePreamble.substr(0, 8);
-constexpr std::string_view kZipMagic = kZipArchivePreamble.substr(0, 8);
+constexpr std::string_view kOpaqueMagic = kOpaqueArchivePreamble.substr(0, 8);
 constexpr int64_t kPreambleBytes = kArchivePreamble.size();
 constexpr int64_t kFixedBytes = 26;  // Of the index, without the base's name and the entries.
 constexpr int64_t kEntryBytes = 12;
 constexpr int64_t kTrailerBytes = 24;
 constexpr int64_t kMaxIndexBytes = 1 << 28;  // Over 5 TB of tensors.
 
-/// Returns whether it is that of a zip file's archive.
+/// Returns whether it is that of an opaque file's archive.
 bool check_preamble(const ByteSource& source) {
   const std::string start = source.read_string(0, std::min<int64_t>(source.size, 32));
   refuse_lfs_pointer(start, source.origin);
-  const bool holds_zip = start.starts_with(kZipMagic);
-  if (!holds_zip && !kMagic.starts_with(start.substr(0, kMagic.size()))) {
+  const bool is_opaque = start.starts_with(kOpaqueMagic);
+  if (!is_opaque && !kMagic.starts_with(start.substr(0, kMagic.size()))) {
     fail("{} is not a Tare archive, or its first bytes are damaged", source.origin);
   }
   if (source.size >= kPreambleBytes &&
-      !start.starts_with(holds_zip ? kZipArchivePreamble : kArchivePreamble)) {
+      !start.starts_with(is_opaque ? kOpaqueArchivePreamble : kArchivePreamble)) {
     const auto version = FieldReader(bytes_of_text(start).subspan(kMagic.size())).take<uint32_t>();
     fail("{} is in version {} of the archive format, and this Tare reads version 1: {}",
          source.origin, version, version > 1 ? "it needs a newer Tare" : "it is damaged");
@@ -38,7 +38,7 @@ bool check_preamble(const ByteSource& source) {
   if (source.size < kPreambleBytes + kFixedBytes + kTrailerBytes) {
     fail("{} is truncated: it has {} bytes", source.origin, source.size);
   }
-  return holds_zip;
+  return is_opaque;
 }
 
 std::string read_index_bytes(const ByteSource& source) {
@@ -85,17 +85,17 @@ ArchiveIndex parse_index(FieldReader fields, int64_t chunks_end) {
 
 bool is_archive(const ByteSource& source) {
   const std::string start = source.read_string(0, std::min(source.size, std::ssize(kMagic)));
-  return source.origin.ends_with(kArchiveExtension) || start == kMagic || start == kZipMagic;
+  return source.origin.ends_with(kArchiveExtension) || start == kMagic || start == kOpaqueMagic;
 }
 
 ArchiveIndex read_archive_index(const ByteSource& archive) {
-  const bool holds_zip = check_preamble(archive);
+  const bool is_opaque = check_preamble(archive);
   try {
     const std::string bytes = read_index_bytes(archive);
     ArchiveIndex index = parse_index(FieldReader(bytes_of_text(bytes)),
                                      archive.size - kTrailerBytes - std::ssize(bytes));
-    require(!holds_zip || !index.base, "a zip file cannot have a base");
-    index.holds_zip = holds_zip;
+    require(!is_opaque || !index.base, "a zip or GGUF file cannot have a base");
+    index.is_opaque = is_opaque;
     return index;
   } catch (const archive::Malformed& fault) {
     fail("{} is damaged: {}", archive.origin, fault.what());

@@ -18,8 +18,8 @@ namespace tare {
 constexpr const char* kArchiveExtension = ".tare";
 /// The magic bytes, and version 1.
 constexpr std::string_view kArchivePreamble{"\x89TARE\r\n\x1a\1\0\0\0", 12};
-/// The same for an archive of a zip file, whose safetensors header only says how it was cut.
-constexpr std::string_view kZipArchivePreamble{"\x89TARZ\r\n\x1a\1\0\0\0", 12};
+/// The same for an archive of an opaque file, whose safetensors header only says how it was cut.
+constexpr std::string_view kOpaqueArchivePreamble{"\x89TARZ\r\n\x1a\1\0\0\0", 12};
 
 inline archive::ConstBytes bytes_of_text(std::string_view text) {
   return archive::bytes_in(std::as_bytes(std::span(text)));
@@ -43,7 +43,7 @@ struct ArchiveIndex {
     uint64_t checksum = 0;
   };
 
-  bool holds_zip = false;
+  bool is_opaque = false;
   int64_t header_bytes = 0;  ///< Of the safetensors header's text.
   int64_t data_bytes = 0;
   std::optional<BaseRecord> base;

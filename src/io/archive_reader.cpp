@@ -41,8 +41,8 @@ int64_t ArchiveReader::stored_bytes(int tensor) const {
 }
 
 void ArchiveReader::require_safetensors() const {
-  if (!index_.holds_zip) return;
-  fail("{} holds a pickle, which can run code and is never opened: unpack it for PyTorch",
+  if (!index_.is_opaque) return;
+  fail("{} holds a pickle or GGUF, and no safetensors file: unpack it",
        source_.origin);
 }
 
@@ -168,6 +168,23 @@ std::vector<TensorSource> tensors_of(const std::shared_ptr<const ArchiveReader>&
     tensors.push_back({entry.name, entry.dtype, entry.shape, read});
   }
   return tensors;
+}
+
+ByteSource opaque_bytes(const std::shared_ptr<const ArchiveReader>& reader) {
+  const auto view = [reader, workspaces = std::make_shared<Workspaces>()](
+                        int64_t offset, std::span<std::byte> room) {
+    const auto& entries = reader->header().entries;
+    for (auto left = room; !left.empty();) {
+      const auto entry = std::ranges::upper_bound(entries, offset, {}, &SafetensorsHeader::Entry::end);
+      const int64_t size = std::min(entry->end - offset, std::ssize(left));
+      reader->read(static_cast<int>(entry - entries.begin()), offset - entry->begin,
+                   left.first(size), *workspaces);
+      offset += size;
+      left = left.subspan(size);
+    }
+    return std::span<const std::byte>(room);
+  };
+  return {reader->origin(), reader->unpacked_bytes(), view};
 }
 
 }  // namespace tare

@@ -21,7 +21,9 @@ class ArchiveReader {
   [[nodiscard]] const std::optional<BaseRecord>& base_record() const { return index_.base; }
   [[nodiscard]] int64_t unpacked_bytes() const { return data_start() + index_.data_bytes; }
   [[nodiscard]] bool expects_manifest() const { return index_.beside_manifest; }
-  /// Throws if it holds one of PyTorch's files, whose tensors only a pickle describes.
+  [[nodiscard]] bool is_opaque() const { return index_.is_opaque; }
+  [[nodiscard]] const std::string& origin() const { return source_.origin; }
+  /// Throws if it holds an opaque file, whose tensors its header does not describe.
   void require_safetensors() const;
   /// What the chunks of a tensor take.
   [[nodiscard]] int64_t stored_bytes(int tensor) const;
@@ -42,7 +44,7 @@ class ArchiveReader {
   void verify(ChunkWorkers& workers) const;
 
  private:
-  [[nodiscard]] int64_t data_start() const { return index_.holds_zip ? 0 : layout_.data_start(); }
+  [[nodiscard]] int64_t data_start() const { return index_.is_opaque ? 0 : layout_.data_start(); }
   void decode(int64_t chunk, std::span<std::byte> values, Workspace& space) const;
   void add_base(const Cut& cut, const archive::Decoded& decoded, std::span<std::byte> values,
                 Workspace& space) const;
@@ -63,5 +65,8 @@ class ArchiveReader {
 /// The archive's tensors, in the file's order, which keep the reader and the workspaces alive.
 std::vector<TensorSource> tensors_of(const std::shared_ptr<const ArchiveReader>& reader,
                                      const std::shared_ptr<Workspaces>& workspaces);
+
+/// The file that an opaque archive holds, which is decoded as it is read.
+ByteSource opaque_bytes(const std::shared_ptr<const ArchiveReader>& reader);
 
 }  // namespace tare

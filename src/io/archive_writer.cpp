@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "core/hash.h"
-#include "io/torch_zip.h"
+#include "io/opaque_file.h"
 
 namespace tare {
 
@@ -19,9 +19,9 @@ SafetensorsLayout read_plain_layout(const ByteSource& file) {
 }  // namespace
 
 ArchiveWriter::ArchiveWriter(ByteSource file) : source_(std::move(file)) {
-  if (const auto members = large_zip_members(source_)) {
-    holds_zip_ = true;
-    layout_.header = zip_as_tensors(source_, *members);
+  if (const auto members = opaque_members(source_)) {
+    is_opaque_ = true;
+    layout_.header = opaque_as_tensors(source_, *members);
     layout_.text = format_safetensors_header(layout_.header);
   } else {
     layout_ = read_plain_layout(source_);
@@ -30,7 +30,7 @@ ArchiveWriter::ArchiveWriter(ByteSource file) : source_(std::move(file)) {
 }
 
 void ArchiveWriter::check(const ByteSource& file) {
-  if (!large_zip_members(file)) read_plain_layout(file);
+  if (!opaque_members(file)) read_plain_layout(file);
 }
 
 bool ArchiveWriter::use_base(Base& base, const std::string& name) {
@@ -45,7 +45,7 @@ bool ArchiveWriter::use_base(Base& base, const std::string& name) {
 }
 
 int64_t ArchiveWriter::most_bytes() const {
-  return source_.size + (holds_zip_ ? layout_.data_start() : 0) + 128 * std::ssize(cuts_) +
+  return source_.size + (is_opaque_ ? layout_.data_start() : 0) + 128 * std::ssize(cuts_) +
          2 * int64_t{BaseRecord::kMaxNameBytes};
 }
 
@@ -70,13 +70,13 @@ size_t ArchiveWriter::encode(const Cut& cut, Workspace& space, const ChunkRoom& 
 
 int64_t ArchiveWriter::write(ChunkWorkers& workers, const ByteSink& sink) const {
   const int64_t count = std::ssize(cuts_);
-  ArchiveIndex index{.holds_zip = holds_zip_,
+  ArchiveIndex index{.is_opaque = is_opaque_,
                      .header_bytes = std::ssize(layout_.text),
                      .data_bytes = source_.size - data_start(),
                      .beside_manifest = beside_manifest_,
                      .chunks = std::vector<ArchiveIndex::Chunk>(count)};
   if (base_ != nullptr) index.base = {base_name_, base_->fingerprint(workers)};
-  sink(0, std::as_bytes(std::span(holds_zip_ ? kZipArchivePreamble : kArchivePreamble)));
+  sink(0, std::as_bytes(std::span(is_opaque_ ? kOpaqueArchivePreamble : kArchivePreamble)));
 
   // A chunk's position is known only once those before it are coded. So it waits in a slot until
   // the next round, whose task writes it out and refills the slot.

@@ -1,4 +1,4 @@
-// Packing a safetensors or zip file. The bytes depend on neither the processor nor the threads.
+// Packing a safetensors or opaque file. The bytes depend on neither the processor nor the threads.
 #pragma once
 
 #include <string>
@@ -13,12 +13,12 @@ namespace tare {
 
 class ArchiveWriter {
  public:
-  /// Reads and checks the header alone. Of a zip file it also reads a sample of each member.
+  /// Reads and checks the header alone. Of an opaque file it also samples each member.
   explicit ArchiveWriter(ByteSource file);
   /// Throws what the constructor would.
   static void check(const ByteSource& file);
 
-  [[nodiscard]] bool holds_zip() const { return holds_zip_; }
+  [[nodiscard]] bool is_opaque() const { return is_opaque_; }
   /// Lets a reader tell that the folder's manifest has been lost.
   void mark_beside_manifest() { beside_manifest_ = true; }
 
@@ -33,13 +33,13 @@ class ArchiveWriter {
   int64_t write(ChunkWorkers& workers, const ByteSink& sink) const;
 
  private:
-  [[nodiscard]] int64_t data_start() const { return holds_zip_ ? 0 : layout_.data_start(); }
+  [[nodiscard]] int64_t data_start() const { return is_opaque_ ? 0 : layout_.data_start(); }
   size_t encode(const Cut& cut, Workspace& space, const ChunkRoom& out) const;
 
   ByteSource source_;
   SafetensorsLayout layout_;
   std::vector<Cut> cuts_;
-  bool holds_zip_ = false;
+  bool is_opaque_ = false;
   bool beside_manifest_ = false;
   Base* base_ = nullptr;
   std::string base_name_;

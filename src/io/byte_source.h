@@ -11,6 +11,11 @@
 
 namespace tare {
 
+struct ByteRange {
+  int64_t begin = 0;
+  int64_t end = 0;
+};
+
 struct ByteSource {
   std::string origin;  ///< Names it in messages.
   int64_t size = 0;

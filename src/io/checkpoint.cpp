@@ -10,6 +10,8 @@
 #include "io/config.h"
 #include "io/converted.h"
 #include "io/safetensors.h"
+#include "io/gguf/file.h"
+#include "tare/gguf.h"
 
 namespace tare {
 namespace {
@@ -30,7 +32,9 @@ bool is_other_format(const fs::path& file) {
 }
 
 [[noreturn]] void refuse_other_format(const fs::path& file) {
-  if (file.extension() == ".gguf") fail("{} is GGUF, but Tare reads safetensors", file.string());
+  if (file.extension() == ".gguf") {
+    fail("{} is GGUF: give the file itself, not its folder", file.string());
+  }
   fail("{} is a pickle, which can run code and is never opened: convert it to safetensors",
        file.string());
 }
@@ -146,6 +150,7 @@ Checkpoint open_checkpoint(const fs::path& path, const fs::path& base) {
   const FileOpener open_file(base);
   std::error_code ignored;
   if (!fs::is_directory(path, ignored)) {
+    if (is_gguf(path)) return {gguf::open(path).tensors};
     if (is_other_format(path) && is_present(path)) refuse_other_format(path);
     return open_file(path);
   }

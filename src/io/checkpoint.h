@@ -16,11 +16,13 @@ struct Checkpoint {
   TensorMap tensors;
   std::vector<std::string> notes;  ///< Lines for the user.
   bool is_converted = false;       ///< Whether `convert` wrote it.
+  std::string_view settings = "config.json";  ///< What describes it, for messages.
 };
 
 /// Opens a safetensors file, or a folder. Of a folder it takes the tensors that
 /// model.safetensors.index.json lists, or else model.safetensors, or else the only safetensors
-/// file. An archive stands in for any file, and one of differences needs its `base`.
+/// file. An archive stands in for any file, and one of differences needs its `base`. Of a GGUF file
+/// it takes the tensors as they are stored.
 Checkpoint open_checkpoint(const std::filesystem::path& path,
                            const std::filesystem::path& base = {});
 

@@ -25,16 +25,22 @@ class Config {
   static constexpr int64_t kMaxBytes = 16'000'000;
   static constexpr int kMaxDepth = 64;
 
+  /// `object` is a JSON object, and `origin` names it in messages.
+  Config(std::shared_ptr<const nlohmann::json> object, std::string origin)
+      : Config(std::move(object), std::move(origin), "") {}
   /// `origin` names the text in messages. Python's NaN and Infinity are read as strings, so they
   /// are an error only where a number is asked for.
   static Config parse(std::string_view text, std::string origin);
   static Config read(const std::filesystem::path& file, int64_t max_bytes = kMaxBytes);
 
+  [[nodiscard]] const std::string& origin() const { return origin_; }
   [[nodiscard]] bool has(std::string_view key) const { return value_of(key) != nullptr; }
   /// Whether the key has the value that `json` spells, whatever its type.
   [[nodiscard]] bool equals(std::string_view key, std::string_view json) const;
   [[nodiscard]] std::vector<std::string> keys() const;
   [[nodiscard]] bool empty() const;
+  /// The items of a list, as below.
+  [[nodiscard]] int64_t count(std::string_view key) const { return std::ssize(items_of(key)); }
   /// The object under `key`, or an empty one.
   [[nodiscard]] Config child(std::string_view key) const;
   /// Adds the keys that are absent here. As in transformers, a null does not take the default.

@@ -17,6 +17,7 @@ bool names_safetensors(const std::filesystem::path& file);
 bool names_safetensors_archive(const std::filesystem::path& file);
 /// With an ending that `torch.save` is commonly given.
 bool names_torch_file(const std::filesystem::path& file);
+bool names_gguf(const std::filesystem::path& file);
 /// Whether Tare or transformers would read it as weights, or as what rules them: a setting, a
 /// tokenizer, a template or a trainer's state.
 bool names_model_file(const std::filesystem::path& file);

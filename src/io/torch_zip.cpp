@@ -5,7 +5,6 @@
 #include <limits>
 #include <string>
 
-#include "codecs/archive/chunk.h"
 #include "io/archive_index.h"
 
 namespace tare {
@@ -62,7 +61,7 @@ FieldReader zip64_numbers(FieldReader extra) {
 }
 
 /// Takes one entry of the central directory. Nothing if its member is compressed or small.
-std::optional<ZipMember> take_member(FieldReader& directory, const ByteSource& file) {
+std::optional<ByteRange> take_member(FieldReader& directory, const ByteSource& file) {
   constexpr uint64_t kLocalBytes = 30;
   const archive::ConstBytes fixed = directory.take(46);
   const std::string entry(fixed.begin(), fixed.end());
@@ -85,27 +84,13 @@ std::optional<ZipMember> take_member(FieldReader& directory, const ByteSource& f
       offset + kLocalBytes + field_at<uint16_t>(local, 26) + field_at<uint16_t>(local, 28);
   const auto file_size = static_cast<uint64_t>(file.size);
   archive::require(size <= file_size && begin <= file_size - size, "a member is cut short");
-  return ZipMember{static_cast<int64_t>(begin), static_cast<int64_t>(begin + size)};
-}
-
-/// Up to 16 KiB, from places all over the member that are whole words from its start. It has no
-/// stretch of zeros, which any type codes well and an optimiser's state is often full of.
-std::string sample_of(const ByteSource& file, const ZipMember& member) {
-  constexpr int64_t kPlaces = 8;
-  const int64_t stride = (member.end - member.begin) / kPlaces / 4 * 4;
-  std::string sample;
-  for (int64_t place = 0; place < kPlaces; ++place) {
-    const std::string part =
-        file.read_string(member.begin + place * stride, std::min<int64_t>(stride, 2048));
-    if (part.find_first_not_of('\0') != std::string::npos) sample += part;
-  }
-  return sample;
+  return ByteRange{static_cast<int64_t>(begin), static_cast<int64_t>(begin + size)};
 }
 
 }  // namespace
 
-std::optional<std::vector<ZipMember>> large_zip_members(const ByteSource& file) {
-  std::vector<ZipMember> found;
+std::optional<std::vector<ByteRange>> large_zip_members(const ByteSource& file) {
+  std::vector<ByteRange> found;
   try {
     if (zip_part(file, 0, kLocalSignature.size()) != kLocalSignature) return std::nullopt;
     const std::string directory = central_directory(file);
@@ -116,48 +101,12 @@ std::optional<std::vector<ZipMember>> large_zip_members(const ByteSource& file) 
   } catch (const archive::Malformed&) {
     return std::nullopt;
   }
-  std::ranges::stable_sort(found, {}, &ZipMember::begin);
-  std::vector<ZipMember> members;
-  for (const ZipMember& member : found) {
+  std::ranges::stable_sort(found, {}, &ByteRange::begin);
+  std::vector<ByteRange> members;
+  for (const ByteRange& member : found) {
     if (members.empty() || member.begin >= members.back().end) members.push_back(member);
   }
   return members;
-}
-
-SafetensorsHeader zip_as_tensors(const ByteSource& file, const std::vector<ZipMember>& members) {
-  archive::ChunkCoder coder;
-  const archive::Scratch<archive::kMaxStoredBytes> coded;
-  const auto likeliest_type = [&](const ZipMember& member) {
-    const std::string sample = sample_of(file, member);
-    DType best = DType::kU8;
-    size_t to_beat = std::numeric_limits<size_t>::max();
-    // A narrower type must win by more than chance.
-    for (const DType dtype : {DType::kF32, DType::kBF16, DType::kF8E4M3, DType::kU8}) {
-      if ((member.end - member.begin) % (bits_of(dtype) / 8) != 0) continue;
-      if (sample.empty()) return dtype;
-      const size_t size = coder.encode(bytes_of_text(sample), dtype, {}, coded.data());
-      if (size + sample.size() / 512 + 8 >= to_beat) continue;
-      best = dtype;
-      to_beat = size;
-    }
-    return best;
-  };
-
-  SafetensorsHeader header;
-  int64_t covered = 0;
-  const auto cover_to = [&](int64_t end, DType dtype) {
-    if (end == covered) return;
-    const int64_t values = (end - covered) / (bits_of(dtype) / 8);
-    header.entries.push_back(
-        {std::to_string(header.entries.size()), dtype, {values}, covered, end});
-    covered = end;
-  };
-  for (const ZipMember& member : members) {
-    cover_to(member.begin, DType::kU8);
-    cover_to(member.end, likeliest_type(member));
-  }
-  cover_to(file.size, DType::kU8);
-  return header;
 }
 
 }  // namespace tare

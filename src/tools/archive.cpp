@@ -27,7 +27,7 @@ class ArchiveJob {
       const ByteSource source = file_bytes(file.source);
       ArchiveWriter writer(source);
       if (plan_.is_folder && !file.name.has_parent_path()) writer.mark_beside_manifest();
-      const bool wants_base = !options_.base.empty() && !writer.holds_zip();
+      const bool wants_base = !options_.base.empty() && !writer.is_opaque();
       const std::shared_ptr<Base> base = wants_base ? open_base(file) : nullptr;
       if (wants_base && !(base && writer.use_base(*base, base_name()))) {
         note("{} shares no tensor's name and type with the base, so it is packed alone",

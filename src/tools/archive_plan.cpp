@@ -9,6 +9,7 @@
 #include "io/checkpoint.h"
 #include "io/model_files.h"
 #include "io/torch_zip.h"
+#include "io/gguf/file.h"
 
 namespace tare {
 namespace {
@@ -20,6 +21,7 @@ fs::path packed_name(fs::path name) { return name += kArchiveExtension; }
 fs::path unpacked_name(fs::path name) { return name.replace_extension(); }
 
 bool is_worth_packing(const fs::path& file) {
+  if (names_gguf(file)) return gguf::has_magic(file_bytes(file));
   if (!names_torch_file(file)) return names_safetensors(file);
   const auto members = large_zip_members(file_bytes(file));
   return members && !members->empty();
@@ -27,7 +29,7 @@ bool is_worth_packing(const fs::path& file) {
 
 bool is_packed(const fs::path& file) {
   return names_safetensors_archive(file) ||
-         (file.extension() == kArchiveExtension && names_torch_file(file.stem()));
+         (file.extension() == kArchiveExtension && (names_torch_file(file.stem()) || names_gguf(file.stem())));
 }
 
 void check_plan(const ArchivePlan& plan, std::string_view coded) {
@@ -115,7 +117,13 @@ void add_listed(ArchivePlan& plan, const fs::path& name, const ManifestEntry& en
 }  // namespace
 
 ArchivePlan plan_packing(const fs::path& source) {
-  if (!is_folder(source)) return {.source = source, .files = {{source, "", true}}};
+  if (!is_folder(source)) {
+    ArchivePlan plan{.source = source, .files = {{source, "", true}}};
+    if (gguf::parts_of(source).size() > 1) {
+      plan.notes.push_back(source.string() + " is one part of a model: its folder has them all");
+    }
+    return plan;
+  }
   ArchivePlan plan{.source = source, .is_folder = true, .writes_manifest = true};
   const Tree tree = list_model(source, plan.notes);
   plan.folders = tree.folders;
@@ -130,7 +138,7 @@ ArchivePlan plan_packing(const fs::path& source) {
     plan.links.push_back({to_archive ? packed_name(name) : name,
                           to_archive ? packed_name(target) : target, to_archive});
   }
-  check_plan(plan, "safetensors file, and none of PyTorch's");
+  check_plan(plan, "safetensors file, and no GGUF or PyTorch file");
   return plan;
 }
 

@@ -20,6 +20,7 @@
 #include "llm/ops/experts.h"
 #include "tools/calibration.h"
 #include "tools/planned_output.h"
+#include "tare/gguf.h"
 
 namespace tare {
 namespace {
@@ -247,6 +248,7 @@ int64_t write_weights(const Tensors& tensors, OutputFile& out, const ConvertOpti
 ConvertReport convert(const fs::path& source, const fs::path& destination,
                       const ConvertOptions& options) {
   const Pruning pruning = check_options(options);
+  if (is_gguf(source)) fail("{} is GGUF, and runs as it is: convert its source instead", source.string());
   const Model model = open_model(source, options.base);
   Checkpoint checkpoint = open_checkpoint(source, options.base);
   if (checkpoint.is_converted) {

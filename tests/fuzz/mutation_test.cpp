@@ -68,6 +68,8 @@ TEST(Mutations, OfArchivesAreReadOrRefused) { mutate_corpus(TARE_GOLDEN "/valid"
 
 TEST(Mutations, OfZipFilesComeBackOrAreRefused) { mutate_corpus("zip", zip); }
 
+TEST(Mutations, OfGgufFilesAreBuiltOrRefused) { mutate_corpus("gguf", gguf); }
+
 TEST(Mutations, OfManifestsAreReadOrRefused) { mutate_corpus("manifest", manifest); }
 
 TEST(Mutations, OfConvertedHeadersAreReadOrRefused) { mutate_corpus("converted", converted); }

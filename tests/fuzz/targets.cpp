@@ -18,6 +18,7 @@
 #include "layouts/encodings.h"
 #include "llm/models/family.h"
 #include "llm/models/generation_config.h"
+#include "io/gguf/translate.h"
 
 namespace tare::fuzz {
 namespace {
@@ -101,6 +102,21 @@ bool zip(std::string_view input) {
   if (!large_zip_members(memory_bytes("fuzz", {std::as_bytes(std::span(input))}))) return false;
   require(safetensors(input));
   return true;
+}
+
+bool gguf(std::string_view input) {
+  const ByteSource bytes = memory_bytes("fuzz", {std::as_bytes(std::span(input))});
+  return accepts([&] {
+    const tare::gguf::Header header = tare::gguf::read_header(bytes);
+    require(safetensors(input));
+    const tare::gguf::File file(bytes, header);
+    for (const auto& [name, tensor] : file.tensors) require(tensor.bytes() < bytes.size);
+    tare::gguf::Translated model = tare::gguf::translate(file);
+    for (const auto& [name, tensor] : model.checkpoint.tensors) decode_rows(tensor);
+    CheckpointWeights weights(std::move(model.checkpoint), "fuzz");
+    Model built = Architecture(model.config).build(weights);
+    apply_generation_config(model.config, built);
+  });
 }
 
 bool manifest(std::string_view input) {

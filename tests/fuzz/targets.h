@@ -11,6 +11,8 @@ bool safetensors_header(std::string_view input);
 bool safetensors(std::string_view input);
 /// A zip file, which must come back from an archive if its members are found.
 bool zip(std::string_view input);
+/// A GGUF file, from its header to a graph. It must also come back from an archive.
+bool gguf(std::string_view input);
 /// A folder's manifest, whose checksum is first put right.
 bool manifest(std::string_view input);
 /// An archive, whose checksums are first put right so that what lies behind them is reached.

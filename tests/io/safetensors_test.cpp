@@ -231,7 +231,7 @@ TEST_F(CheckpointFolder, RefusesAnIndexThatIsWrong) {
 TEST_F(CheckpointFolder, WithoutAnIndexTakesOnlyAnUnambiguousSafetensorsFile) {
   EXPECT_TRUE(is_refused("neither model.safetensors nor"));
   folder.write("q4.gguf", "GGUF");
-  EXPECT_TRUE(is_refused("q4.gguf is GGUF"));
+  EXPECT_TRUE(is_refused("q4.gguf is GGUF: give the file"));
   folder.write("pytorch_model.bin", "PK");
   EXPECT_TRUE(is_refused("pytorch_model.bin is a pickle"));
   folder.write("unet.safetensors", one_byte("a", '1'));

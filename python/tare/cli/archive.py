@@ -22,7 +22,7 @@ Force = Annotated[bool, typer.Option("--force", help="Replace files that exist."
 
 def pack(
     source: Annotated[
-        str, typer.Argument(help="A safetensors or PyTorch file, or a Hugging Face id or folder.")
+        str, typer.Argument(help="A safetensors, GGUF or PyTorch file, or a hub id or folder.")
     ],
     destination: Destination,
     base: Annotated[

@@ -19,7 +19,7 @@ def _reference(text: str) -> Any:
 
 @flags.with_engine_flags()
 def evaluate(
-    model: Annotated[str, typer.Argument(help="A Hugging Face id or folder.")],
+    model: Annotated[str, typer.Argument(help="A Hugging Face id or folder, or a GGUF file.")],
     text: Annotated[Path, typer.Option(help="A file of UTF-8 text.")],
     context: Annotated[
         int | None, typer.Option(help="Tokens in each window. By default, 512.", min=2)

@@ -144,7 +144,7 @@ Threads = Annotated[int | None, get_args(_ENGINE["threads"][0])[1]]
 ModelOrShape = Annotated[
     str,
     typer.Argument(
-        help="A Hugging Face id or folder, or a shape: llama-1b, llama-8b or qwen3-30b-a3b."
+        help="A hub id, a folder, a GGUF file, or a shape: llama-1b, llama-8b or qwen3-30b-a3b."
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

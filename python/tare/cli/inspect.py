@@ -17,7 +17,7 @@ from tare.llm.settings import EngineSettings
 @flags.with_engine_flags("revision", "device", "threads", "weights")
 def inspect(
     path: Annotated[
-        str, typer.Argument(help="A safetensors file, an archive, or a Hugging Face id or folder.")
+        str, typer.Argument(help="A safetensors or GGUF file, an archive, or a hub id or folder.")
     ],
     json: flags.Json = False,
     *,

@@ -16,7 +16,7 @@ def archives_at(path: Path) -> list[Path]:
         visible = (f for f in found if not any(p[0] == "." for p in f.relative_to(path).parts))
         # A link and the archive that it leads to count once.
         return sorted({file.resolve(): file for file in sorted(visible)}.values())
-    return [path] if _native.is_archive(path) else []
+    return [path] if _native.is_archive(path) and not _native.is_gguf(path) else []
 
 
 def is_converted(archive: Path) -> bool:

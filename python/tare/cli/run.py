@@ -26,7 +26,7 @@ from tare.text.conversation.reply import ReplyFormat
 @flags.with_engine_flags()
 @flags.with_sampling_flags
 def run(
-    model: Annotated[str, typer.Argument(help="A Hugging Face id or folder.")],
+    model: Annotated[str, typer.Argument(help="A Hugging Face id or folder, or a GGUF file.")],
     prompt: Annotated[
         str | None, typer.Argument(help="Without it, a chat. - reads standard input.")
     ] = None,

@@ -6,7 +6,7 @@ import itertools
 import re
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,13 +27,14 @@ from tare.hub.selection import (
     Need,
     has_main_checkpoint,
     main_weights,
+    only_gguf,
     wanted_files,
 )
 
 _ANSWER_SECONDS = 10
 _RETRIES = {429: 5, 500: 2, 502: 2, 503: 2, 504: 2}  # By HTTP status.
 _LONGEST_WAIT_SECONDS = 300  # The hub counts requests over five minutes.
-_LARGE_FILES = (".safetensors", ".tare", ".bin", ".pt", ".pth", ".ckpt")
+_LARGE_FILES = (".safetensors", ".gguf", ".tare", ".bin", ".pt", ".pth", ".ckpt")
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 
 
@@ -55,8 +56,13 @@ class Repository:
 
     def folder(self, known: Snapshot | None) -> Path:
         """The cache is shared with other programs, which may have fetched any part of a model."""
-        try:
+        with self._translated_errors():
             return self._complete(known)
+
+    @contextlib.contextmanager
+    def _translated_errors(self) -> Iterator[None]:
+        try:
+            yield
         except _UnreachableError as error:
             message = f"{self}: not a folder or a cached model, and {error}"
             raise TareError(message, "system") from error
@@ -127,6 +133,8 @@ class Repository:
 
     def _download(self, revision: str, *, may_wait: bool) -> Snapshot:
         listing = self._list(revision, may_wait)
+        if self.need is not Need.ALL and (name := only_gguf(listing)):
+            raise TareError(f"{self}: has GGUF files, such as {name}: name one, as in ID:Q4_K_M")
         first = [name for name in (*DECIDING_FILES, INDEX) if name in listing]
         needs_config = self.need.runs_model or self.need is Need.CONFIG
         if needs_config and listing.isdisjoint(DECIDING_FILES):

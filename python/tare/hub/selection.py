@@ -73,6 +73,13 @@ def has_main_checkpoint(listing: Set[str]) -> bool:
     return not listing.isdisjoint([INDEX, "model.safetensors", "model.safetensors.tare"])
 
 
+def only_gguf(listing: Set[str]) -> str | None:
+    """One of the GGUF files, if there are weights in no format besides."""
+    if any(_SAFETENSORS.fullmatch(name) or _PYTORCH_WEIGHTS.fullmatch(name) for name in listing):
+        return None
+    return min((name for name in listing if name.endswith((".gguf", ".gguf.tare"))), default=None)
+
+
 def _is_setting(name: str, need: Need) -> bool:
     if name in (INDEX, *DECIDING_FILES, *USUAL_FILES) or _READ_TO_RUN.fullmatch(name):
         return True

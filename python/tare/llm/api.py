@@ -20,6 +20,7 @@ from tare.llm.options import engine_options, make_request, resolve_model
 from tare.llm.prefix import Prefix
 from tare.llm.quality import Quality, encode_for_both, require_ids
 from tare.llm.settings import EngineSettings, GenerationOptions
+from tare.text import has_tokenizer
 from tare.text.conversation.reply import Reply, ReplyFormat
 from tare.text.conversation.tools import read_tools
 from tare.text.stream import TextStream
@@ -51,7 +52,7 @@ class LLM:
         progress: bool | None = None,
         **settings: Unpack[EngineSettings],
     ) -> None:
-        """Loads a Hugging Face folder or id. `progress` bars are drawn on a terminal by default."""
+        """Loads a folder, a GGUF file or a hub id. `progress` bars are by default on terminals."""
         options = engine_options(**settings)
         self._progress = progress = stderr_is_terminal() if progress is None else progress
         source = resolve_model(model, settings, options, progress=progress)
@@ -63,7 +64,7 @@ class LLM:
 
         with Job(lambda watcher: _native.Engine(source, options, watcher)) as loading:
             # The text libraries are imported, and the tokenizer is read, while the weights pack.
-            if os.path.lexists(folder / "tokenizer.json"):
+            if has_tokenizer(folder):
                 import tare.text.conversation.format  # noqa: F401
                 from tare.text import tokenizer
 

@@ -82,9 +82,9 @@ def _struct_with(name: str, options: _native.EngineOptions) -> object:
 
 
 def _calibration_tokens(path: str | os.PathLike[str], folder: Path | None) -> list[int]:
-    from tare.text import corpus, tokenizer
+    from tare.text import corpus, has_tokenizer, tokenizer
 
-    if folder is None or not os.path.lexists(folder / "tokenizer.json"):
+    if folder is None or not has_tokenizer(folder):
         raise TareError("the model has no tokenizer.json, so kv_calibration takes only token ids")
     text = corpus.read_corpus(path)
     return corpus.encode_corpus(tokenizer.Tokenizer(folder), text, _MAX_CALIBRATION_TOKENS)

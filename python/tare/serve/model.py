@@ -4,6 +4,7 @@ from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
 from tare.core.files import read_json
+from tare.core.gguf import read_metadata
 from tare.llm.api import LLM
 from tare.serve.errors import ApiError
 from tare.serve.fields import Fields
@@ -17,7 +18,10 @@ if TYPE_CHECKING:
 class Model:
     def __init__(self, llm: LLM, settings: Settings) -> None:
         self.llm, self.settings = llm, settings
-        self.temperature = default_temperature(read_json(llm.folder / "generation_config.json"))
+        generation = read_json(llm.folder / "generation_config.json")
+        if sampling := read_metadata(llm.folder, "general.sampling."):
+            generation = {"temperature": sampling.get("temp")}
+        self.temperature = default_temperature(generation)
         self.stop_strings = llm.info.stop_strings if llm.has_tokenizer else []
         self.token_bytes = cache(self._token_bytes)
 

@@ -12,6 +12,7 @@ import tokenizers
 
 from tare.core.files import read_json, read_text
 from tare.errors import ContextError, TareError, first_line
+from tare.text import gguf
 
 # About two million tokens of English.
 MAX_TEXT_CHARACTERS = 1 << 23
@@ -31,17 +32,13 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE} | {
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
-        source = read_text(path)
-        try:
-            self._backend = tokenizers.Tokenizer.from_str(source)
-        except Exception as error:  # tokenizers raises nothing narrower.
-            raise TareError(f"{path}: not a valid tokenizer: {first_line(error)}") from error
+        """`folder` may be a GGUF file."""
+        read = gguf.read_tokenizer if folder.is_file() else _read_folder
+        self._backend, self.config = read(folder)
         # Settings left over from training would silently cut prompts short.
         self._backend.no_truncation()
         self._backend.no_padding()
 
-        self.config = read_json(folder / "tokenizer_config.json")
         #: "bos_token", "eos_token" and the like, as chat templates name them.
         self.named_tokens = _named_tokens(read_json(folder / "special_tokens_map.json"))
         self.named_tokens |= _named_tokens(self.config)
@@ -194,6 +191,16 @@ class Tokenizer:
         anchor = secrets.token_hex()
         plain.add_special_tokens([anchor])
         return plain, anchor
+
+
+def _read_folder(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
+    path = folder / "tokenizer.json"
+    source = read_text(path)
+    try:
+        backend = tokenizers.Tokenizer.from_str(source)
+    except Exception as error:  # tokenizers raises nothing narrower.
+        raise TareError(f"{path}: not a valid tokenizer: {first_line(error)}") from error
+    return backend, read_json(folder / "tokenizer_config.json")
 
 
 def _checked_size(text: str) -> int:

@@ -179,6 +179,7 @@ Cases attention_cases(const Subject& subject) {
 Cases delta_cases(const Subject& subject) {
   return {{"delta rule", [=] {
              check_delta(subject, {1, 2, 37, 19, 3}, 70);
+             check_delta(subject, {2, 4, 8, 8, 2, true}, 3);
              check_delta(subject, {1, 1, 128, 128, 4}, subject.is_thorough ? 150 : 3);
            }}};
 }

@@ -27,11 +27,13 @@ constexpr int kMaxTentative = 8;
 constexpr int kDeltaBlock = 32;
 
 struct DeltaShape {
-  int key_heads = 0;  ///< Each serves equally many consecutive value heads.
+  int key_heads = 0;  ///< Each serves equally many value heads.
   int value_heads = 0;
   int key_size = 0;
   int value_size = 0;
   int taps = 0;  ///< Of the convolution.
+  /// Whether the value heads take the key heads in turn, as in GGUF, rather than in runs.
+  bool is_tiled = false;
 
   [[nodiscard]] TARE_HOST_DEVICE int key_width() const { return key_heads * key_size; }
   [[nodiscard]] TARE_HOST_DEVICE int value_width() const { return value_heads * value_size; }
@@ -165,7 +167,9 @@ class DeltaHead {
 
  private:
   [[nodiscard]] TARE_HOST_DEVICE int channel(int part) const {
-    const int head = part == kValue ? index : index / (shape.value_heads / shape.key_heads);
+    const int key_head =
+        shape.is_tiled ? index % shape.key_heads : index / (shape.value_heads / shape.key_heads);
+    const int head = part == kValue ? index : key_head;
     return part * shape.key_width() + head * size(part);
   }
   [[nodiscard]] TARE_HOST_DEVICE const float* rates() const {

@@ -37,7 +37,8 @@ GatedDeltaBlock read_gated_delta(const Config& config) {
       .value_heads = config.integer("linear_num_value_heads", {1, 1024}),
       .key_size = config.integer("linear_key_head_dim", {1, kMaxDeltaHeadSize}),
       .value_size = config.integer("linear_value_head_dim", {1, kMaxDeltaHeadSize}),
-      .taps = config.integer("linear_conv_kernel_dim", {1, kMaxTaps})};
+      .taps = config.integer("linear_conv_kernel_dim", {1, kMaxTaps}),
+      .is_tiled = config.flag("linear_tiled_heads")};
   if (shape.value_heads % shape.key_heads != 0) {
     config.refuse("linear_num_key_heads",
                   fmt::format("it must divide the {} value heads", shape.value_heads));

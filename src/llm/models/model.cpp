@@ -11,6 +11,8 @@
 #include "llm/models/family.h"
 #include "llm/models/generation_config.h"
 #include "tare/inspect.h"
+#include "io/gguf/translate.h"
+#include "tare/gguf.h"
 
 namespace tare {
 namespace {
@@ -21,7 +23,7 @@ Config read_model_config(const fs::path& folder) {
   std::error_code error;
   if (!fs::is_directory(folder, error)) {
     if (error) fail("cannot open {}: {}", folder.string(), error.message());
-    fail("{} is a file, but a model is a folder with config.json and safetensors", folder.string());
+    fail("{} is a file, but a model is GGUF, or a folder with config.json and safetensors", folder.string());
   }
   if (is_present(folder / "adapter_config.json")) {
     fail("{} holds an adapter (adapter_config.json): merge it into its base model, in a new folder",
@@ -56,13 +58,15 @@ void check_config(const fs::path& folder) {
 }
 
 Model open_model(const fs::path& folder, const fs::path& base, bool to_bf16) {
-  const Config config = read_model_config(folder);
+  std::optional<gguf::Translated> file;
+  if (is_gguf(folder)) file = gguf::translate(gguf::open(folder));
+  const Config config = file ? file->config : read_model_config(folder);
   const Architecture architecture(config);
   // Models older than generation_config.json keep its settings in config.json.
   const fs::path generation_file = folder / "generation_config.json";
   const Config generation = is_present(generation_file) ? Config::read(generation_file) : config;
 
-  Checkpoint checkpoint = open_checkpoint(folder, base);
+  Checkpoint checkpoint = file ? std::move(file->checkpoint) : open_checkpoint(folder, base);
   std::vector<TensorSource> stored;
   for (const auto& [name, tensor] : checkpoint.tensors) stored.push_back(tensor);
   if (const auto& scheme = architecture.quantisation()) {
@@ -76,7 +80,8 @@ Model open_model(const fs::path& folder, const fs::path& base, bool to_bf16) {
   model.is_rounded = to_bf16 && std::ranges::any_of(stored, [](const TensorSource& tensor) {
                        return tensor.dtype == DType::kF32 || tensor.dtype == DType::kF16;
                      });
-  model.stored = std::move(stored);
+  model.stored = std::move(file ? file->stored : stored);
+  if (file) model.config_digest = file->config_digest;
   apply_generation_config(generation, model);
   std::ranges::move(weights.notes(), std::back_inserter(model.notes));
   return model;

@@ -43,7 +43,7 @@ struct Model {
   bool is_rounded = false;                ///< Whether any is rounded to BF16 as it is read.
 };
 
-/// Opens a Hugging Face folder. Every weight's name, type and shape is checked. No matrix is read,
+/// Opens a Hugging Face folder or a GGUF file. Every weight's name, type and shape is checked. No matrix is read,
 /// except to compare a tied head that is stored twice. Archives of differences need their `base`.
 /// With `to_bf16`, F32 and F16 tensors are rounded as they are read.
 Model open_model(const std::filesystem::path& folder, const std::filesystem::path& base = {},

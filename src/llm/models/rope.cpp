@@ -125,6 +125,20 @@ Rope proportional(double theta, int head_size, double share, const Config& param
   return rope;
 }
 
+/// GGUF stores the outcome of `llama3` and `proportional`: a divisor for each pair's frequency.
+Rope divided(Rope rope, const Config& parameters) {
+  if (!parameters.has("divisors")) return rope;
+  const std::vector<double> divisors = parameters.numbers("divisors", {kFactors.lowest, 1e38});
+  if (divisors.size() != rope.frequencies.size()) {
+    parameters.refuse("divisors", "there are " + std::to_string(rope.frequencies.size()) + " pairs");
+  }
+  for (size_t i = 0; i < divisors.size(); ++i) {
+    float& frequency = rope.frequencies[i];
+    frequency = divisors[i] > kFactors.highest ? 0 : frequency / single(divisors[i]);
+  }
+  return rope;
+}
+
 }  // namespace
 
 Rope read_rope(const Config& model, int head_size, RopeOptions options) {
@@ -153,8 +167,10 @@ Rope read_rope(const Config& model, const Config& parameters, double theta, int 
   if (size < 2 || size % 2 != 0) {
     sharer.refuse(share_key, "it must leave an even number of each head's elements, and some");
   }
-  if (kind == "default") return linear(theta, size, 1);
-  if (kind == "linear") return linear(theta, size, parameters.number("factor", kFactors));
+  if (kind == "default" || kind == "linear") {
+    const double factor = kind == "linear" ? parameters.number("factor", kFactors) : 1;
+    return divided(linear(theta, size, factor), parameters);
+  }
 
   const char* trained_key = "original_max_position_embeddings";
   const int context = model.integer("max_position_embeddings", kContextLengths);
@@ -165,7 +181,7 @@ Rope read_rope(const Config& model, const Config& parameters, double theta, int 
   if (kind == "longrope" || (options.yarn_is_longrope && (kind == "su" || kind == "yarn"))) {
     return longrope(theta, size, parameters, trained, context);
   }
-  if (kind == "yarn") return yarn(theta, size, parameters, trained, context);
+  if (kind == "yarn") return divided(yarn(theta, size, parameters, trained, context), parameters);
   parameters.refuse(
       kind_key,
       "the kinds of rope that work are default, linear, llama3, yarn, longrope and proportional");

@@ -102,8 +102,7 @@ std::vector<std::string> CheckpointWeights::notes() const {
   }
   std::vector<std::string> notes = checkpoint_.notes;
   if (!unused.empty()) {
-    notes.push_back(fmt::format("{}: config.json has no use for {} of the weights, such as {}",
-                                origin_, unused.size(), quote(unused.front())));
+    notes.push_back(fmt::format("{}: {} has no use for {} of the weights, such as {}", origin_, checkpoint_.settings, unused.size(), quote(unused.front())));
   }
   return notes;
 }
@@ -124,7 +123,7 @@ TensorSource CheckpointWeights::take(const std::string& name, const std::vector<
         origin_, name, name_of(tensor.dtype));
   }
   if (tensor.shape != shape) {
-    fail("{}: {} has the shape {}, but config.json implies {}", origin_, name, tensor.shape, shape);
+    fail("{}: {} has the shape {}, but {} implies {}", origin_, name, tensor.shape, checkpoint_.settings, shape);
   }
   taken_.insert(name);
   return tensor;

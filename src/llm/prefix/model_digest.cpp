@@ -4,11 +4,13 @@
 
 #include <span>
 #include <variant>
+#include <algorithm>
 
 #include "core/error.h"
 #include "core/hash.h"
 #include "core/thread_pool.h"
 #include "io/pieces.h"
+#include "io/gguf/file.h"
 
 namespace tare {
 namespace {
@@ -29,7 +31,12 @@ ModelDigest::ModelDigest(const Model& model, const ModelSource& source)
   const auto* folder = std::get_if<fs::path>(&source);
   if (folder == nullptr) return;
   std::error_code error;
-  for (const auto& entry : fs::directory_iterator(fs::absolute(*folder, error), error)) {
+  const fs::path path = fs::absolute(*folder, error);
+  if (!fs::is_directory(path, error)) {
+    std::ranges::transform(gguf::parts_of(path), std::back_inserter(stamps_), stamp_of);
+    return;
+  }
+  for (const auto& entry : fs::directory_iterator(path, error)) {
     const fs::path kind = entry.path().extension();
     if (kind == ".safetensors" || kind == ".tare") stamps_.push_back(stamp_of(entry.path()));
   }

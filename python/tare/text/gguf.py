@@ -1,0 +1,206 @@
+"""Rebuilds a model's tokenizer from the vocabulary in its GGUF file.
+
+The file has the tokens, and merges or scores. Of how text is split before that it has only a
+name, so the rest is here: each pattern is that of the family's own tokenizer.json.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, processors
+from tokenizers.models import BPE
+from tokenizers.pre_tokenizers import ByteLevel, Digits, Metaspace, Sequence, Split
+
+from tare.core.gguf import read_metadata
+from tare.errors import TareError, first_line
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+_MAX_PIECE_CHARACTERS = 512  # Finding the merges of one takes quadratic time.
+_NAMED_TOKENS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+def _words(digits: str, letters: str = r"\p{L}") -> str:
+    return (
+        rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_BLANKS}"
+    )
+
+
+def _cased_words(digits: str, ending: str = "") -> str:
+    words = rf"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}"
+
+
+@dataclass(frozen=True)
+class _Splitting:
+    pattern: str | None = None  # Or else GPT-2's.
+    lone_digits: bool = False
+    composes: bool = False  # To Unicode's NFC.
+    whole_words: bool = False  # A word that is a token is not merged from its letters.
+    adds_bos: bool = False  # Unless the file says.
+
+
+_SPLITTINGS = {
+    name: splitting
+    for names, splitting in {
+        "gpt-2": _Splitting(),
+        "smollm starcoder refact": _Splitting(lone_digits=True),
+        "llama-bpe llama3 llama-v3": _Splitting(
+            _words(r"\p{N}{1,3}"), whole_words=True, adds_bos=True
+        ),
+        "smaug-bpe": _Splitting(_words(r"\p{N}{1,3}"), whole_words=True),
+        "dbrx": _Splitting(_words(r"\p{N}{1,3}")),
+        "qwen2 deepseek-r1-qwen": _Splitting(_words(r"\p{N}"), composes=True),
+        "qwen35": _Splitting(_words(r"\p{N}", r"\p{L}\p{M}"), composes=True),
+        "tekken pixtral": _Splitting(_cased_words(r"\p{N}"), whole_words=True, adds_bos=True),
+        "gpt-4o": _Splitting(_cased_words(r"\p{N}{1,3}", f"{_CONTRACTION}?")),
+    }.items()
+    for name in names.split()
+}
+
+
+def read_tokenizer(path: Path) -> tuple[Tokenizer, dict[str, Any]]:
+    """The tokenizer, and what a tokenizer_config.json would hold."""
+    metadata = read_metadata(path, "")
+    try:
+        vocabulary = _Vocabulary(metadata)
+        return vocabulary.tokenizer(), vocabulary.config()
+    except TareError as error:
+        raise TareError(f"{path}: {error}") from None
+    except KeyError as error:
+        raise TareError(f"{path}: lacks tokenizer.ggml.{error.args[0]}") from None
+    except Exception as error:  # tokenizers raises nothing narrower.
+        raise TareError(f"{path}: not a valid tokenizer: {first_line(error)}") from error
+
+
+class _Vocabulary:
+    def __init__(self, metadata: dict[str, Any]) -> None:
+        self._architecture = metadata.get("general.architecture")
+        self._templates = _under("tokenizer.chat_template.", metadata)
+        if "tokenizer.chat_template" in metadata:
+            self._templates["default"] = metadata["tokenizer.chat_template"]
+        self._keys = keys = _under("tokenizer.ggml.", metadata)
+        self._types: list[int] = keys.get("token_type") or [_NORMAL] * len(keys["tokens"])
+        if len(self._types) != len(keys["tokens"]):
+            raise TareError("its tokens and their types differ in number")
+        while self._types and self._types[-1] == _UNUSED:  # They pad the embedding.
+            self._types.pop()
+        self._tokens: list[str] = keys["tokens"][: len(self._types)]
+        self._ids = {token: index for index, token in enumerate(self._tokens)}
+        if len(self._ids) < len(self._tokens):
+            twice = next(t for index, t in enumerate(self._tokens) if self._ids[t] != index)
+            raise TareError(f"it has the token {twice[:100]!r} twice")
+
+    def config(self) -> dict[str, Any]:
+        named = {f"{name}_token": self._named(key) for name, key in _NAMED_TOKENS.items()}
+        return named | {"chat_template": self._templates}
+
+    def tokenizer(self) -> Tokenizer:
+        kind = self._keys["model"]
+        if kind not in ("gpt2", "llama", "gemma4"):
+            raise TareError(
+                f"tokenizer.ggml.model is {kind!r:.100}, but those that work are gpt2, llama, gemma4"
+            )
+        tokenizer, adds_bos = self._byte_level() if kind == "gpt2" else (self._pieces(), True)
+        tokenizer.add_tokens(
+            [
+                AddedToken(
+                    token,
+                    special=kind != _USER_DEFINED,
+                    normalized=False,
+                    rstrip=self._eats_blanks(token),
+                )
+                for token, kind in zip(self._tokens, self._types, strict=True)
+                if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+            ]
+        )
+        wanted = {"bos": self._keys.get("add_bos_token", adds_bos), "eos": self._keys.get("add_eos_token")}
+        ends = {key: token for key in wanted if wanted[key] and (token := self._named(key))}
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single=[part for part in ("bos", "$A", "eos") if part in {*ends, "$A"}],
+            special_tokens=[
+                {"id": key, "ids": [self._ids[token]], "tokens": [token]}
+                for key, token in ends.items()
+            ],
+        )
+        return tokenizer
+
+    def _byte_level(self) -> tuple[Tokenizer, bool]:
+        name = self._keys.get("pre")
+        if name not in _SPLITTINGS:
+            found = "missing" if name is None else f"{name!r:.100}"
+            raise TareError(
+                f"tokenizer.ggml.pre is {found}, but the pre-tokenizers that work are "
+                + ", ".join(_SPLITTINGS)
+            )
+        how = _SPLITTINGS[name]
+        tokenizer = Tokenizer(BPE(self._ids, self._listed_merges(), ignore_merges=how.whole_words))
+        if how.composes:
+            tokenizer.normalizer = normalizers.NFC()
+        steps: list[Any] = [Digits(individual_digits=True)] if how.lone_digits else []
+        steps += [Split(Regex(how.pattern), "isolated")] if how.pattern else []
+        steps += [ByteLevel(add_prefix_space=False, use_regex=not how.pattern)]
+        tokenizer.pre_tokenizer = Sequence(steps)
+        tokenizer.decoder = decoders.ByteLevel()
+        return tokenizer, how.adds_bos
+
+    def _pieces(self) -> Tokenizer:
+        """SentencePiece's BPE, which falls back on bytes."""
+        is_listed = self._keys["model"] == "gemma4"
+        merges = self._listed_merges() if is_listed else self._scored_merges()
+        unknown = self._named("unknown")
+        tokenizer = Tokenizer(
+            BPE(self._ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+        )
+        has_prefix = self._keys.get("add_space_prefix", not is_listed)
+        # No key says that Mistral's put a space only before the text, and not after added tokens.
+        is_mistral = "[INST]" in self._ids or " [INST]" in str(self._templates)
+        if has_prefix and is_mistral:
+            tokenizer.pre_tokenizer = Metaspace(_SPACE, "first", split=False)
+        else:
+            prefix = [normalizers.Prepend(_SPACE)] if has_prefix else []
+            tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
+        steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+        strip = [decoders.Strip(" ", left=1)] if has_prefix else []
+        tokenizer.decoder = decoders.Sequence([*steps, *strip])
+        return tokenizer
+
+    def _listed_merges(self) -> list[tuple[str, str]]:
+        ids = self._ids
+        merges = [merge.partition(" ")[::2] for merge in self._keys["merges"]]
+        if not all(left + right in ids for left, right in merges):  # tokenizers would panic.
+            raise TareError("one of its merges gives no token")
+        return merges
+
+    def _scored_merges(self) -> list[tuple[str, str]]:
+        """Every way to make a piece of two others, the best pieces first."""
+        ids, scores = self._ids, self._keys["scores"]
+        if len(set(scores)) == 1:  # It was converted from a tokenizer.json, which has none.
+            scores = range(0, -len(ids), -1)
+        ranked = [
+            (scores[index], cut, len(piece), piece)
+            for index, piece in enumerate(self._tokens)
+            if self._types[index] == _NORMAL and len(piece) <= _MAX_PIECE_CHARACTERS
+            for cut in range(1, len(piece))
+            if piece[:cut] in ids and piece[cut:] in ids
+        ]
+        ranked.sort(reverse=True)
+        return [(piece[:cut], piece[cut:]) for _, cut, _, piece in ranked]
+
+    def _named(self, key: str) -> str | None:
+        index = self._keys.get(f"{key}_token_id")
+        return self._tokens[index] if index is not None and 0 <= index < len(self._tokens) else None
+
+    def _eats_blanks(self, token: str) -> bool:
+        """GGUF drops this flag, which Phi's tokens have."""
+        return self._architecture == "phi3" and token not in ("<unk>", "<s>", "<|endoftext|>")
+
+
+def _under(prefix: str, metadata: dict[str, Any]) -> dict[str, Any]:
+    return {key[len(prefix) :]: value for key, value in metadata.items() if key.startswith(prefix)}

@@ -1,0 +1,332 @@
+// The facts are those of llama.cpp's convert_hf_to_gguf.py, and of the defaults of its loader.
+#include "io/gguf/architectures.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+
+namespace tare::gguf {
+namespace {
+
+using nlohmann::json;
+
+constexpr Range<int> kSizes = {1, std::numeric_limits<int>::max()};
+constexpr Range<int> kSizesOrZero = {0, kSizes.highest};
+constexpr Range<int> kLayerCounts = {1, 1 << 10};
+constexpr Range<int> kHeadCounts = {1, 1 << 12};
+constexpr Range<double> kNumbers = {0, std::numeric_limits<float>::max()};
+constexpr int64_t kMaxRopePairs = 1 << 12;
+
+/// GGUF's key, and transformers'.
+using Keys = std::initializer_list<std::pair<std::string_view, const char*>>;
+
+/// Builds the config.json. Its own keys lack the architecture's name, with which GGUF's begin.
+class Translation {
+ public:
+  Translation(const File& file, std::string_view architecture)
+      : file_(file),
+        metadata_(file.metadata),
+        prefix_(std::string(architecture) + "."),
+        layers(size("block_count", kLayerCounts) -
+               find_size("nextn_predict_layers", {0, kLayerCounts.highest}).value_or(0)),
+        hidden(size("embedding_length")),
+        heads(size("attention.head_count", kHeadCounts)),
+        head_size(find_size("attention.key_length", {1, 1 << 16}).value_or(hidden / heads)) {
+    if (layers < 1) refuse("nextn_predict_layers", "that leaves no layer");
+    config = {{"num_hidden_layers", layers},
+              {"hidden_size", hidden},
+              {"num_attention_heads", heads},
+              {"num_key_value_heads", of_layer("attention.head_count_kv", 0).value_or(heads)},
+              {"head_dim", head_size},
+              {"max_position_embeddings", size("context_length")},
+              {"rms_norm_eps", metadata_.number(prefix_ + "attention.layer_norm_rms_epsilon", {0, 1})},
+              {"vocab_size", rows_of("token_embd.weight")},
+              {"tie_word_embeddings", !has_tensor("output.weight")},
+              {"attention_bias", has_tensor("blk.0.attn_output.bias")},
+              {"mlp_bias", has_tensor("blk.0.ffn_down.bias")},
+              {"is_causal", metadata_.find_flag(prefix_ + "attention.causal").value_or(true)},
+              {"rope_parameters", rope()}};
+    if (const auto size = of_layer("feed_forward_length", 0)) config["intermediate_size"] = *size;
+    copy({{"expert_count", "num_experts"},
+          {"expert_used_count", "num_experts_per_tok"},
+          {"expert_feed_forward_length", "moe_intermediate_size"},
+          {"expert_shared_feed_forward_length", "shared_expert_intermediate_size"},
+          {"rope.scaling.original_context_length", "original_max_position_embeddings"},
+          {"attention.sliding_window", "sliding_window"},
+          {"final_logit_softcapping", "final_logit_softcapping"}},
+         config);
+  }
+
+  [[nodiscard]] std::optional<int> find_size(std::string_view key, Range<int> range = kSizes) const {
+    return metadata_.find_integer(prefix_ + std::string(key), range);
+  }
+  [[nodiscard]] int size(std::string_view key, Range<int> range = kSizes) const {
+    return metadata_.integer(prefix_ + std::string(key), range);
+  }
+  [[nodiscard]] std::optional<double> find_number(std::string_view key) const {
+    return metadata_.find_number(prefix_ + std::string(key), kNumbers);
+  }
+
+  /// Of a key that has one number for all layers, or one for each.
+  [[nodiscard]] std::optional<int> of_layer(std::string_view key, int layer) const {
+    const std::string name = prefix_ + std::string(key);
+    const std::vector<Config> items = layer_items(name);
+    if (items.empty()) return std::nullopt;
+    return items[std::min<size_t>(layer, items.size() - 1)].integer(name, kSizesOrZero);
+  }
+
+  /// For each layer, `set` or `unset` by its flag in a list. Null if there is no such list.
+  [[nodiscard]] json by_flags(std::string_view key, const json& set, const json& unset) const {
+    const std::string name = prefix_ + std::string(key);
+    const std::vector<Config> items = layer_items(name);
+    if (std::ssize(items) < std::max(layers, 2)) return nullptr;
+    json list;
+    for (int i = 0; i < layers; ++i) list.push_back(items[i].flag(name) ? set : unset);
+    return list;
+  }
+
+  /// GGUF writes a zero for what a model lacks.
+  void copy(Keys keys, json& into) const {
+    for (const auto& [from, to] : keys) {
+      if (const double value = find_number(from).value_or(0); value != 0) into[to] = value;
+    }
+  }
+
+  [[noreturn]] void refuse(std::string_view key, std::string_view objection) const {
+    metadata_.refuse(prefix_ + std::string(key), objection);
+  }
+
+  [[nodiscard]] bool has_tensor(const std::string& name) const {
+    return file_.tensors.contains(name);
+  }
+  [[nodiscard]] int64_t rows_of(const std::string& name) const { return tensor(name).shape[0]; }
+
+ private:
+  [[nodiscard]] std::vector<Config> layer_items(const std::string& name) const {
+    if (metadata_.count(name) > kLayerCounts.highest) metadata_.refuse(name, "there are fewer layers");
+    return metadata_.items(name);
+  }
+
+  [[nodiscard]] const TensorSource& tensor(const std::string& name) const {
+    if (!has_tensor(name)) fail("{} lacks the weight {}", metadata_.origin(), name);
+    return file_.tensors.at(name);
+  }
+
+  [[nodiscard]] json rope_factors(const std::string& name) const {
+    if (tensor(name).elements() > kMaxRopePairs || !tensor(name).encoding.is_plain()) {
+      fail("{}: {} must be up to {} plain numbers", metadata_.origin(), name, kMaxRopePairs);
+    }
+    return read_floats(tensor(name));
+  }
+
+  [[nodiscard]] json rope() const {
+    const std::string kind = metadata_.find_text(prefix_ + "rope.scaling.type").value_or("linear");
+    json rope = {{"rope_type", kind == "none" ? "default" : kind}, {"rope_theta", 10'000}};
+    if (kind == "linear") rope["factor"] = 1;
+    copy({{"rope.freq_base", "rope_theta"},
+          {"rope.scale_linear", "factor"},
+          {"rope.scaling.factor", "factor"},
+          {"rope.scaling.yarn_attn_factor", "attention_factor"},
+          {"rope.scaling.yarn_beta_fast", "beta_fast"},
+          {"rope.scaling.yarn_beta_slow", "beta_slow"}},
+         rope);
+    rope["truncate"] = metadata_.find_flag(prefix_ + "rope.scaling.yarn_truncate").value_or(true);
+    if (const int rotated = find_size("rope.dimension_count").value_or(head_size);
+        rotated < head_size) {
+      rope["partial_rotary_factor"] = (rotated + 0.5) / head_size;  // The product is rounded down.
+    }
+    if (has_tensor("rope_freqs.weight")) rope["divisors"] = rope_factors("rope_freqs.weight");
+    if (has_tensor("rope_factors_long.weight")) {
+      rope["rope_type"] = "longrope";
+      rope["long_factor"] = rope_factors("rope_factors_long.weight");
+      rope["short_factor"] = rope_factors("rope_factors_short.weight");
+      rope["attention_factor"] = find_number("rope.scaling.attn_factor").value_or(1);
+    }
+    return rope;
+  }
+
+  const File& file_;
+  const Config& metadata_;
+  std::string prefix_;
+
+ public:
+  const int layers;
+  const int hidden;
+  const int heads;
+  const int head_size;
+  json config;
+};
+
+/// Mistral and Mixtral have Llama's name, and lose their sliding window.
+void add_llama(Translation& model) {
+  if (model.config.contains("num_experts")) model.config["model_type"] = "mixtral";
+}
+
+void add_smollm3(Translation& model) {
+  model.config["no_rope_layers"] = model.by_flags("attention.rope_pattern", 1, 0);
+}
+
+void add_granite(Translation& model) {
+  model.copy({{"attention.scale", "attention_multiplier"},
+              {"embedding_scale", "embedding_multiplier"},
+              {"residual_scale", "residual_multiplier"},
+              {"logit_scale", "logits_scaling"}},
+             model.config);
+}
+
+void add_qwen3_moe(Translation& model) { model.config["norm_topk_prob"] = true; }
+
+void add_qwen35(Translation& model) {
+  json& config = model.config;
+  model.copy({{"ssm.conv_kernel", "linear_conv_kernel_dim"},
+              {"ssm.state_size", "linear_key_head_dim"},
+              {"full_attention_interval", "full_attention_interval"}},
+             config);
+  const int value_heads = model.size("ssm.time_step_rank", kHeadCounts);
+  config["linear_num_key_heads"] = model.size("ssm.group_count", kHeadCounts);
+  config["linear_num_value_heads"] = value_heads;
+  config["linear_value_head_dim"] = model.size("ssm.inner_size") / value_heads;
+  config["linear_tiled_heads"] = true;
+  config["layer_types"] =
+      model.by_flags("attention.recurrent_layers", "linear_attention", "full_attention");
+}
+
+void add_gemma(Translation& model) {
+  json& config = model.config;
+  const char* pattern = "attention.sliding_window_pattern";
+  config["layer_types"] = model.by_flags(pattern, "sliding_attention", "full_attention");
+  if (config["layer_types"].is_null()) {
+    config["sliding_window_pattern"] =
+        config.contains("sliding_window") ? model.find_size(pattern).value_or(6) : 1;
+  }
+  const json local = {{"rope_theta", model.find_number("rope.freq_base_swa").value_or(10'000)}};
+  config["rope_parameters"] = {{"full_attention", config["rope_parameters"]},
+                               {"sliding_attention", local}};
+}
+
+void add_gemma3(Translation& model) {
+  add_gemma(model);
+  // The file does not say. Only the model of 27B, which has 62 layers, differs from the usual.
+  model.config["query_pre_attn_scalar"] =
+      model.layers == 62 ? model.hidden / model.heads : model.head_size;
+}
+
+void add_gemma4(Translation& model) {
+  add_gemma(model);
+  json& config = model.config;
+  if (config["layer_types"].is_null()) {
+    model.refuse("attention.sliding_window_pattern", "it must have a flag for each layer");
+  }
+  config["head_dim"] = model.size("attention.key_length_swa");
+  for (int i = model.layers - 1; i >= 0; --i) {
+    const int kv_heads = model.of_layer("attention.head_count_kv", i).value_or(model.heads);
+    if (config["layer_types"][i] == "sliding_attention") {
+      config["num_key_value_heads"] = kv_heads;
+      continue;
+    }
+    config["per_layer_config"][std::to_string(i)] = {{"head_dim", model.head_size},
+                                                     {"num_key_value_heads", kv_heads}};
+    // The first such layer decides: the last may share a cache, and so have no values at all.
+    config["attention_k_eq_v"] = model.has_tensor(fmt::format("blk.{}.attn_q.weight", i)) &&
+ !model.has_tensor(fmt::format("blk.{}.attn_v.weight", i));
+  }
+  config["use_double_wide_mlp"] = model.of_layer("feed_forward_length", model.layers - 1) !=
+                                  model.of_layer("feed_forward_length", 0);
+  config["enable_moe_block"] = config.contains("num_experts");
+  config["hidden_size_per_layer_input"] = 0;
+  model.copy({{"attention.shared_kv_layers", "num_kv_shared_layers"},
+              {"embedding_length_per_layer_input", "hidden_size_per_layer_input"},
+              {"expert_used_count", "top_k_experts"}},
+             config);
+  if (config["hidden_size_per_layer_input"] != 0) {
+    config["vocab_size_per_layer_input"] = model.rows_of("per_layer_token_embd.weight");
+  }
+}
+
+struct Architecture {
+  std::string_view name;
+  std::string_view model_type;
+  int traits = 0;
+  void (*add)(Translation& model) = nullptr;  ///< What only this one has.
+};
+
+constexpr auto kArchitectures = std::to_array<Architecture>({
+    {"llama", "llama", kPairsRope, add_llama},
+    {"smollm3", "smollm3", kPairsRope, add_smollm3},
+    {"granitemoe", "granitemoe", kPairsRope | kGraniteNames, add_granite},
+    {"qwen2", "qwen2"},
+    {"qwen3", "qwen3"},
+    {"qwen3moe", "qwen3_moe", 0, add_qwen3_moe},
+    {"qwen35", "qwen3_5_text", kShiftsNorms | kQwen35Names, add_qwen35},
+    {"qwen35moe", "qwen3_5_moe_text", kShiftsNorms | kQwen35Names, add_qwen35},
+    {"gemma3", "gemma3_text", kShiftsNorms | kGemmaNames, add_gemma3},
+    {"gemma4", "gemma4_text", kGemmaNames | kGemma4Names, add_gemma4},
+    {"phi3", "phi3", kFusesProjections},
+});
+
+const Architecture& find_architecture(const Config& metadata) {
+  const char* key = "general.architecture";
+  const auto* found = std::ranges::find(kArchitectures, metadata.text(key), &Architecture::name);
+  if (found != kArchitectures.end()) return *found;
+  std::vector<std::string_view> known(kArchitectures.size());
+  std::ranges::transform(kArchitectures, known.begin(), &Architecture::name);
+  metadata.refuse(key, fmt::format("the architectures that work are {}", fmt::join(known, ", ")));
+}
+
+/// GGUF keeps few of a model's end tokens, so the others are known by their spelling.
+std::vector<int> end_tokens(const Config& metadata) {
+  constexpr int kNormal = 1;
+  constexpr auto kSpellings = std::to_array<std::string_view>(
+      {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>",
+       "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"});
+  std::vector<int> ids;
+  for (const char* name : {"eos", "eot", "eom"}) {
+    // Some files have 2^32 - 1 for none.
+    const auto id = metadata.find_number(fmt::format("tokenizer.ggml.{}_token_id", name), kNumbers);
+    if (id && *id < kSizes.highest) ids.push_back(static_cast<int>(*id));
+  }
+  const std::vector<std::string> tokens = metadata.texts("tokenizer.ggml.tokens");
+  const std::vector<int> types = metadata.integers("tokenizer.ggml.token_type");
+  for (int id = 0; id < std::min(std::ssize(tokens), std::ssize(types)); ++id) {
+    if (types[id] != kNormal && std::ranges::count(kSpellings, tokens[id]) > 0) ids.push_back(id);
+  }
+  return ids;
+}
+
+void add_generation(const Config& metadata, json& config) {
+  for (const auto& [from, to] : Keys{{"temp", "temperature"},
+                                     {"top_k", "top_k"},
+                                     {"top_p", "top_p"},
+                                     {"min_p", "min_p"},
+                                     {"penalty_repeat", "repetition_penalty"}}) {
+    const auto value = metadata.find_number(fmt::format("general.sampling.{}", from), {-1, 1e9});
+    if (value) config[to] = *value;
+  }
+  if (config.contains("temperature")) config["do_sample"] = true;
+  config["eos_token_id"] = end_tokens(metadata);
+  if (const char* key = "tokenizer.ggml.suppress_tokens"; metadata.has(key)) {
+    config["suppress_tokens"] = metadata.integers(key);
+  }
+}
+
+}  // namespace
+
+Settings read_settings(const File& file) {
+  const Architecture& architecture = find_architecture(file.metadata);
+  Translation model(file, architecture.name);
+  model.config["model_type"] = architecture.model_type;
+  if (architecture.add != nullptr) architecture.add(model);
+  add_generation(file.metadata, model.config);
+  return {{std::make_shared<const json>(std::move(model.config)),
+           file.metadata.origin() + ", in the terms of config.json"},
+          architecture.traits,
+          model.layers,
+          model.head_size};
+}
+
+}  // namespace tare::gguf

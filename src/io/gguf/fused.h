@@ -1,0 +1,12 @@
+// Projections that llama.cpp's converter may join, and that transformers has apart.
+#pragma once
+
+#include "io/gguf/architectures.h"
+
+namespace tare::gguf {
+
+/// The file's tensors, with each joined one cut into those that GGUF would have in its place. One
+/// of the wrong shape is left whole.
+TensorMap separate_projections(const File& file, int traits);
+
+}  // namespace tare::gguf
