@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 import pytest
+import torch
 from gguf import GGMLQuantizationType as Type
 from gguf_files import LLAMA, quantised, random_blocks, random_model, write_gguf
 from random_checkpoints import logits_of, relative_error
@@ -136,5 +137,5 @@ def test_a_type_gives_the_logits_that_transformers_gets_from_the_same_file(kind,
         tensors = quantised(tensors, Type[kind])
     metadata = metadata | {"llama.vocab_size": LLAMA["vocab_size"]}
     path = write_gguf(tmp_path / "model.gguf", metadata, tensors)
-    reference = AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=path.name).float()
+    reference = AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=path.name, dtype=torch.float32)
     assert relative_error(tare.LLM(path, **CPU).logits(TOKENS), logits_of(reference, TOKENS)) < 0.04

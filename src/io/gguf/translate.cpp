@@ -236,4 +236,33 @@ Translated translate(const File& file) {
   return model;
 }
 
+void tile_updates(const Config& config, Checkpoint& checkpoint) {
+  if (!config.flag("linear_tiled_heads")) return;
+  const int key_heads = config.integer("linear_num_key_heads", {1, 1024});
+  const int heads = config.integer("linear_num_value_heads", {1, 1024});
+  const int head_size = config.integer("linear_value_head_dim", {1, 1024});
+  // The value heads are the last of the `count` rows or columns.
+  const auto tiled = [&](int64_t count, int size) {
+    std::vector<int> order = identity_order(count);
+    if (heads % key_heads == 0 && int64_t{heads} * size <= count) {
+      transpose_runs(std::span(order).last(int64_t{heads} * size), key_heads, heads / key_heads, size);
+    }
+    return order;
+  };
+  for (auto& [name, tensor] : checkpoint.tensors) {
+    if (name.find(".linear_attn.") == name.npos) continue;
+    const bool has_one_row_a_head = name.ends_with("_a.weight") || name.ends_with("_b.weight");
+    for (LowRankUpdate& update : tensor.updates) {
+      if (name.ends_with("out_proj.weight")) {
+        update.down = std::make_shared<TensorSource>(
+            select_columns(*update.down, tiled(tensor.shape[1], head_size)));
+      } else {
+        update.up = std::make_shared<TensorSource>(select_rows(
+            *update.up, tiled(tensor.shape[0], has_one_row_a_head ? 1 : head_size), update.up->name));
+      }
+    }
+  }
+}
+
 }  // namespace tare::gguf
+
