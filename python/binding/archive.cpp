@@ -14,9 +14,9 @@
 
 #include "binding.h"
 #include "tare/files.h"
+#include "tare/gguf.h"
 #include "tare/inspect.h"
 #include "tare/tensor_file.h"
-#include "tare/gguf.h"
 
 namespace tare::python {
 namespace {

@@ -42,8 +42,7 @@ int64_t ArchiveReader::stored_bytes(int tensor) const {
 
 void ArchiveReader::require_safetensors() const {
   if (!index_.is_opaque) return;
-  fail("{} holds a pickle or GGUF, and no safetensors file: unpack it",
-       source_.origin);
+  fail("{} holds a pickle or GGUF, and no safetensors file: unpack it", source_.origin);
 }
 
 void ArchiveReader::require_base() const {
@@ -175,7 +174,8 @@ ByteSource opaque_bytes(const std::shared_ptr<const ArchiveReader>& reader) {
                         int64_t offset, std::span<std::byte> room) {
     const auto& entries = reader->header().entries;
     for (auto left = room; !left.empty();) {
-      const auto entry = std::ranges::upper_bound(entries, offset, {}, &SafetensorsHeader::Entry::end);
+      const auto entry =
+          std::ranges::upper_bound(entries, offset, {}, &SafetensorsHeader::Entry::end);
       const int64_t size = std::min(entry->end - offset, std::ssize(left));
       reader->read(static_cast<int>(entry - entries.begin()), offset - entry->begin,
                    left.first(size), *workspaces);

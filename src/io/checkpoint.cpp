@@ -9,8 +9,8 @@
 #include "io/archive_reader.h"
 #include "io/config.h"
 #include "io/converted.h"
-#include "io/safetensors.h"
 #include "io/gguf/file.h"
+#include "io/safetensors.h"
 #include "tare/gguf.h"
 
 namespace tare {

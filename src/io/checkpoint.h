@@ -14,8 +14,8 @@ using TensorMap = std::map<std::string, TensorSource, std::less<>>;
 
 struct Checkpoint {
   TensorMap tensors;
-  std::vector<std::string> notes;  ///< Lines for the user.
-  bool is_converted = false;       ///< Whether `convert` wrote it.
+  std::vector<std::string> notes;             ///< Lines for the user.
+  bool is_converted = false;                  ///< Whether `convert` wrote it.
   std::string_view settings = "config.json";  ///< What describes it, for messages.
 };
 

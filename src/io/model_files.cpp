@@ -87,7 +87,8 @@ bool names_model_file(const fs::path& file) {
   const std::string name = file.extension() == kArchiveExtension ? file.stem() : file.filename();
   const bool is_pickled =
       name.find("pytorch_model") != name.npos || name.starts_with("adapter_model");
-  return names_safetensors(name) || names_gguf(name) || has_ending(name, ".safetensors.index.json") ||
+  return names_safetensors(name) || names_gguf(name) ||
+         has_ending(name, ".safetensors.index.json") ||
          (is_pickled && (has_ending(name, ".bin") || has_ending(name, ".bin.index.json"))) ||
          (file.parent_path().filename() == kTemplateFolder && has_ending(name, ".jinja")) ||
          std::ranges::count(kModelFileNames, name) > 0;

@@ -7,9 +7,9 @@
 #include "core/files/file.h"
 #include "io/archive_index.h"
 #include "io/checkpoint.h"
+#include "io/gguf/file.h"
 #include "io/model_files.h"
 #include "io/torch_zip.h"
-#include "io/gguf/file.h"
 
 namespace tare {
 namespace {
@@ -29,7 +29,8 @@ bool is_worth_packing(const fs::path& file) {
 
 bool is_packed(const fs::path& file) {
   return names_safetensors_archive(file) ||
-         (file.extension() == kArchiveExtension && (names_torch_file(file.stem()) || names_gguf(file.stem())));
+         (file.extension() == kArchiveExtension &&
+          (names_torch_file(file.stem()) || names_gguf(file.stem())));
 }
 
 void check_plan(const ArchivePlan& plan, std::string_view coded) {

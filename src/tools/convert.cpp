@@ -21,9 +21,9 @@
 #include "llm/models/adapter.h"
 #include "llm/models/weight_store.h"
 #include "llm/ops/experts.h"
+#include "tare/gguf.h"
 #include "tools/calibration.h"
 #include "tools/planned_output.h"
-#include "tare/gguf.h"
 
 namespace tare {
 namespace {
@@ -284,7 +284,8 @@ ConvertReport write_merged(const fs::path& source, const fs::path& destination, 
 ConvertReport convert(const fs::path& source, const fs::path& destination,
                       const ConvertOptions& options) {
   const Pruning pruning = check_options(options);
-  if (is_gguf(source)) fail("{} is GGUF, and runs as it is: convert its source instead", source.string());
+  if (is_gguf(source))
+    fail("{} is GGUF, and runs as it is: convert its source instead", source.string());
   const bool only_merges = options.format == LossyFormat::kNone;
   OpenOptions opening{
       options.base, false, only_merges ? ModelTask::kAuto : ModelTask::kGenerate, {}, true};

@@ -103,7 +103,8 @@ void PlannedOutput::plan_replacement(const fs::path& destination) {
   const Manifest listed = old_manifest(destination);
   const auto is_superseded = [&](const fs::path& name) {
     if (name == kManifestFile) return true;
-    if ((names_torch_file(name) || names_gguf(name)) && new_names.contains(name.string() + kArchiveExtension))
+    if ((names_torch_file(name) || names_gguf(name)) &&
+        new_names.contains(name.string() + kArchiveExtension))
       return true;
     const auto entry = listed.find(name);
     return entry != listed.end() && model_folders.contains(name.parent_path()) &&

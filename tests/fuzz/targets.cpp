@@ -12,13 +12,13 @@
 #include "io/archive_reader.h"
 #include "io/archive_writer.h"
 #include "io/converted.h"
+#include "io/gguf/translate.h"
 #include "io/manifest.h"
 #include "io/quantised/modules.h"
 #include "io/torch_zip.h"
 #include "layouts/encodings.h"
 #include "llm/models/family.h"
 #include "llm/models/generation_config.h"
-#include "io/gguf/translate.h"
 
 namespace tare::fuzz {
 namespace {

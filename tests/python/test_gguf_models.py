@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 import pytest
+import test_adapters
 import torch
 from gguf import GGMLQuantizationType as Type
 from gguf_files import LLAMA, quantised, random_blocks, random_model, write_gguf
@@ -100,6 +101,7 @@ CASES = {
 }
 TYPES = "F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4"
 
+# A weight that is left unused gets a warning.
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:test_gguf_models")
 
 
@@ -116,6 +118,15 @@ def test_an_architecture_gives_the_logits_of_its_source(case, tmp_path):
     assert relative_error(tare.LLM(plain, **CPU).logits(TOKENS), expected) < 2e-5
     blocks = write_gguf(tmp_path / "q8.gguf", metadata, quantised(tensors, Type.Q8_0))
     assert typical_error(tare.LLM(blocks, **CPU).logits(TOKENS), expected) < 0.1
+
+
+@pytest.mark.parametrize("case", ["llama", "qwen35", "phi3"])
+def test_an_adapter_for_the_source_applies(case, tmp_path):
+    _, metadata, tensors = random_model(tmp_path, LLAMA | CASES[case])
+    expected = test_adapters.write_adapter(tmp_path, tmp_path / "lora", target_modules="all-linear")
+    path = write_gguf(tmp_path / "model.gguf", metadata, tensors)
+    llm = tare.LLM(path, lora={"own": tmp_path / "lora"}, **CPU)
+    assert relative_error(llm.logits(test_adapters.TOKENS, lora="own"), expected) < 1e-4
 
 
 @pytest.fixture(scope="module")
@@ -137,5 +148,7 @@ def test_a_type_gives_the_logits_that_transformers_gets_from_the_same_file(kind,
         tensors = quantised(tensors, Type[kind])
     metadata = metadata | {"llama.vocab_size": LLAMA["vocab_size"]}
     path = write_gguf(tmp_path / "model.gguf", metadata, tensors)
-    reference = AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=path.name, dtype=torch.float32)
+    reference = AutoModelForCausalLM.from_pretrained(
+        tmp_path, gguf_file=path.name, dtype=torch.float32
+    )
     assert relative_error(tare.LLM(path, **CPU).logits(TOKENS), logits_of(reference, TOKENS)) < 0.04

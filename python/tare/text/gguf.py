@@ -27,9 +27,7 @@ _BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
 def _words(digits: str, letters: str = r"\p{L}") -> str:
-    return (
-        rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_BLANKS}"
-    )
+    return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_BLANKS}"
 
 
 def _cased_words(digits: str, ending: str = "") -> str:
@@ -120,7 +118,10 @@ class _Vocabulary:
                 if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
             ]
         )
-        wanted = {"bos": self._keys.get("add_bos_token", adds_bos), "eos": self._keys.get("add_eos_token")}
+        wanted = {
+            "bos": self._keys.get("add_bos_token", adds_bos),
+            "eos": self._keys.get("add_eos_token"),
+        }
         ends = {key: token for key in wanted if wanted[key] and (token := self._named(key))}
         tokenizer.post_processor = processors.TemplateProcessing(
             single=[part for part in ("bos", "$A", "eos") if part in {*ends, "$A"}],

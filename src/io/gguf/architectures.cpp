@@ -38,19 +38,20 @@ class Translation {
         heads(size("attention.head_count", kHeadCounts)),
         head_size(find_size("attention.key_length", {1, 1 << 16}).value_or(hidden / heads)) {
     if (layers < 1) refuse("nextn_predict_layers", "that leaves no layer");
-    config = {{"num_hidden_layers", layers},
-              {"hidden_size", hidden},
-              {"num_attention_heads", heads},
-              {"num_key_value_heads", of_layer("attention.head_count_kv", 0).value_or(heads)},
-              {"head_dim", head_size},
-              {"max_position_embeddings", size("context_length")},
-              {"rms_norm_eps", metadata_.number(prefix_ + "attention.layer_norm_rms_epsilon", {0, 1})},
-              {"vocab_size", rows_of("token_embd.weight")},
-              {"tie_word_embeddings", !has_tensor("output.weight")},
-              {"attention_bias", has_tensor("blk.0.attn_output.bias")},
-              {"mlp_bias", has_tensor("blk.0.ffn_down.bias")},
-              {"is_causal", metadata_.find_flag(prefix_ + "attention.causal").value_or(true)},
-              {"rope_parameters", rope()}};
+    config = {
+        {"num_hidden_layers", layers},
+        {"hidden_size", hidden},
+        {"num_attention_heads", heads},
+        {"num_key_value_heads", of_layer("attention.head_count_kv", 0).value_or(heads)},
+        {"head_dim", head_size},
+        {"max_position_embeddings", size("context_length")},
+        {"rms_norm_eps", metadata_.number(prefix_ + "attention.layer_norm_rms_epsilon", {0, 1})},
+        {"vocab_size", rows_of("token_embd.weight")},
+        {"tie_word_embeddings", !has_tensor("output.weight")},
+        {"attention_bias", has_tensor("blk.0.attn_output.bias")},
+        {"mlp_bias", has_tensor("blk.0.ffn_down.bias")},
+        {"is_causal", metadata_.find_flag(prefix_ + "attention.causal").value_or(true)},
+        {"rope_parameters", rope()}};
     if (const auto size = of_layer("feed_forward_length", 0)) config["intermediate_size"] = *size;
     copy({{"expert_count", "num_experts"},
           {"expert_used_count", "num_experts_per_tok"},
@@ -62,7 +63,8 @@ class Translation {
          config);
   }
 
-  [[nodiscard]] std::optional<int> find_size(std::string_view key, Range<int> range = kSizes) const {
+  [[nodiscard]] std::optional<int> find_size(std::string_view key,
+                                             Range<int> range = kSizes) const {
     return metadata_.find_integer(prefix_ + std::string(key), range);
   }
   [[nodiscard]] int size(std::string_view key, Range<int> range = kSizes) const {
@@ -108,7 +110,8 @@ class Translation {
 
  private:
   [[nodiscard]] std::vector<Config> layer_items(const std::string& name) const {
-    if (metadata_.count(name) > kLayerCounts.highest) metadata_.refuse(name, "there are fewer layers");
+    if (metadata_.count(name) > kLayerCounts.highest)
+      metadata_.refuse(name, "there are fewer layers");
     return metadata_.items(name);
   }
 
@@ -233,7 +236,7 @@ void add_gemma4(Translation& model) {
                                                      {"num_key_value_heads", kv_heads}};
     // The first such layer decides: the last may share a cache, and so have no values at all.
     config["attention_k_eq_v"] = model.has_tensor(fmt::format("blk.{}.attn_q.weight", i)) &&
- !model.has_tensor(fmt::format("blk.{}.attn_v.weight", i));
+                                 !model.has_tensor(fmt::format("blk.{}.attn_v.weight", i));
   }
   config["use_double_wide_mlp"] = model.of_layer("feed_forward_length", model.layers - 1) !=
                                   model.of_layer("feed_forward_length", 0);

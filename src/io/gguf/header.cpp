@@ -92,8 +92,8 @@ class HeaderReader {
     }
     if (position_ + bytes > buffer_start_ + std::ssize(buffer_)) {
       buffer_start_ = position_;
-      buffer_ = file_.read_string(position_, std::clamp(file_.size - position_, bytes,
-                                                        std::max(bytes, kBufferBytes)));
+      buffer_ = file_.read_string(
+          position_, std::clamp(file_.size - position_, bytes, std::max(bytes, kBufferBytes)));
     }
     position_ += bytes;
     return std::string_view(buffer_).substr(position_ - bytes - buffer_start_, bytes);
@@ -240,8 +240,8 @@ TensorSource tensor_at(const ByteSource& file, const Header::Entry& entry) {
   const ggml::Type* type = block_type(entry.type);
   if (type == nullptr) refuse_type(file, entry);
   // Some models' activations overflow F16.
-  return flatten({entry.name, DType::kBF16, entry.shape, read,
-                  ggml::encoding_of(*type, entry.shape.back())});
+  return flatten(
+      {entry.name, DType::kBF16, entry.shape, read, ggml::encoding_of(*type, entry.shape.back())});
 }
 
 }  // namespace tare::gguf

@@ -117,7 +117,8 @@ std::optional<std::string> transformers_name(std::string_view name, const Settin
 TensorSource with_floats(const TensorSource& like, std::vector<float> values) {
   const auto kept = std::make_shared<const std::vector<float>>(std::move(values));
   return {like.name, DType::kF32, like.shape, [kept](int64_t offset, std::span<std::byte> into) {
-            std::copy_n(std::as_bytes(std::span(*kept)).begin() + offset, into.size(), into.begin());
+            std::copy_n(std::as_bytes(std::span(*kept)).begin() + offset, into.size(),
+                        into.begin());
           }};
 }
 
@@ -156,13 +157,15 @@ class Restorer {
   TensorSource operator()(TensorSource tensor) const {
     const std::string_view name = tensor.name;
     const auto has = [&](std::string_view part) { return name.find(part) != name.npos; };
-    if ((settings_.traits & kPairsRope) != 0 && (has(".q_proj.") || has(".k_proj."))) return unpair(tensor);
+    if ((settings_.traits & kPairsRope) != 0 && (has(".q_proj.") || has(".k_proj.")))
+      return unpair(tensor);
     if ((settings_.traits & kShiftsNorms) != 0 && has("norm.weight") && !has(".linear_attn.")) {
       return map(tensor, [](float weight) { return weight - 1; });
     }
     if (has(".A_log")) return map(tensor, [](float rate) { return std::log(-rate); });
     // The converter drops dimensions of 1.
-    if (has(".conv1d.") && tensor.encoding.is_plain()) tensor.shape.insert(tensor.shape.end() - 1, 1);
+    if (has(".conv1d.") && tensor.encoding.is_plain())
+      tensor.shape.insert(tensor.shape.end() - 1, 1);
     if (has(".shared_expert_gate.")) return flatten(std::move(tensor));
     return tensor;
   }
@@ -209,7 +212,8 @@ Translated translate(const File& file) {
   const std::string& origin = file.metadata.origin();
   const Settings settings = read_settings(file);
   const Restorer restore(settings, origin);
-  Translated model{settings.config, {.settings = "its metadata"}, file.metadata.digest(is_description)};
+  Translated model{
+      settings.config, {.settings = "its metadata"}, file.metadata.digest(is_description)};
   TensorMap& tensors = model.checkpoint.tensors;
   for (const auto& [name, tensor] : file.tensors) model.stored.push_back(tensor);
   for (auto& [stored_name, tensor] : separate_projections(file, settings.traits)) {
@@ -245,7 +249,8 @@ void tile_updates(const Config& config, Checkpoint& checkpoint) {
   const auto tiled = [&](int64_t count, int size) {
     std::vector<int> order = identity_order(count);
     if (heads % key_heads == 0 && int64_t{heads} * size <= count) {
-      transpose_runs(std::span(order).last(int64_t{heads} * size), key_heads, heads / key_heads, size);
+      transpose_runs(std::span(order).last(int64_t{heads} * size), key_heads, heads / key_heads,
+                     size);
     }
     return order;
   };
@@ -257,12 +262,12 @@ void tile_updates(const Config& config, Checkpoint& checkpoint) {
         update.down = std::make_shared<TensorSource>(
             select_columns(*update.down, tiled(tensor.shape[1], head_size)));
       } else {
-        update.up = std::make_shared<TensorSource>(select_rows(
-            *update.up, tiled(tensor.shape[0], has_one_row_a_head ? 1 : head_size), update.up->name));
+        update.up = std::make_shared<TensorSource>(
+            select_rows(*update.up, tiled(tensor.shape[0], has_one_row_a_head ? 1 : head_size),
+                        update.up->name));
       }
     }
   }
 }
 
 }  // namespace tare::gguf
-

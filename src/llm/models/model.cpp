@@ -7,14 +7,14 @@
 #include "core/error.h"
 #include "core/files/file.h"
 #include "io/checkpoint.h"
+#include "io/gguf/translate.h"
 #include "io/quantised/modules.h"
 #include "llm/models/adapter.h"
 #include "llm/models/family.h"
 #include "llm/models/generation_config.h"
 #include "llm/models/pooling.h"
-#include "tare/inspect.h"
-#include "io/gguf/translate.h"
 #include "tare/gguf.h"
+#include "tare/inspect.h"
 
 namespace tare {
 namespace {
@@ -25,7 +25,8 @@ Config read_model_config(const fs::path& folder) {
   std::error_code error;
   if (!fs::is_directory(folder, error)) {
     if (error) fail("cannot open {}: {}", folder.string(), error.message());
-    fail("{} is a file, but a model is GGUF, or a folder with config.json and safetensors", folder.string());
+    fail("{} is a file, but a model is GGUF, or a folder with config.json and safetensors",
+         folder.string());
   }
   if (is_present(folder / "adapter_config.json")) {
     fail(
@@ -71,7 +72,8 @@ Model open_model(const fs::path& folder, const OpenOptions& options) {
   const fs::path generation_file = folder / "generation_config.json";
   const Config generation = is_present(generation_file) ? Config::read(generation_file) : config;
 
-  Checkpoint checkpoint = file ? std::move(file->checkpoint) : open_checkpoint(folder, options.base);
+  Checkpoint checkpoint =
+      file ? std::move(file->checkpoint) : open_checkpoint(folder, options.base);
   std::vector<TensorSource> stored;
   for (const auto& [name, tensor] : checkpoint.tensors) stored.push_back(tensor);
   if (const auto& scheme = architecture.quantisation()) {

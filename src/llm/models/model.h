@@ -56,8 +56,8 @@ struct OpenOptions {
   bool merges = false;  ///< Whether the adapters are added into the weights.
 };
 
-/// Opens a Hugging Face folder or a GGUF file. Every weight's name, type and shape is checked. No matrix is read,
-/// except to compare a tied head that is stored twice.
+/// Opens a Hugging Face folder or a GGUF file. Every weight's name, type and shape is checked. No
+/// matrix is read, except to compare a tied head that is stored twice.
 Model open_model(const std::filesystem::path& folder, const OpenOptions& options = {});
 
 /// A model with made-up weights, which are the same every time. `shape` is one of

@@ -130,7 +130,8 @@ Rope divided(Rope rope, const Config& parameters) {
   if (!parameters.has("divisors")) return rope;
   const std::vector<double> divisors = parameters.numbers("divisors", {kFactors.lowest, 1e38});
   if (divisors.size() != rope.frequencies.size()) {
-    parameters.refuse("divisors", "there are " + std::to_string(rope.frequencies.size()) + " pairs");
+    parameters.refuse("divisors",
+                      "there are " + std::to_string(rope.frequencies.size()) + " pairs");
   }
   for (size_t i = 0; i < divisors.size(); ++i) {
     float& frequency = rope.frequencies[i];

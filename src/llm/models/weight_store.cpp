@@ -98,7 +98,8 @@ std::vector<std::string> CheckpointWeights::notes() const {
   }
   std::vector<std::string> notes = checkpoint_.notes;
   if (!unused.empty()) {
-    notes.push_back(fmt::format("{}: {} has no use for {} of the weights, such as {}", origin_, checkpoint_.settings, unused.size(), quote(unused.front())));
+    notes.push_back(fmt::format("{}: {} has no use for {} of the weights, such as {}", origin_,
+                                checkpoint_.settings, unused.size(), quote(unused.front())));
   }
   return notes;
 }
@@ -119,7 +120,8 @@ TensorSource CheckpointWeights::take(const std::string& name, const std::vector<
         origin_, name, name_of(tensor.dtype));
   }
   if (tensor.shape != shape) {
-    fail("{}: {} has the shape {}, but {} implies {}", origin_, name, tensor.shape, checkpoint_.settings, shape);
+    fail("{}: {} has the shape {}, but {} implies {}", origin_, name, tensor.shape,
+         checkpoint_.settings, shape);
   }
   taken_.insert(name);
   for (const LowRankUpdate& update : tensor.updates) updates_taken_.insert(update.down->name);

@@ -2,15 +2,15 @@
 
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <span>
 #include <variant>
-#include <algorithm>
 
 #include "core/error.h"
 #include "core/hash.h"
 #include "core/thread_pool.h"
-#include "io/pieces.h"
 #include "io/gguf/file.h"
+#include "io/pieces.h"
 
 namespace tare {
 namespace {
