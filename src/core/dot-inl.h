@@ -8,6 +8,12 @@
 
 #include "core/simd-inl.h"
 
+#if HWY_ARCH_ARM
+#include <sys/auxv.h>
+#else
+#include <cpuid.h>
+#endif
+
 HWY_BEFORE_NAMESPACE();
 namespace tare::HWY_NAMESPACE {
 
@@ -75,6 +81,43 @@ HWY_INLINE Ints add_short_pairs(Ints sums, Shorts a, Shorts b) {
 }
 
 #endif
+
+// add_quads(sums, a, b) adds the four products of bytes in each lane to the sums, in one
+// instruction that only some processors of a target have: ask has_quad_products() first. It is in
+// assembly, since intrinsics would need each such processor to be a target of its own.
+// `b` is signed, and `a` is too if kQuadsAreSigned.
+constexpr bool kQuadsAreSigned = HWY_ARCH_ARM;
+constexpr bool kMayHaveQuadProducts = HWY_ARCH_ARM || HWY_TARGET <= HWY_AVX2;
+
+HWY_INLINE Ints add_quads(Ints sums, Bytes a, Bytes b) {
+#if HWY_ARCH_ARM
+  asm(".arch armv8.2-a+crypto+dotprod\n\tsdot %0.4s, %1.16b, %2.16b"
+      : "+w"(sums.raw)
+      : "w"(a.raw), "w"(b.raw));
+#elif HWY_TARGET <= HWY_AVX3
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums.raw) : "v"(a.raw), "v"(b.raw));
+#else
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums.raw) : "x"(a.raw), "x"(b.raw));
+#endif
+  return sums;
+}
+
+inline bool has_quad_products() {
+#if HWY_ARCH_ARM
+  return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#else
+  static const bool has = [] {
+    constexpr bool kIsWide = HWY_TARGET <= HWY_AVX3;
+    unsigned eax = 0;
+    unsigned ebx = 0;
+    unsigned ecx = 0;
+    unsigned edx = 0;
+    __get_cpuid_count(7, kIsWide ? 0 : 1, &eax, &ebx, &ecx, &edx);
+    return (kIsWide ? ecx & bit_AVX512VNNI : eax & bit_AVXVNNI) != 0;
+  }();
+  return kMayHaveQuadProducts && has;
+#endif
+}
 
 }  // namespace tare::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

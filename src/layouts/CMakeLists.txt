@@ -4,6 +4,7 @@
 # type that the device's matmul can read, or returns without doing so. If its matrices are encoded,
 # it also has add_NAME_formats in format.h.
 set(TARE_LAYOUTS
+  ggml
   scaled
   integer
   binary

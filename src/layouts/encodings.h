@@ -36,6 +36,16 @@ inline const WeightFormat& format_of(const Encoding& encoding) {
   return *find_format(encoding.format);
 }
 
+/// What a layout's type calls itself. One that holds several formats has name() in place of kName.
+template <class Format>
+std::string_view layout_name(const Format& format) {
+  if constexpr (requires { Format::kName; }) {
+    return Format::kName;
+  } else {
+    return format.name();
+  }
+}
+
 /// Every weight of a matrix, whether it is plain or not.
 std::vector<float> decode_rows(const TensorSource& source);
 

@@ -1,5 +1,4 @@
 #include "layouts/encodings.h"
-#include "layouts/ggml/format.h"
 #include "registry/format.h"
 
 namespace tare {
@@ -9,7 +8,6 @@ std::span<const WeightFormat> weight_formats() {
     std::vector<WeightFormat> formats;
 #define TARE_ADD(folder) add_##folder##_formats(formats);
     TARE_EACH_LAYOUT(TARE_ADD)
-    add_ggml_formats(formats);
     return formats;
   }();
   return all;

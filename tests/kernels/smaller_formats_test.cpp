@@ -7,6 +7,7 @@
 #include "kernels/harness.h"
 #include "layouts/binary/format.h"
 #include "layouts/encodings.h"
+#include "layouts/ggml/format.h"
 #include "layouts/integer/format.h"
 #include "layouts/scaled/format.h"
 #include "layouts/sparse/prune.h"
@@ -14,7 +15,6 @@
 namespace tare {
 namespace {
 
-constexpr std::array kKinds = {formats::kInt8, formats::kInt4, formats::kBinary};
 constexpr auto kRaggedShapes =
     std::to_array<std::array<int, 2>>({{1, 1}, {3, 31}, {33, 65}, {64, 96}, {70, 577}});
 
@@ -31,6 +31,19 @@ TensorSource with_rows(TensorSource source, int first, int end,
     }
   };
   return source;
+}
+
+/// Tare's own codes at every ragged shape, and each of ggml's types at one. Row 1 is zeros.
+std::vector<TensorSource> coded_matrices() {
+  std::vector<TensorSource> matrices;
+  const auto add = [&](std::string_view kind, int rows, int columns) {
+    matrices.push_back(with_rows(find_format(kind)->random(rows, columns), 1, 2));
+  };
+  for (const std::string_view kind : {formats::kInt8, formats::kInt4, formats::kBinary}) {
+    for (const auto [rows, columns] : kRaggedShapes) add(kind, rows, columns);
+  }
+  for (const ggml::Type& type : ggml::kTypes) add(type.name, 37, 3 * type.block_columns);
+  return matrices;
 }
 
 class SmallerFormats : public OnTarget {
@@ -57,37 +70,42 @@ class SmallerFormats : public OnTarget {
 };
 
 TEST_P(SmallerFormats, CodesDecodeAsThePlainDecoderSays) {
-  for (const std::string_view kind : kKinds) {
-    for (const auto [rows, columns] : kRaggedShapes) {
-      const TensorSource source = with_rows(find_format(kind)->random(rows, columns), 1, 2);
-      const auto matrix = kernels::pack(device(), source, Weights::kLossless);
-      SCOPED_TRACE(testing::Message() << matrix->info().format << ' ' << rows << " x " << columns);
-      expect_weights(*matrix, decode_rows(source));
-    }
+  for (const TensorSource& source : coded_matrices()) {
+    const auto matrix = kernels::pack(device(), source, Weights::kLossless);
+    SCOPED_TRACE(testing::Message() << matrix->info().format << ' ' << source.shape[1]);
+    expect_weights(*matrix, decode_rows(source));
   }
 }
 
 TEST_P(SmallerFormats, ProductsOfCodesAreRightAndIndependentOfTheBatch) {
-  for (const std::string_view kind : kKinds) {
-    for (const auto [rows, columns] : kRaggedShapes) {
-      const TensorSource source = with_rows(find_format(kind)->random(rows, columns), 1, 2);
-      const auto matrix = kernels::pack(device(), source, Weights::kLossless);
-      SCOPED_TRACE(testing::Message() << matrix->info().format << ' ' << rows << " x " << columns);
-      // Whole numbers that reach 127 in every group lose nothing on their way to bytes or to BF16.
-      // The last row is all extremes, which would overflow a sum that was too narrow.
-      std::vector<float> x(static_cast<size_t>(19) * columns, -127);
-      for (size_t i = 0; i < x.size() - columns; ++i) {
-        if (i % columns % kGroupColumns != 0) x[i] = static_cast<float>(mix_bits(i) % 255) - 127;
-      }
-      const std::vector<float> weights = decode_rows(source);
-      const auto expected =
-          product_of(on_gpu() ? rounded_to(DType::kBF16, weights) : weights, x, columns);
-      const std::vector<float> all = multiply(*matrix, x);
-      EXPECT_TRUE(is_close(all, expected, 1e-5));
-      EXPECT_TRUE(is_close(multiply(*matrix, x, {.prefill_rows = 19}), expected, 1e-5));
-      EXPECT_EQ(multiply(*matrix, std::span(x).last(columns)),
-                std::vector(all.end() - rows, all.end()));
+  for (const TensorSource& source : coded_matrices()) {
+    const auto matrix = kernels::pack(device(), source, Weights::kLossless);
+    const int rows = matrix->info().rows;
+    const int columns = matrix->info().columns;
+    SCOPED_TRACE(testing::Message() << matrix->info().format << ' ' << rows << " x " << columns);
+    // Whole numbers that reach 127 in every group lose nothing on their way to bytes or to BF16.
+    // The last row is all extremes, which would overflow a sum that was too narrow.
+    std::vector<float> x(static_cast<size_t>(19) * columns, -127);
+    for (size_t i = 0; i < x.size() - columns; ++i) {
+      if (i % columns % kGroupColumns != 0) x[i] = static_cast<float>(mix_bits(i) % 255) - 127;
     }
+    const std::vector<float> weights = decode_rows(source);
+    const auto expected =
+        product_of(on_gpu() ? rounded_to(DType::kBF16, weights) : weights, x, columns);
+    const std::vector<float> all = multiply(*matrix, x);
+    EXPECT_TRUE(is_close(all, expected, 1e-5));
+    EXPECT_TRUE(is_close(multiply(*matrix, x, {.prefill_rows = 19}), expected, 1e-5));
+    EXPECT_EQ(multiply(*matrix, std::span(x).last(columns)),
+              std::vector(all.end() - rows, all.end()));
+  }
+}
+
+TEST_P(SmallerFormats, BlocksAreHeldAtAboutTheirOwnSize) {
+  for (const ggml::Type& type : ggml::kTypes) {
+    const TensorSource source = find_format(type.name)->random(64, 512);
+    const PackedMatrix::Info info = kernels::pack(device(), source, Weights::kLossless)->info();
+    EXPECT_EQ(info.format, type.name);
+    EXPECT_LE(info.bytes, source.bytes() * (on_gpu() ? 110 : 100) / 100) << type.name;
   }
 }
 

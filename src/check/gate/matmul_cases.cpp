@@ -8,6 +8,7 @@
 #include "check/rig.h"
 #include "core/random_tensor.h"
 #include "layouts/encodings.h"
+#include "layouts/ggml/format.h"
 #include "layouts/scaled/format.h"
 #include "layouts/sparse/prune.h"
 
@@ -18,6 +19,7 @@ struct Format {
   std::string name;
   std::function<TensorSource(int rows, int columns)> make;
   Weights weights = Weights::kLossless;
+  int column_multiple = 1;
 };
 
 auto plain_weights(DType dtype) {
@@ -61,6 +63,10 @@ std::vector<Format> formats_to_check() {
   for (const WeightFormat& format : weight_formats()) {
     if (format.encoding != nullptr) all.push_back({std::string(format.name), format.random});
   }
+  for (const ggml::Type& type : ggml::kTypes) {
+    all.push_back({std::string(type.name), find_format(type.name)->random, Weights::kLossless,
+                   type.block_columns});
+  }
   return all;
 }
 
@@ -69,10 +75,10 @@ struct Operands {
   Operands(const Subject& of, const Format& format, int rows, int columns)
       : subject(of),
         rig(of.device),
-        source(format.make(rows, columns)),
+        source(format.make(rows, round_up(columns, format.column_multiple))),
         matrix(kernels::pack(rig.device(), source, format.weights)),
         weights(decode_rows(source)),
-        label(fmt::format("{} x {}", rows, columns)) {
+        label(fmt::format("{} x {}", rows, source.shape[1])) {
     if (rig.is_on_gpu() && !source.encoding.is_scaled())
       weights = rounded_to(source.dtype, weights);
   }
@@ -223,11 +229,11 @@ void check_format(const Subject& subject, const Format& format) {
 void check_experts(const Subject& subject, const Format& format) {
   constexpr int kExperts = 3;  // Of four: the last is on another device.
   constexpr int kRows = 32;
-  constexpr int kColumns = 200;
   constexpr int kTokens = 37;
-  Operands operands(subject, format, kExperts * kRows, kColumns);
+  const int columns = round_up(200, format.column_multiple);
+  Operands operands(subject, format, kExperts * kRows, columns);
   const std::vector<float> x = operands.inputs(kTokens);
-  const std::vector<double> products = product_of(operands.weights, x, kColumns);
+  const std::vector<double> products = product_of(operands.weights, x, columns);
   std::vector<float> topk;
   std::vector<double> expected;
   for (int token = 0; token < kTokens; ++token) {
@@ -242,7 +248,7 @@ void check_experts(const Subject& subject, const Format& format) {
   }
   dev::Device& device = operands.rig.device();
   const DeviceRows routes(device, DType::kF32, topk, 4);
-  const DeviceRows in(device, device.operand_type(operands.source.dtype), x, kColumns);
+  const DeviceRows in(device, device.operand_type(operands.source.dtype), x, columns);
   const auto run = [&](MatmulArguments call) {
     const DeviceRows out(device, DType::kF32, 2 * kTokens, kRows);
     call.x = *in;

@@ -111,6 +111,13 @@ inline constexpr std::array<Type, 13> kTypes = {{
 const Type* find_type(std::string_view name);
 const Type* find_type(int number);
 
+/// Calls `use` with the type's index in kTypes, as a std::integral_constant.
+template <size_t Index = 0, class Use>
+void with_index_of(const Type& type, const Use& use) {
+  if (&type == &kTypes[Index]) return use(std::integral_constant<size_t, Index>{});
+  if constexpr (Index + 1 < kTypes.size()) with_index_of<Index + 1>(type, use);
+}
+
 /// Throws unless the columns are whole blocks.
 Encoding encoding_of(const Type& type, int64_t columns);
 

@@ -1,6 +1,4 @@
-// int8, int4 and binary weights, for the CPU. A group of a row is kBits words, and each of those
-// has a plane: [word][panel][group][row]. A lane of a vector is then four columns of one row, a
-// quad, which is what a processor's byte products add up.
+// int8, int4 and binary weights, for the CPU. A group of a row is kBits words, and a scale.
 #pragma once
 
 #include <cstring>
@@ -9,7 +7,7 @@
 #include "core/thread_pool.h"
 #include "core/words.h"
 #include "layouts/groups.h"
-#include "layouts/panel.h"
+#include "layouts/quads.h"
 
 namespace tare {
 
@@ -22,7 +20,7 @@ class GroupPanels {
 
   GroupPanels(const TensorSource& source, ThreadPool& pool, HostArena& arena)
       : shape_(source, kGroupColumns),
-        words_(arena, kBits, shape_.padded_elements() / 8),
+        words_(arena, shape_.panels(), groups() * kBits),
         scales_(arena.allocate(shape_.padded_elements() / kGroupColumns * 2)),
         shared_(source.encoding.shared) {
     shared_.resize(Code::shared_bytes(shape_.padded_columns()));
@@ -38,7 +36,7 @@ class GroupPanels {
           const auto packed = Words<kBits>::of(
               [&](int slot) { return code_in_group<kBits>(stored, column_in(slot)); });
           for (int word = 0; word < kBits; ++word)
-            words(panel, group, word)[row] = packed.words[word];
+            *words(panel).at(group * kBits + word, row) = packed.words[word];
           scales(panel, group)[row] = scale_in_group(stored);
         }
       }
@@ -50,12 +48,9 @@ class GroupPanels {
     return words_.bytes() + scales_.bytes() + std::ssize(shared_);
   }
   [[nodiscard]] const uint8_t* shared() const { return shared_.data(); }
-  [[nodiscard]] int64_t plane_words() const { return words_.stride() / 4; }
-  [[nodiscard]] uint32_t* words(int panel, int group, int word) const {
-    return reinterpret_cast<uint32_t*>(words_.first()) + word * plane_words() + start(panel, group);
-  }
+  [[nodiscard]] WordPanels::Cursor words(int panel) const { return words_.of(panel); }
   [[nodiscard]] BFloat16* scales(int panel, int group) const {
-    return scales_.as<BFloat16>() + start(panel, group);
+    return scales_.as<BFloat16>() + (int64_t{panel} * groups() + group) * kPanelRows;
   }
 
   /// The plain decoder: fills [kPanelRows][padded_columns], rounding to BF16.
@@ -64,7 +59,7 @@ class GroupPanels {
       for (int group = 0; group < groups(); ++group) {
         Words<kBits> packed{};
         for (int word = 0; word < kBits; ++word)
-          packed.words[word] = words(panel, group, word)[row];
+          packed.words[word] = *words(panel).at(group * kBits + word, row);
         for (int slot = 0; slot < kGroupColumns; ++slot) {
           const int column = group * kGroupColumns + column_in(slot);
           const int level = Code::level(shared(), column, packed.code_in(slot));
@@ -82,12 +77,9 @@ class GroupPanels {
   }
 
   [[nodiscard]] int groups() const { return shape_.padded_columns() / kGroupColumns; }
-  [[nodiscard]] int64_t start(int panel, int group) const {
-    return (int64_t{panel} * groups() + group) * kPanelRows;
-  }
 
   PanelShape shape_;
-  Planes words_;
+  WordPanels words_;
   Buffer scales_;
   std::vector<uint8_t> shared_;
 };

@@ -7,10 +7,15 @@
 #define TARE_KERNELS_MATMUL_CPU_INTEGER_PRODUCT_INL_H
 #endif
 
+#include <array>
+#include <bit>
 #include <cstring>
 #include <limits>
+#include <numeric>
+#include <string_view>
 
-#include "layouts/groups/reader-inl.h"
+#include "core/view.h"
+#include "layouts/quads-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tare::HWY_NAMESPACE {
@@ -19,7 +24,9 @@ namespace tare::HWY_NAMESPACE {
 struct RoundedGroup {
   int8_t bytes[kGroupColumns];
   float scale;
-  int32_t correction;  ///< Takes the offset of the levels out of their product with these bytes.
+  /// For each run of columns, the sum of its bytes. Beside mins it is a float. Otherwise it is an
+  /// integer, times what takes the offset of the levels out of their product with these bytes.
+  uint32_t sums[2];
 };
 
 struct Rounding {
@@ -48,11 +55,23 @@ HWY_INLINE Rounding round_to_integers(const float* x, Integer* to) {
   return {scale, hn::GetLane(hn::SumOfLanes(kInts, sums))};
 }
 
-HWY_INLINE RoundedGroup round_group(const float* x, int offset) {
+/// What add_quads sees added to each level.
+constexpr int offset_in_quads(QuadForm form) {
+  return form.largest == 0 && !kQuadsAreSigned ? 128 : form.offset;
+}
+
+HWY_INLINE RoundedGroup round_group(const float* x, QuadForm form) {
   RoundedGroup group{};
   const Rounding rounding = round_to_integers(x, group.bytes);
   group.scale = rounding.scale;
-  group.correction = -offset * rounding.sum;
+  const int last =
+      form.runs == 1 ? 0 : std::reduce(group.bytes + kGroupColumns / 2, std::end(group.bytes), 0);
+  const auto prepared = [&](int sum) {
+    return form.has_mins ? bit_cast<uint32_t>(static_cast<float>(sum))
+                         : static_cast<uint32_t>(-offset_in_quads(form) * sum);
+  };
+  group.sums[0] = prepared(rounding.sum - last);
+  group.sums[1] = prepared(last);
   return group;
 }
 
@@ -64,42 +83,141 @@ struct IntegerProduct {
   int count;
 };
 
-/// Each lane's sum over the group of its levels times the bytes of x.
-template <int Offset>
-HWY_INLINE Ints dot_quads(const Bytes* quads, const RoundedGroup& x) {
-  // As many quads are added in 16 bits as cannot overflow them.
+/// Four bytes in every lane. Floats, unlike integers, are broadcast straight from memory.
+HWY_INLINE Floats splat_word(const void* word) {
+  float four = 0;
+  std::memcpy(&four, word, sizeof four);
+  return splat(four);
+}
+
+/// Parts that are multiplied together, and so share what is loaded of x.
+constexpr int kSides = kRegisters / 16;
+
+/// Adds a group's product with `Rows` rows of x to their sums. `Fused` is whether by add_quads.
+template <QuadForm Form, bool Fused, int Rows>
+HWY_INLINE void add_group(const QuadGroup* weights, const RoundedGroup* x, float* sums) {
+  constexpr int kRunQuads = kQuads / Form.runs;
+  constexpr bool kIsSigned = Form.largest == 0;
+  constexpr bool kCorrects = (Fused ? offset_in_quads(Form) : Form.offset) != 0;
+  // Without add_quads, as many quads are added in 16 bits as cannot overflow them.
   constexpr int kSteps =
-      Offset == 0 ? 1 : std::min(kQuads, 32767 / (4 * std::max(Offset, 1) * 127));
-  static_assert(kQuads % kSteps == 0);
-  Ints total = hn::Set(kInts, x.correction);
-  Shorts partial = hn::Zero(kShorts);
+      kIsSigned ? 1
+                : std::min<int>(kRunQuads,
+                                std::bit_floor(32767U / (2 * std::max(Form.largest, 1) * 127)));
+  constexpr int kSums = Rows * kSides;
+  Floats totals[kSums];
+#pragma GCC unroll 2
+  for (int run = 0; run < Form.runs; ++run) {
+    Ints dots[kSums];
+    Shorts partial[kSums];
+#pragma GCC unroll 16
+    for (int i = 0; i < kSums; ++i) {
+      dots[i] =
+          kCorrects ? hn::BitCast(kInts, splat_word(&x[i / kSides].sums[run])) : hn::Zero(kInts);
+    }
 #pragma GCC unroll 8
-  for (int quad = 0; quad < kQuads; ++quad) {
-    float four = 0;  // Floats, unlike integers, are broadcast straight from memory.
-    std::memcpy(&four, x.bytes + 4 * quad, sizeof four);
-    const Bytes bytes = hn::BitCast(kBytes, splat(four));
-    const Shorts pairs = Offset == 0 ? multiply_signed_pairs(quads[quad], bytes)
-                                     : multiply_pairs(quads[quad], bytes);
-    partial = quad % kSteps == 0 ? pairs : hn::Add(partial, pairs);
-    if (quad % kSteps == kSteps - 1) total = hn::Add(total, add_pairs(partial));
+    for (int quad = run * kRunQuads; quad < (run + 1) * kRunQuads; ++quad) {
+#pragma GCC unroll 16
+      for (int i = 0; i < kSums; ++i) {
+        const Bytes levels = weights[i % kSides].quads[quad];
+        const Bytes bytes =
+            hn::BitCast(kBytes, splat_word(x[i / kSides].bytes + int64_t{4} * quad));
+        if constexpr (Fused) {
+          dots[i] = add_quads(dots[i], levels, bytes);
+        } else {
+          const Shorts pairs =
+              kIsSigned ? multiply_signed_pairs(levels, bytes) : multiply_pairs(levels, bytes);
+          partial[i] = quad % kSteps == 0 ? pairs : hn::Add(partial[i], pairs);
+          if (quad % kSteps == kSteps - 1) dots[i] = hn::Add(dots[i], add_pairs(partial[i]));
+        }
+      }
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kSums; ++i) {
+      const QuadGroup& side = weights[i % kSides];
+      const Floats dot = hn::ConvertTo(kFloats, dots[i]);
+      totals[i] =
+          run == 0 ? hn::Mul(dot, side.scales[0]) : hn::MulAdd(dot, side.scales[run], totals[i]);
+      if constexpr (Form.has_mins) {
+        totals[i] = hn::MulAdd(splat_word(&x[i / kSides].sums[run]), side.mins[run], totals[i]);
+      }
+    }
   }
-  return total;
+#pragma GCC unroll 16
+  for (int i = 0; i < kSums; ++i) {
+    float* to = sums + int64_t{i / kSides} * kPanelRows + int64_t{i % kSides} * kLanes;
+    store(hn::MulAdd(totals[i], splat(x[i / kSides].scale), load(to)), to);
+  }
 }
 
 /// A group's quads stay in registers while all the rows pass, so one loop serves every batch.
-template <class Code>
-HWY_NOINLINE void add_product(GroupReader<Code> reader, int columns, IntegerProduct product) {
-  reader.read_groups(columns / kGroupColumns, [product](int group, int part, const Bytes* quads,
-                                                        Floats scales) TARE_SIMD_LAMBDA {
-    const RoundedGroup* x = product.x + group * product.group_stride;
-    float* sums = product.sums + part * kLanes;
-    for (int row = 0; row < product.count; ++row, sums += kPanelRows) {
-      const Floats dots =
-          hn::ConvertTo(kFloats, dot_quads<GroupReader<Code>::kOffset>(quads, x[row]));
-      store(hn::MulAdd(dots, hn::Mul(scales, splat(x[row].scale)), load(sums)), sums);
+template <bool Fused, class Reader>
+HWY_NOINLINE void add_groups(const Reader& start, int columns, IntegerProduct product) {
+  constexpr QuadForm kForm = Reader::kForm;
+  constexpr int kTogether = Fused ? 4 / kForm.runs : 1;
+  Reader reader = start;
+  for (int left = 0; left < columns; left += kGroupColumns, product.x += product.group_stride) {
+    reader.start_group();
+#pragma GCC unroll 1
+    for (int part = 0; part < kParts; part += kSides) {
+      QuadGroup weights[kSides];
+#pragma GCC unroll 2
+      for (int side = 0; side < kSides; ++side) {
+        weights[side] = reader.decode(part + side);
+        if constexpr (Fused && offset_in_quads(kForm) != kForm.offset) {
+#pragma GCC unroll 8
+          for (Bytes& quad : weights[side].quads) quad = hn::Xor(quad, hn::Set(kBytes, 128));
+        }
+      }
+      const RoundedGroup* x = product.x;
+      const RoundedGroup* const end = x + product.count;
+      float* sums = product.sums + int64_t{part} * kLanes;
+      for (; kTogether > 1 && end - x >= kTogether;
+           x += kTogether, sums += int64_t{kTogether} * kPanelRows) {
+        add_group<kForm, Fused, kTogether>(weights, x, sums);
+      }
+      for (; x < end; ++x, sums += kPanelRows) add_group<kForm, Fused, 1>(weights, x, sums);
     }
-  });
+    reader.end_group();
+  }
 }
+
+/// What the Operands of formats that yield quads share.
+struct ByteOperand {
+  /// Integers are exact, so add_quads changes no bit. Without it, both are the first.
+  static constexpr std::array<std::string_view, 2> kVariants = {"byte-pairs", "byte-quads"};
+
+  static int64_t scratch_floats(const Rows& x) {
+    return int64_t{sizeof(RoundedGroup)} / 4 * ceil_div(x.width, kGroupColumns) * x.count;
+  }
+
+  void round_row(int row, QuadForm form) const {
+    for (int64_t group = 0; group < ceil_div(x.width, kGroupColumns); ++group) {
+      rounded()[group * x.count + row] = round_group(x.row(row) + group * kGroupColumns, form);
+    }
+  }
+
+  template <class Reader>
+  void multiply(const Reader& panel, int columns, int first, int count, float* sums,
+                int variant) const {
+    // So many rows' sums and groups stay in the first-level cache.
+    constexpr int kMostRows = 88;
+    for (int row = 0; row < count; row += kMostRows, sums += int64_t{kMostRows} * kPanelRows) {
+      const IntegerProduct rows{rounded() + first + row, x.count, sums,
+                                std::min(kMostRows, count - row)};
+      if (variant != 0 && has_quad_products()) {
+        add_groups<kMayHaveQuadProducts>(panel, columns, rows);
+      } else {
+        add_groups<false>(panel, columns, rows);
+      }
+    }
+  }
+
+  [[nodiscard]] RoundedGroup* rounded() const { return reinterpret_cast<RoundedGroup*>(memory); }
+
+  Rows x;
+  float* memory;
+};
 
 }  // namespace tare::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -3,6 +3,7 @@
 
 #include "kernels/experts/cpu/experts.h"
 #include "kernels/matmul/matmul.h"
+#include "layouts/encodings.h"
 #include "tare/error.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -27,7 +28,8 @@ class Matrix final : public PackedMatrix {
   Matrix(dev::Cpu& device, Format format) : device_(device), format_(std::move(format)) {}
 
   [[nodiscard]] Info info() const override {
-    return {Format::kName, kDTypeOf<Element>, shape().rows, shape().columns, format_.bytes()};
+    return {layout_name(format_), kDTypeOf<Element>, shape().rows, shape().columns,
+            format_.bytes()};
   }
 
   void run(const MatmulArguments& call) const override {
@@ -53,17 +55,7 @@ class Matrix final : public PackedMatrix {
 
   void gather(const int32_t* rows, const Rows& out) const override {
     device_.pool.run(out.count, [&](int index, int) HWY_ATTR {
-      auto reader = reader_of(format_, rows[index] / kPanelRows);
-      for (int left = 0; left < out.width; left += kBlockColumns) {
-        const int width = std::min(kBlockColumns, out.width - left);
-        HWY_ALIGN float widened[kBlockColumns][kPanelRows];
-        reader.read(round_up(width, shape().column_multiple),
-                    [&](int column, int part, Floats weights) TARE_SIMD_LAMBDA {
-                      store(weights, &widened[column][int64_t{part} * kLanes]);
-                    });
-        const int row = rows[index] % kPanelRows;
-        for (int i = 0; i < width; ++i) out.row(index)[left + i] = widened[i][row];
-      }
+      gather_row(rows[index], out.row(index), out.width);
     });
   }
 
@@ -88,6 +80,23 @@ class Matrix final : public PackedMatrix {
   using Element = typename Format::Element;
 
   [[nodiscard]] const PanelShape& shape() const { return format_.shape(); }
+
+  void gather_row(int row, float* to, int columns) const {
+    if constexpr (requires { format_.decode_row(row, to); }) {
+      format_.decode_row(row, to);
+    } else {
+      auto reader = reader_of(format_, row / kPanelRows);
+      for (int left = 0; left < columns; left += kBlockColumns) {
+        const int width = std::min(kBlockColumns, columns - left);
+        HWY_ALIGN float widened[kBlockColumns][kPanelRows];
+        reader.read(round_up(width, shape().column_multiple),
+                    [&](int column, int part, Floats weights) TARE_SIMD_LAMBDA {
+                      store(weights, &widened[column][int64_t{part} * kLanes]);
+                    });
+        for (int i = 0; i < width; ++i) to[left + i] = widened[i][row % kPanelRows];
+      }
+    }
+  }
 
   dev::Cpu& device_;
   Format format_;

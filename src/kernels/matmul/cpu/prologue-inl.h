@@ -15,6 +15,8 @@
 #include "kernels/matmul/cpu/product-inl.h"
 #include "kernels/matmul/cpu/scaled_product-inl.h"
 #include "kernels/rows/cpu/norm_rope-inl.h"
+#include "layouts/ggml/cpu-inl.h"
+#include "layouts/groups/reader-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tare::HWY_NAMESPACE {
@@ -44,29 +46,25 @@ struct Operand {
 };
 
 template <class Code>
-struct Operand<GroupPanels<Code>> {
-  static constexpr std::array<std::string_view, 0> kVariants = {};
-
-  static int64_t scratch_floats(const Rows& x) {
-    return int64_t{sizeof(RoundedGroup)} / 4 * ceil_div(x.width, kGroupColumns) * x.count;
-  }
-
+struct Operand<GroupPanels<Code>> : ByteOperand {
   void convert(const GroupPanels<Code>& /*format*/, int row) const {
-    for (int64_t group = 0; group < ceil_div(x.width, kGroupColumns); ++group) {
-      rounded()[group * x.count + row] =
-          round_group(x.row(row) + group * kGroupColumns, GroupReader<Code>::kOffset);
-    }
+    round_row(row, GroupReader<Code>::kForm);
+  }
+};
+
+template <>
+struct Operand<ggml::Panels> : ByteOperand {
+  void convert(const ggml::Panels& format, int row) const {
+    round_row(row, form_of(format.type()));
   }
 
-  void multiply(const GroupReader<Code>& panel, int columns, int first, int count, float* sums,
-                int /*variant*/) const {
-    add_product(panel, columns, {rounded() + first, x.count, sums, count});
+  void multiply(BlockPanel blocks, int columns, int first, int count, float* sums,
+                int variant) const {
+    ggml::with_index_of(blocks.matrix.type(), [&](auto index) HWY_ATTR {
+      ByteOperand::multiply(BlockReader<index>(blocks.matrix, blocks.panel), columns, first, count,
+                            sums, variant);
+    });
   }
-
-  [[nodiscard]] RoundedGroup* rounded() const { return reinterpret_cast<RoundedGroup*>(memory); }
-
-  Rows x;
-  float* memory;
 };
 
 template <class Code>

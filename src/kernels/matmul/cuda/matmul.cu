@@ -6,6 +6,7 @@
 #include "kernels/matmul/cuda/unpack.cuh"
 #include "kernels/matmul/cuda/wide.cuh"
 #include "kernels/matmul/matmul.h"
+#include "layouts/encodings.h"
 #include "layouts/lossless/cuda.cuh"
 #include "registry/cuda.cuh"
 #include "tare/error.h"
@@ -34,7 +35,7 @@ class Matrix final : public PackedMatrix {
         variants_(device.gpu, device.features, device.blas.has_value(), shape_, kLimits) {}
 
   [[nodiscard]] Info info() const override {
-    return {Format::kName, kDTypeOf<Element>, shape_.rows, shape_.columns, format_.bytes()};
+    return {layout_name(format_), kDTypeOf<Element>, shape_.rows, shape_.columns, format_.bytes()};
   }
 
   void run(const MatmulArguments& call) const override { run_chosen(call, nullptr); }

@@ -1,0 +1,60 @@
+// What the SIMD decoders that yield bytes share.
+//
+// Their reader is a cursor over groups of 32 columns, which may be copied:
+//   kForm            a QuadForm
+//   start_group()    comes first for each group
+//   decode(part)     gives the QuadGroup of rows part * kLanes onwards
+//   end_group()
+#if defined(TARE_LAYOUTS_QUADS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TARE_LAYOUTS_QUADS_INL_H
+#undef TARE_LAYOUTS_QUADS_INL_H
+#else
+#define TARE_LAYOUTS_QUADS_INL_H
+#endif
+
+#include "core/dot-inl.h"
+#include "layouts/groups.h"
+#include "layouts/panel-inl.h"
+#include "layouts/quads.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace tare::HWY_NAMESPACE {
+
+constexpr int kQuads = kGroupColumns / 4;
+
+struct QuadForm {
+  int offset;    ///< A byte is a level plus this.
+  int largest;   ///< Of the bytes, which is below 128. Zero: they are signed, and have any value.
+  int runs = 1;  ///< Of columns in a group, each with a scale: one or two.
+  bool has_mins = false;  ///< If so, the offset is zero and the bytes are not signed.
+};
+
+/// A weight is scale * level + min.
+struct QuadGroup {
+  Bytes quads[kQuads];
+  Floats scales[2];
+  Floats mins[2];
+};
+
+HWY_INLINE Bytes load_word(const WordPanels::Cursor& words, int64_t word, int part) {
+  return hn::BitCast(kBytes, hn::Load(kWords, words.at(word, part * kLanes)));
+}
+
+/// Asks for `count` words, some way ahead of the given one.
+HWY_INLINE void prefetch_words(const WordPanels::Cursor& words, int word, int count) {
+#pragma GCC unroll 16
+  for (int i = 0; i < 2 * count; ++i) {
+    prefetch(words.at(word + i / 2, i % 2 * WordPanels::kHalfRows), 2 * kPrefetchBytes, kCacheLine);
+  }
+}
+
+/// Of each byte, the bits of `mask` once they have moved down by `shift`.
+HWY_INLINE Bytes bits_in_bytes(Bytes bytes, int shift, uint8_t mask) {
+  return hn::And(hn::BitCast(kBytes, hn::ShiftRightSame(hn::BitCast(kWords, bytes), shift)),
+                 hn::Set(kBytes, mask));
+}
+
+}  // namespace tare::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
