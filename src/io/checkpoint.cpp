@@ -10,6 +10,8 @@
 #include "io/config.h"
 #include "io/converted.h"
 #include "io/safetensors.h"
+#include "io/gguf/file.h"
+#include "tare/gguf.h"
 
 namespace tare {
 namespace {
@@ -30,16 +32,11 @@ bool is_other_format(const fs::path& file) {
 }
 
 [[noreturn]] void refuse_other_format(const fs::path& file) {
-  if (file.extension() == ".gguf") fail("{} is GGUF, but Tare reads safetensors", file.string());
+  if (file.extension() == ".gguf") {
+    fail("{} is GGUF: give the file itself, not its folder", file.string());
+  }
   fail("{} is a pickle, which can run code and is never opened: convert it to safetensors",
        file.string());
-}
-
-bool stays_inside_folder(const std::string& name) {
-  const fs::path path = name;
-  const auto is_control = [](unsigned char byte) { return byte < ' '; };
-  return !name.empty() && path.is_relative() && std::ranges::none_of(name, is_control) &&
-         std::find(path.begin(), path.end(), "..") == path.end();
 }
 
 Shards read_index(const fs::path& file) {
@@ -146,6 +143,7 @@ Checkpoint open_checkpoint(const fs::path& path, const fs::path& base) {
   const FileOpener open_file(base);
   std::error_code ignored;
   if (!fs::is_directory(path, ignored)) {
+    if (is_gguf(path)) return {gguf::open(path).tensors};
     if (is_other_format(path) && is_present(path)) refuse_other_format(path);
     return open_file(path);
   }
@@ -153,6 +151,13 @@ Checkpoint open_checkpoint(const fs::path& path, const fs::path& base) {
   if (!shards.empty()) return open_shards(path, shards, open_file);
   const fs::path single_file = plain_or_packed(path / kSingleFile);
   return open_file(is_present(single_file) ? single_file : only_weight_file(path));
+}
+
+bool stays_inside_folder(const std::string& name) {
+  const fs::path path = name;
+  const auto is_control = [](unsigned char byte) { return byte < ' '; };
+  return !name.empty() && path.is_relative() && std::ranges::none_of(name, is_control) &&
+         std::find(path.begin(), path.end(), "..") == path.end();
 }
 
 fs::path plain_or_packed(const fs::path& file) {

@@ -58,6 +58,7 @@ def _flag(name: str, hint: Any, option: Option, default: Any = None, **details: 
     flag, metavar = option.flag or _dashed(name), option.metavar
     if get_origin(kind) is Sequence:
         kind, default = list[get_args(kind)[0]], None  # type: ignore[misc]
+        details["callback"] = _checked_as(name) if option.parse else None
     elif kind is bool:
         flag = flag if default is False else _switch(name)
     elif option.takes_units:
@@ -144,7 +145,7 @@ Threads = Annotated[int | None, get_args(_ENGINE["threads"][0])[1]]
 ModelOrShape = Annotated[
     str,
     typer.Argument(
-        help="A Hugging Face id or folder, or a shape: llama-1b, llama-8b or qwen3-30b-a3b."
+        help="A hub id, a folder, a GGUF file, or a shape: llama-1b, llama-8b or qwen3-30b-a3b."
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

@@ -6,7 +6,7 @@ import itertools
 import re
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,17 +23,18 @@ from tare.hub.selection import (
     CONFIG,
     DECIDING_FILES,
     INDEX,
-    USUAL_FILES,
     Need,
     has_main_checkpoint,
     main_weights,
+    only_gguf,
+    usual_files,
     wanted_files,
 )
 
 _ANSWER_SECONDS = 10
 _RETRIES = {429: 5, 500: 2, 502: 2, 503: 2, 504: 2}  # By HTTP status.
 _LONGEST_WAIT_SECONDS = 300  # The hub counts requests over five minutes.
-_LARGE_FILES = (".safetensors", ".tare", ".bin", ".pt", ".pth", ".ckpt")
+_LARGE_FILES = (".safetensors", ".gguf", ".tare", ".bin", ".pt", ".pth", ".ckpt")
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 
 
@@ -55,8 +56,13 @@ class Repository:
 
     def folder(self, known: Snapshot | None) -> Path:
         """The cache is shared with other programs, which may have fetched any part of a model."""
-        try:
+        with self._translated_errors():
             return self._complete(known)
+
+    @contextlib.contextmanager
+    def _translated_errors(self) -> Iterator[None]:
+        try:
+            yield
         except _UnreachableError as error:
             message = f"{self}: not a folder or a cached model, and {error}"
             raise TareError(message, "system") from error
@@ -78,13 +84,14 @@ class Repository:
         present = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
         listing = self._cached_listing()
         cached = Snapshot(folder, wanted_files(folder, listing or present, self.need))
-        if cached.is_whole() and (listing or self._lacks_nothing_usual(present)):
+        if cached.is_whole() and (listing or self._lacks_nothing_usual(folder, present)):
             return self._keep(cached)
         # A model whose weights are here stays at its commit, rather than being fetched anew.
         has_weights = present.issuperset(main_weights(folder, listing or present))
+        # Without its modules, an embedding model would be pooled in another way than its own.
         is_usable = present.issuperset(
             [CONFIG, *wanted_files(folder, listing or present, Need.RUN)]
-        )
+        ) and (bool(listing) or "modules.json" not in {*usual_files(folder)} - present)
         revision = folder.name if has_weights else self.revision
         try:
             return self._keep(self._download(revision, may_wait=not is_usable))
@@ -116,17 +123,19 @@ class Repository:
         except errors.CachedRepoTreeNotFoundError:
             return set()
 
-    def _lacks_nothing_usual(self, present: set[str]) -> bool:
+    def _lacks_nothing_usual(self, folder: Path, present: set[str]) -> bool:
         """Whether each file that most models have is in the cache, or known not to exist."""
         if self.need not in (Need.RUN, Need.WEIGHTS):
-            return self.need is Need.CONFIG
+            return self.need in (Need.CONFIG, Need.ADAPTER)
         return has_main_checkpoint(present) and all(
             hf.try_to_load_from_cache(self.id, name, revision=self.revision) is not None
-            for name in (CONFIG, *USUAL_FILES)
+            for name in usual_files(folder)
         )
 
     def _download(self, revision: str, *, may_wait: bool) -> Snapshot:
         listing = self._list(revision, may_wait)
+        if self.need is not Need.ALL and (name := only_gguf(listing)):
+            raise TareError(f"{self}: has GGUF files, such as {name}: name one, as in ID:Q4_K_M")
         first = [name for name in (*DECIDING_FILES, INDEX) if name in listing]
         needs_config = self.need.runs_model or self.need is Need.CONFIG
         if needs_config and listing.isdisjoint(DECIDING_FILES):
@@ -149,7 +158,7 @@ class Repository:
         self._require(files, listing)
         for name in files:
             self._fetch(name, folder.name)
-        if not listing.issuperset(USUAL_FILES):
+        if not listing.issuperset(usual_files(folder)):
             # Asking for no files leaves their list in the cache, so the snapshot is seen as whole.
             with contextlib.suppress(Exception):
                 hf.snapshot_download(

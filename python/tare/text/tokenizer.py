@@ -12,6 +12,7 @@ import tokenizers
 
 from tare.core.files import read_json, read_text
 from tare.errors import ContextError, TareError, first_line
+from tare.text import gguf
 
 # About two million tokens of English.
 MAX_TEXT_CHARACTERS = 1 << 23
@@ -31,17 +32,13 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE} | {
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
-        source = read_text(path)
-        try:
-            self._backend = tokenizers.Tokenizer.from_str(source)
-        except Exception as error:  # tokenizers raises nothing narrower.
-            raise TareError(f"{path}: not a valid tokenizer: {first_line(error)}") from error
+        """`folder` may be a GGUF file."""
+        read = gguf.read_tokenizer if folder.is_file() else _read_folder
+        self._backend, self.config = read(folder)
         # Settings left over from training would silently cut prompts short.
         self._backend.no_truncation()
         self._backend.no_padding()
 
-        self.config = read_json(folder / "tokenizer_config.json")
         #: "bos_token", "eos_token" and the like, as chat templates name them.
         self.named_tokens = _named_tokens(read_json(folder / "special_tokens_map.json"))
         self.named_tokens |= _named_tokens(self.config)
@@ -121,6 +118,36 @@ class Tokenizer:
             return result + self._encode_plainly(text, first_character, len(text))
         return result + ids[first_token:]
 
+    def encode_whole(
+        self, texts: Sequence[str | tuple[str, str]], limit: int | None = None, side: str = "right"
+    ) -> list[tokenizers.Encoding]:
+        """Texts or pairs with their special tokens. With a `limit`, each is cut to fit it."""
+        for text in texts:
+            _checked_size(text if isinstance(text, str) else "".join(text))
+        backend = self._backend
+        if len(texts) == 1:
+            encodings = [backend.encode(*([texts[0]] if isinstance(texts[0], str) else texts[0]))]
+        else:
+            encodings = backend.encode_batch_fast(texts)
+        return [
+            encoding if limit is None or len(encoding) <= limit else self._cut(text, limit, side)
+            for text, encoding in zip(texts, encodings, strict=True)
+        ]
+
+    def _cut(self, text: str | tuple[str, str], limit: int, side: str) -> tokenizers.Encoding:
+        """Of a pair, the longer text loses tokens first."""
+        parts = [
+            _encode(self._backend, part, False)
+            for part in ([text] if isinstance(text, str) else text)
+        ]
+        room = limit - self._backend.num_special_tokens_to_add(len(parts) == 2)
+        if room < len(parts):
+            raise ContextError(f"{limit} tokens leave no room for any text")
+        for left, part in enumerate(sorted(parts, key=len), -len(parts)):
+            part.truncate(room // -left, direction=side)
+            room -= len(part)
+        return self._backend.post_process(parts[0], parts[1] if len(parts) == 2 else None)
+
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, special tokens included."""
         text: str = self._backend.decode(ids, skip_special_tokens=False)
@@ -194,6 +221,16 @@ class Tokenizer:
         anchor = secrets.token_hex()
         plain.add_special_tokens([anchor])
         return plain, anchor
+
+
+def _read_folder(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
+    path = folder / "tokenizer.json"
+    source = read_text(path)
+    try:
+        backend = tokenizers.Tokenizer.from_str(source)
+    except Exception as error:  # tokenizers raises nothing narrower.
+        raise TareError(f"{path}: not a valid tokenizer: {first_line(error)}") from error
+    return backend, read_json(folder / "tokenizer_config.json")
 
 
 def _checked_size(text: str) -> int:
