@@ -113,7 +113,7 @@ def test_an_archive_gives_back_every_byte_and_runs(path, parts, tmp_path):
     assert np.array_equal(logits(archive), logits(path))
 
     first, *_ = write_split(tmp_path / "split", parts)
-    assert pack(first.parent, tmp_path / "folder")["archives"] == 3
+    assert pack(first.parent, tmp_path / "folder").archives == 3
     unpack(tmp_path / "folder", tmp_path / "again")
     assert tree(tmp_path / "again") == tree(first.parent)
     assert np.array_equal(logits(tmp_path / "folder" / f"{first.name}.tare"), logits(path))

@@ -7,7 +7,7 @@ import tokenizers
 from gguf_files import vocabulary_of, write_gguf
 from hypothesis import example, given
 from hypothesis import strategies as st
-from transformers import GemmaTokenizer, LlamaTokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer
+from transformers import GemmaTokenizer, GPT2Tokenizer, LlamaTokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from tare import TareError
@@ -15,7 +15,7 @@ from tare.text.chat import Chat
 from tare.text.tokenizer import Tokenizer
 
 AWKWARD = [
-    *("a", "ab", " the", "The", "HTTPServer", "'s", "'LL", "1", "12345", "²", ".", "?!", "/"),
+    *("a", "ab", " the", "The", "HTTPServer", "'s", "'LL", "1", "12345", "  1", "²", ".", "?!", "/"),
     *(" ", "  ", "\n", "\r\n", "\t", "\xa0", "\0", "e\u0301", "é", "हिन्दी", "漢字", "🦙", "▁"),
     *("<|im_end|>", "<|im_", "<s>", "</s>", "[INST]"),
 ]
@@ -40,7 +40,7 @@ def assert_same(tokenizer, original):
     check()
 
 
-@pytest.mark.parametrize("pre", ["smollm", "qwen2", "qwen35", "dbrx"])
+@pytest.mark.parametrize("pre", ["smollm", "qwen2", "qwen35", "dbrx", "refact"])
 def test_byte_level_ids_are_the_originals(pre, real_folder, tmp_path):
     """The real model's vocabulary, with each family's way of splitting as transformers has it."""
     original = tokenizers.Tokenizer.from_file(str(real_folder / "tokenizer.json"))
@@ -52,6 +52,9 @@ def test_byte_level_ids_are_the_originals(pre, real_folder, tmp_path):
         original.pre_tokenizer = Qwen2Tokenizer().backend_tokenizer.pre_tokenizer
         pattern = tokenizers.Regex(TikTokenConverter().pattern)
         original.pre_tokenizer[0] = tokenizers.pre_tokenizers.Split(pattern, "isolated")
+    if pre == "refact":
+        original.pre_tokenizer = GPT2Tokenizer().backend_tokenizer.pre_tokenizer
+        metadata["general.architecture"] = "granitemoe"
     tokenizer = rebuild(tmp_path, metadata)
     assert tokenizer.size == original.get_vocab_size()
     assert_same(tokenizer, original)
@@ -114,7 +117,7 @@ def test_templates_keep_their_names(tmp_path):
     ("key", "value", "cause"),
     [
         ("pre", "falcon", "'falcon', but the pre-tokenizers that work are gpt-2"),
-        ("model", "rwkv", "'rwkv', but those that work"),
+        ("model", "rwkv", "'rwkv', but only gpt2"),
         ("model", "llama", "lacks tokenizer.ggml.scores"),
         ("merges", ["b a"], "gives no token"),
         ("tokens", ["a", "b", "ab", "a"], "the token 'a' twice"),

@@ -103,7 +103,7 @@ class _Vocabulary:
         kind = self._keys["model"]
         if kind not in ("gpt2", "llama", "gemma4"):
             raise TareError(
-                f"tokenizer.ggml.model is {kind!r:.100}, but those that work are gpt2, llama, gemma4"
+                f"tokenizer.ggml.model is {kind!r:.100}, but only gpt2, llama and gemma4 work"
             )
         tokenizer, adds_bos = self._byte_level() if kind == "gpt2" else (self._pieces(), True)
         tokenizer.add_tokens(
@@ -140,7 +140,9 @@ class _Vocabulary:
                 f"tokenizer.ggml.pre is {found}, but the pre-tokenizers that work are "
                 + ", ".join(_SPLITTINGS)
             )
-        how = _SPLITTINGS[name]
+        # llama.cpp's converter takes Granite's for Refact's, which splits digits apart.
+        is_granite = (self._architecture, name) == ("granitemoe", "refact")
+        how = _SPLITTINGS["gpt-2" if is_granite else name]
         tokenizer = Tokenizer(BPE(self._ids, self._listed_merges(), ignore_merges=how.whole_words))
         if how.composes:
             tokenizer.normalizer = normalizers.NFC()
