@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 
 from tare.core.files import read_json
+from tare.core.gguf import read_metadata
 from tare.errors import TareError
 from tare.llm.api import LLM
 from tare.serve.errors import ApiError
@@ -20,6 +21,8 @@ class Model:
         self.token_bytes = cache(self._token_bytes)
         # OpenAI's default is to sample, but a model's own generation settings take precedence.
         own = read_json(llm.folder / "generation_config.json")
+        if sampling := read_metadata(llm.folder, "general.sampling."):
+            own = {"temperature": sampling.get("temp")}
         self.temperature: float | None = None
         if own.get("do_sample") is None:
             self.temperature = 1.0 if own.get("temperature") is None else own["temperature"]

@@ -7,11 +7,13 @@
 #include "core/error.h"
 #include "core/files/file.h"
 #include "io/checkpoint.h"
+#include "io/gguf/translate.h"
 #include "io/quantised/modules.h"
 #include "llm/models/adapter.h"
 #include "llm/models/family.h"
 #include "llm/models/generation_config.h"
 #include "llm/models/pooling.h"
+#include "tare/gguf.h"
 #include "tare/inspect.h"
 
 namespace tare {
@@ -23,7 +25,8 @@ Config read_model_config(const fs::path& folder) {
   std::error_code error;
   if (!fs::is_directory(folder, error)) {
     if (error) fail("cannot open {}: {}", folder.string(), error.message());
-    fail("{} is a file, but a model is a folder with config.json and safetensors", folder.string());
+    fail("{} is a file, but a model is GGUF, or a folder with config.json and safetensors",
+         folder.string());
   }
   if (is_present(folder / "adapter_config.json")) {
     fail(
@@ -60,14 +63,17 @@ void check_config(const fs::path& folder) {
 
 Model open_model(const fs::path& folder, const OpenOptions& options) {
   const bool to_bf16 = options.to_bf16;
-  const Config config = read_model_config(folder);
+  std::optional<gguf::Translated> file;
+  if (is_gguf(folder)) file = gguf::translate(gguf::open(folder));
+  const Config config = file ? file->config : read_model_config(folder);
   const Architecture architecture(config);
   const ModelTask task = settle_task(folder, config, architecture.is_encoder(), options.task);
   // Models older than generation_config.json keep its settings in config.json.
   const fs::path generation_file = folder / "generation_config.json";
   const Config generation = is_present(generation_file) ? Config::read(generation_file) : config;
 
-  Checkpoint checkpoint = open_checkpoint(folder, options.base);
+  Checkpoint checkpoint =
+      file ? std::move(file->checkpoint) : open_checkpoint(folder, options.base);
   std::vector<TensorSource> stored;
   for (const auto& [name, tensor] : checkpoint.tensors) stored.push_back(tensor);
   if (const auto& scheme = architecture.quantisation()) {
@@ -83,6 +89,7 @@ Model open_model(const fs::path& folder, const OpenOptions& options) {
     attach_adapter(adapter, static_cast<int>(adapters.size()), checkpoint);
     adapters.push_back(name);
   }
+  if (file) gguf::tile_updates(config, checkpoint);
   if (options.merges) merge_updates(checkpoint);
 
   CheckpointWeights weights(std::move(checkpoint), folder.string(), task == ModelTask::kGenerate);
@@ -94,7 +101,8 @@ Model open_model(const fs::path& folder, const OpenOptions& options) {
   model.is_rounded = to_bf16 && std::ranges::any_of(stored, [](const TensorSource& tensor) {
                        return tensor.dtype == DType::kF32 || tensor.dtype == DType::kF16;
                      });
-  model.stored = std::move(stored);
+  model.stored = std::move(file ? file->stored : stored);
+  if (file) model.config_digest = file->config_digest;
   if (!model.pools()) apply_generation_config(generation, model);
   std::ranges::move(weights.notes(), std::back_inserter(model.notes));
   return model;
