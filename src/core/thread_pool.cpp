@@ -14,6 +14,7 @@ namespace {
 
 // Longer than any gap within a step or between two, and short enough for an idle process to rest.
 constexpr std::chrono::milliseconds kPatience{1};
+constexpr int kMostClaimed = 16;
 
 /// Spins for a few microseconds at most, and then lets any thread that needs this core have it.
 template <class Ready>
@@ -91,9 +92,15 @@ void ThreadPool::work(int worker) {
   try {
     for (int turn = 0; turn < threads(); ++turn) {
       Share& share = shares_[(worker + turn) % threads()];
-      while (share.next.load(std::memory_order_relaxed) < share.end && !failed_) {
-        const int index = share.next.fetch_add(1, std::memory_order_relaxed);
-        if (index < share.end) invoke_(task_, index, worker);
+      while (!failed_) {
+        const int left = share.end - share.next.load(std::memory_order_relaxed);
+        if (left <= 0) break;
+        // A claim waits for the last task's stores, so it takes several while many are left.
+        const int claimed = std::clamp(left / 4, 1, kMostClaimed);
+        const int first = share.next.fetch_add(claimed, std::memory_order_relaxed);
+        for (int index = first; index < std::min(first + claimed, share.end) && !failed_; ++index) {
+          invoke_(task_, index, worker);
+        }
       }
     }
   } catch (...) {

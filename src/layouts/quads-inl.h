@@ -21,6 +21,7 @@ HWY_BEFORE_NAMESPACE();
 namespace tare::HWY_NAMESPACE {
 
 constexpr int kQuads = kGroupColumns / 4;
+constexpr int kWordsAheadBytes = 2048;
 
 struct QuadForm {
   int offset;    ///< A byte is a level plus this.
@@ -44,7 +45,7 @@ HWY_INLINE Bytes load_word(const WordPanels::Cursor& words, int64_t word, int pa
 HWY_INLINE void prefetch_words(const WordPanels::Cursor& words, int word, int count) {
 #pragma GCC unroll 16
   for (int i = 0; i < 2 * count; ++i) {
-    prefetch(words.at(word + i / 2, i % 2 * WordPanels::kHalfRows), 2 * kPrefetchBytes, kCacheLine);
+    prefetch(words.at(word + i / 2, i % 2 * WordPanels::kHalfRows), kWordsAheadBytes, kCacheLine);
   }
 }
 

@@ -96,8 +96,10 @@ class Tiles {
     __device__ __forceinline__ void decode(const Loaded& loaded, const Use& use) const {
       uint32_t quads[kLaneQuads];
       split(loaded.codes, quads);
+      RunScale scales[2 * kChunks];
+      find_scales(loaded, scales);
       const auto weights = [&](int number) {
-        const auto [scale, min] = scale_of(loaded, number);
+        const auto [scale, min] = scales[number];
         Fragment<BFloat16> fragment;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -134,21 +136,28 @@ class Tiles {
       for (int quad = 0; quad < kLaneQuads; ++quad) quads[quad] = look_up(view_.table, quads[quad]);
     }
 
-    [[nodiscard]] __device__ __forceinline__ RunScale scale_of(const Loaded& loaded,
-                                                               int fragment) const {
-      const uint16_t group = bit_cast<Fragment<Float16>>(loaded.groups)[fragment].bits;
+    /// Of each fragment. A branch between chunks would keep wgmma from running them together.
+    __device__ __forceinline__ void find_scales(const Loaded& loaded, RunScale* scales) const {
+      const auto groups = bit_cast<Fragment<Float16>>(loaded.groups);
       const auto records = bit_cast<Fragment<Float16>>(loaded.records);
-      const int record = fragment / 4 * 4 + fragment % 2 * 2;
+      const auto recorded = [&](int fragment, int index) {
+        return widen(records[fragment / 4 * 4 + fragment % 2 * 2 + index]);
+      };
       if (view_.multiplier_bits == 0) {
-        return {view_.has_exponent ? widen(BFloat16{group}) : widen(Float16{group}),
-                widen(records[record + fragment / 2 % 2])};
+#pragma unroll
+        for (int i = 0; i < 2 * kChunks; ++i) {
+          scales[i] = {view_.has_exponent ? widen(BFloat16{groups[i].bits}) : widen(groups[i]), recorded(i, i / 2 % 2)};
+        }
+        return;
       }
-      const uint32_t run = group >> (lane_id() / 2 % 2 * view_.second_run_shift);
-      const uint32_t mask = (1 << view_.multiplier_bits) - 1;
-      return {
-          widen(records[record]) * difference((run & mask) | kCountingFloat, view_.multiplier_zero),
-          -widen(records[record + 1]) *
-              difference((run >> view_.multiplier_bits & mask) | kCountingFloat, 0)};
+      const auto multiplier = [&](int fragment, int index, int zero) {
+        const int shift = lane_id() / 2 % 2 * view_.second_run_shift + index * view_.multiplier_bits;
+        return difference((groups[fragment].bits >> shift & ((1 << view_.multiplier_bits) - 1)) | kCountingFloat, zero);
+      };
+#pragma unroll
+      for (int i = 0; i < 2 * kChunks; ++i) {
+        scales[i] = {recorded(i, 0) * multiplier(i, 0, view_.multiplier_zero), -recorded(i, 1) * multiplier(i, 1, 0)};
+      }
     }
 
     const View& view_;

@@ -40,6 +40,16 @@ HWY_INLINE void finish_head(const NormRopeCalls& heads, int row, int column, con
   deliver(call, row, head, (first + call.group_size) / 2, halves[1]);
 }
 
+/// Asks for what `finish` will touch, which another core may have used last.
+HWY_INLINE void prefetch_finish(const MatmulArguments& call, int row, int panel) {
+  if (call.heads.count > 0) return;
+  const int64_t span = call.gate != Activation::kNone ? kPanelRows / 2 : kPanelRows;
+  for (int64_t i = panel * span; i < (panel + 1) * span; i += kCacheLine / 4) {
+    __builtin_prefetch(call.out.row(row) + i, 1);
+    if (call.residual.data != nullptr) __builtin_prefetch(call.residual.row(row) + i);
+  }
+}
+
 inline HWY_NOINLINE void finish(const MatmulArguments& call, int row, int panel, float* sums) {
   const bool gated = call.gate != Activation::kNone;
   const int span = gated ? kPanelRows / 2 : kPanelRows;

@@ -20,6 +20,7 @@ namespace {
 
 // A task is one panel and at most this many rows of x.
 constexpr int kTaskRows = 264;
+constexpr int kFinishAhead = 8;
 static_assert(kExpertRowMultiple % kPanelRows == 0);
 
 template <class Format>
@@ -43,9 +44,13 @@ class Matrix final : public PackedMatrix {
       HWY_ALIGN float sums[kTaskRows][kPanelRows];
       std::memset(sums, 0, work_tile.count * sizeof sums[0]);
       const auto [operand, first] = operands.of(worker, work_tile);
+      for (int i = 0; i < std::min(kFinishAhead, work_tile.count); ++i) prefetch_finish(call, work_tile.out_row(i), panel);
       operand.multiply(reader_of(format_, work_tile.expert * panels + panel),
                        shape().padded_columns(), first, work_tile.count, sums[0], call.variant);
-      for (int i = 0; i < work_tile.count; ++i) finish(call, work_tile.out_row(i), panel, sums[i]);
+      for (int i = 0; i < work_tile.count; ++i) {
+        if (i + kFinishAhead < work_tile.count) prefetch_finish(call, work_tile.out_row(i + kFinishAhead), panel);
+        finish(call, work_tile.out_row(i), panel, sums[i]);
+      }
     });
   }
 
