@@ -44,6 +44,10 @@ class TARE_API GuestMatrix {
   /// zeros up to padded_columns(), and on a GPU begin at multiples of 16 bytes.
   void multiply(const Bf16Rows& x, const void* bias, const Bf16Rows& out,
                 const Executor& executor) const;
+  /// out = x * matrix, added up in F32, as a backward pass needs. Nothing is padded or aligned. A
+  /// GPU reads the matrix again for every 16 rows of `x`.
+  void multiply_untransposed(const Bf16Rows& x, const Bf16Rows& out,
+                             const Executor& executor) const;
   /// Row i of `out` becomes row `ids[i]`. Only the CPU checks that there is such a row.
   void gather(const std::int32_t* ids, const Bf16Rows& out, const Executor& executor) const;
   /// Gives back the very bits of the rows from `first` on, padding included. `first` is a multiple

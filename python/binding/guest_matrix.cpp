@@ -76,6 +76,13 @@ void bind_guest_matrix(nb::module_& module) {
           },
           WithoutGil())
       .def(
+          "multiply_untransposed",
+          [](const GuestMatrix& self, const RowsTuple& x, const RowsTuple& out,
+             const ExecutorTuple& executor) {
+            self.multiply_untransposed(rows_of(x), rows_of(out), executor_of(executor));
+          },
+          WithoutGil())
+      .def(
           "gather",
           [](const GuestMatrix& self, std::uintptr_t ids, const RowsTuple& out,
              const ExecutorTuple& executor) {

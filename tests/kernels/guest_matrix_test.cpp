@@ -131,10 +131,44 @@ TEST_P(Guests, ProductsAreRightForRaggedShapesAndAnyStride) {
   }
 }
 
+TEST_P(Guests, UntransposedProductsAreRightAndIndependentOfOtherRows) {
+  for (const auto& [rows, columns, batch] :
+       std::vector<std::array<int, 3>>{{1, 1, 1}, {333, 250, 3}, {95, 576, 21}, {31, 63, 300}}) {
+    const Bits weights = random_bits("weights", rows, columns);
+    const GuestMatrix matrix = pack(weights, columns, columns);
+    const int64_t stride = rows + 1;
+    Bits x = random_bits("x", batch, stride);
+    for (int64_t i = rows; i < std::ssize(x); i += stride) x[i] = kPoison;
+    const Bf16Rows out = poisoned(batch, columns + 1);
+    matrix.multiply_untransposed({lend(x), batch, stride}, out, executor);
+
+    const Bits bits = read(out);
+    const auto value = [](uint16_t pattern) { return widen(BFloat16{pattern}); };
+    std::vector<float> found;
+    std::vector<double> expected;
+    for (int64_t token = 0; token < batch; ++token) {
+      EXPECT_EQ(bits[token * out.stride + columns], kPoison);
+      for (int64_t column = 0; column < columns; ++column) {
+        found.push_back(value(bits[token * out.stride + column]));
+        expected.push_back(0);
+        for (int64_t i = 0; i < rows; ++i) {
+          expected.back() += value(x[token * stride + i]) * value(weights[i * columns + column]);
+        }
+      }
+    }
+    EXPECT_TRUE(is_close(found, expected, 1.0 / 250));
+
+    const Bf16Rows last = poisoned(1, out.stride);
+    matrix.multiply_untransposed({lend(x) + (batch - 1) * stride, 1, stride}, last, {1});
+    EXPECT_EQ(read(last), Bits(bits.end() - out.stride, bits.end()));
+  }
+}
+
 TEST_P(Guests, WrongShapesAreRefused) {
   const GuestMatrix matrix = pack(random_bits("weights", 40, 64), 64, 64);
   EXPECT_THROW(matrix.multiply(poisoned(2, 56), nullptr, poisoned(2, 40), executor), Error);
   EXPECT_THROW(matrix.multiply(poisoned(2, 64), nullptr, poisoned(1, 40), executor), Error);
+  EXPECT_THROW(matrix.multiply_untransposed(poisoned(2, 40), poisoned(2, 63), executor), Error);
   EXPECT_THROW(matrix.unpack(8, poisoned(32, 64), executor), Error);
   EXPECT_THROW(matrix.unpack(32, poisoned(64, 64), executor), Error);
   EXPECT_THROW(pack(Bits(64), 65, 64), Error);

@@ -20,9 +20,11 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn import functional
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
 
 from tare import TareError, _native
 from tare.torch import PackedTensor, compress, handles, kernels
+from tare.torch.tensor import pack
 
 BF16 = torch.bfloat16
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -67,6 +69,10 @@ def close(found, expected):
     return relative_error(found.detach().float(), expected.detach().float()) < 0.02
 
 
+def gradient_of(model, x):
+    return torch.autograd.grad(model(x).float().square().sum(), x)[0]
+
+
 def count_packed(model):
     return sum(isinstance(each, PackedTensor) for each in model.parameters())
 
@@ -109,11 +115,70 @@ def test_products_are_right_for_any_shape(device, rows, columns, count, biased):
 
 def test_many_rows_are_multiplied_slab_by_slab(device, monkeypatch):
     monkeypatch.setattr(kernels, "FUSED_CPU_ROWS", 8)
-    monkeypatch.setattr(kernels, "SLAB_WEIGHTS", 1)
-    for bias in (False, True):
-        dense, packed = pair(nn.Linear(250, 600, bias), device)
-        x = random(2, 60, 250, device=device)
+    monkeypatch.setattr(kernels, "SLAB_CPU_WEIGHTS", 1)
+    monkeypatch.setattr(kernels, "SLAB_GPU_WEIGHTS", 1)
+    for layer in (nn.Linear(250, 600), nn.Linear(250, 600, bias=False), Conv1D(600, 250)):
+        dense, packed = pair(layer, device)
+        x = random(2, 60, 250, device=device).requires_grad_()
         assert close(packed(x), dense(x))
+        assert close(gradient_of(packed, x), gradient_of(dense, x))
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 400), st.integers(1, 300), st.sampled_from([0, 1, 3, 20, 300]), st.booleans())
+def test_both_products_are_right_however_a_weight_is_held(device, rows, columns, count, transposed):
+    weight = random(rows, columns, device=device)
+    packed = pack(weight, weight.device, transposed=transposed)
+    assert same_bits(packed.unpack(), weight)
+    ids = torch.randint(rows, (5,), device=device)
+    assert same_bits(functional.embedding(ids, packed), weight[ids])
+    for found, dense in ((packed, weight), (packed.T, weight.T)):
+        x = random(len(dense), count, device=device).t()
+        exact = x.double() @ dense.double()
+        slack = 0.15 if count > 20 else 1e-3
+        torch.testing.assert_close((x @ found).double(), exact, rtol=1 / 100, atol=slack)
+
+
+def test_gpt2s_conv1d_layers_are_packed_and_never_unpacked_to_run(device, monkeypatch, tmp_path):
+    config = AutoConfig.for_model("gpt2", vocab_size=510, n_embd=128, n_layer=2, n_head=4)
+    dense, packed = pair(AutoModelForCausalLM.from_config(config, dtype=BF16).eval(), device)
+    assert not compress(packed).dense
+    for name, model in (("dense", dense), ("packed", packed)):
+        model.save_pretrained(tmp_path / name)
+    files = [tmp_path / name / "model.safetensors" for name in ("dense", "packed")]
+    assert files[0].read_bytes() == files[1].read_bytes()
+
+    monkeypatch.setattr(kernels, "_unpack_rows", None)
+    x = random(2, 7, 128, device=device).requires_grad_()
+    found, expected = (
+        lambda x, model=model: model(inputs_embeds=x, use_cache=False).logits
+        for model in (packed, dense)
+    )
+    for run in (found, torch.compile(found, backend="aot_eager", fullgraph=True)):
+        assert close(run(x), expected(x))
+        assert close(gradient_of(run, x), gradient_of(expected, x))
+    packed(inputs_embeds=x).logits.sum().backward()
+    layer = packed.transformer.h[0].mlp.c_fc
+    assert layer.weight.grad is None
+    assert layer.bias.grad is not None
+
+
+def test_a_conv1d_keeps_its_layout_when_it_is_written_or_copied(device):
+    dense, packed = pair(Conv1D(190, 250), device)
+    copies = [pickle.loads(pickle.dumps(packed)), copy.deepcopy(packed).cpu().to(device)]
+    for assign in (False, True):
+        copies.append(copy.deepcopy(packed))
+        copies[-1].load_state_dict(dense.state_dict(), assign=assign)
+    x = random(3, 250, device=device)
+    for layer in copies:
+        assert layer.weight.is_held_transposed
+        assert close(layer(x), dense(x))
+    with torch.autocast(device, BF16):
+        assert close(packed(x.float()), dense(x.float()))
+    for each in (*dense.parameters(), *packed.parameters()):
+        each.data = each.data.float()
+    assert packed.weight.is_held_transposed
+    assert close(packed(x.float()), dense(x.float()))
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])

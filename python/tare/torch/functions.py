@@ -35,16 +35,30 @@ def _as_autocast_does(tensor: Any, dtype: torch.dtype) -> Any:
     return tensor.to(dtype) if casts else tensor
 
 
+def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, direct: bool) -> Tensor | None:
+    if not isinstance(weight, PackedTensor) or not weight.is_matrix:
+        return None
+    dtype = weight.compute_dtype
+    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(weight.device.type):
+        dtype = torch.get_autocast_dtype(weight.device.type)
+        x, bias = _as_autocast_does(x, dtype), _as_autocast_does(bias, dtype)
+    return ops.multiply(x, weight, bias, dtype, direct)
+
+
 @_replaces(functional.linear)
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if isinstance(weight, PackedTensor) and weight.is_matrix:
-        dtype = weight.compute_dtype
-        if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(weight.device.type):
-            dtype = torch.get_autocast_dtype(weight.device.type)
-            input, bias = _as_autocast_does(input, dtype), _as_autocast_does(bias, dtype)
-        if (out := ops.linear(input, weight.handle, bias, weight.matrix_shape, dtype)) is not None:
-            return out
-    return functional.linear(input, weight, bias)
+    out = _multiply(input, weight, bias, direct=False)
+    return functional.linear(input, weight, bias) if out is None else out
+
+
+@_replaces(torch.addmm)
+def _addmm(*operands: Any, **options: Any) -> Tensor:
+    """As transformers' Conv1D calls it."""
+    out = None
+    if len(operands) == 3 and not options and operands[1].ndim == 2:
+        bias, x, weight = operands
+        out = _multiply(x, weight, bias, direct=True)
+    return torch.addmm(*operands, **options) if out is None else out
 
 
 @_replaces(functional.embedding)
@@ -84,7 +98,7 @@ def _set_data(tensor: PackedTensor, value: Tensor) -> None:
         tensor.detach().copy_(value.detach())
         tensor.compute_dtype = getattr(value, "compute_dtype", tensor.compute_dtype)
     elif (narrowed := _narrowed(tensor, value)) is not None:
-        become(tensor, pack(narrowed, value.device, value.dtype))
+        become(tensor, pack(narrowed, value.device, value.dtype, tensor.is_held_transposed))
     else:
         warn_of_unpacking(value)
         become(tensor, value)

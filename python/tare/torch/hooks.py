@@ -68,11 +68,14 @@ def _pack_state(module: nn.Module, state: dict[str, Any], prefix: str, notes: An
     """With assign=True the state's tensors take the weights' places. `state` is PyTorch's copy."""
     for name, parameter in module._parameters.items():
         value = state.get(prefix + name)
-        is_replaced = notes.get("assign_to_params_buffers") and isinstance(parameter, PackedTensor)
-        if not is_replaced or not isinstance(value, Tensor) or isinstance(value, PackedTensor):
+        if not notes.get("assign_to_params_buffers") or not isinstance(parameter, PackedTensor):
+            continue
+        if not isinstance(value, Tensor) or isinstance(value, PackedTensor):
             continue
         if type(value) in (Tensor, nn.Parameter) and can_pack(value, value.device):
-            state[prefix + name] = pack(value, value.device)
+            state[prefix + name] = pack(
+                value, value.device, transposed=parameter.is_held_transposed
+            )
         else:
             warn_of_unpacking(value)
 

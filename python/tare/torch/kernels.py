@@ -4,7 +4,7 @@ import ctypes
 import math
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -19,9 +19,11 @@ T = TypeVar("T")
 # Past so many rows, it is quicker to unpack for PyTorch's matmul. On a CPU that is so only where
 # PyTorch has BF16 instructions to use.
 FUSED_GPU_ROWS = 96
+FUSED_GPU_UNTRANSPOSED_ROWS = 32
 FUSED_CPU_ROWS = 256 if torch.cpu._is_avx512_bf16_supported() else 1 << 30
-# The most weights that a forward pass unpacks at once.
-SLAB_WEIGHTS = 1 << 27
+# The most weights that a product unpacks at once.
+SLAB_GPU_WEIGHTS = 1 << 27
+SLAB_CPU_WEIGHTS = 1 << 23
 
 
 class _OpenMp:
@@ -58,10 +60,24 @@ _memory: weakref.WeakKeyDictionary[GuestMatrix, list[weakref.ref[Tensor]]] = (
 )
 
 
-def pack(weights: Tensor, device: torch.device) -> Tensor:
-    """The handle of a BF16 matrix, packed on `device`."""
+class _Transpose(GuestMatrix):
+    """Holds the transpose of its weight W, so that x @ W is the product that kernels do best."""
+
+
+def is_transposed(handle: Tensor) -> bool:
+    return isinstance(matrix_of(handle), _Transpose)
+
+
+def shape_of(handle: Tensor) -> tuple[int, int]:
+    matrix = matrix_of(handle)
+    return (matrix.columns, matrix.rows) if is_transposed(handle) else (matrix.rows, matrix.columns)
+
+
+def pack(weights: Tensor, device: torch.device, transposed: bool = False) -> Tensor:
+    """The handle of a BF16 matrix, packed on `device`. `transposed` changes only what is quick."""
     device = torch.empty(0, device=device).device  # With its index.
-    weights = (weights if weights.is_cpu else weights.to(device)).contiguous()
+    weights = weights if weights.is_cpu else weights.to(device)
+    weights = (weights.t() if transposed else weights).contiguous()
 
     lent = []
 
@@ -71,7 +87,8 @@ def pack(weights: Tensor, device: torch.device) -> Tensor:
         return memory
 
     gpu = device.index if device.type == "cuda" else -1
-    matrix = _run(gpu, GuestMatrix, gpu >= 0, _rows(weights), weights.shape[1], allocate)
+    kind = _Transpose if transposed else GuestMatrix
+    matrix = _run(gpu, kind, gpu >= 0, _rows(weights), weights.shape[1], allocate)
     _memory[matrix] = lent
     return new_handle(matrix, device)
 
@@ -92,24 +109,32 @@ def _unpack_rows(handle: Tensor, first: int, count: int) -> Tensor:
 
 
 def unpack(handle: Tensor) -> Tensor:
-    return _unpack_rows(handle, 0, matrix_of(handle).padded_rows).contiguous()
+    rows = _unpack_rows(handle, 0, matrix_of(handle).padded_rows)
+    return (rows.t() if is_transposed(handle) else rows).contiguous()
 
 
-def fits_linear(x: Tensor, handle: Tensor, bias: Tensor | None, rows: int, columns: int) -> bool:
+def fits_product(x: Tensor, handle: Tensor, bias: Tensor | None, outputs: int, inputs: int) -> bool:
     device = handle.device
     return (
         x.layout is torch.strided
         and not x.is_nested
         and x.ndim > 0
-        and x.shape[-1] == columns
+        and x.shape[-1] == inputs
         and x.device == device
-        and (bias is None or (bias.dtype, bias.shape, bias.device) == (x.dtype, (rows,), device))
+        and (bias is None or (bias.dtype, bias.shape, bias.device) == (x.dtype, (outputs,), device))
     )
 
 
-def linear(x: Tensor, handle: Tensor, bias: Tensor | None) -> Tensor:
-    """The arguments must have passed fits_linear()."""
+def product(x: Tensor, handle: Tensor, bias: Tensor | None, direct: bool) -> Tensor:
+    """x @ W.T + bias, or if `direct` x @ W + bias. The arguments must have passed fits_product()."""
     matrix = matrix_of(handle)
+    if direct == isinstance(matrix, _Transpose):
+        return _linear(x, handle, matrix, bias)
+    out = _untransposed(x.reshape(-1, matrix.rows), handle).view(*x.shape[:-1], matrix.columns)
+    return out if bias is None else out.add_(bias)
+
+
+def _linear(x: Tensor, handle: Tensor, matrix: GuestMatrix, bias: Tensor | None) -> Tensor:
     rows, padded, gpu = matrix.rows, matrix.padded_columns, handle.get_device()
     *batch, columns = x.shape
     count = math.prod(batch)
@@ -127,21 +152,49 @@ def linear(x: Tensor, handle: Tensor, bias: Tensor | None) -> Tensor:
     return out
 
 
-def _linear_unpacked(x: Tensor, handle: Tensor, bias: Tensor | None) -> Tensor:
+def _slabs(handle: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """The held matrix, some rows at a time. Each slab must go before the next is asked for."""
     matrix = matrix_of(handle)
-    out = x.new_empty((x.shape[0], matrix.rows))
-    step = max(SLAB_WEIGHTS // matrix.columns // 256, 1) * 256
+    most = SLAB_CPU_WEIGHTS if handle.is_cpu else SLAB_GPU_WEIGHTS
+    step = max(most // matrix.columns // 256, 1) * 256
     for first in range(0, matrix.rows, step):
-        slab, part = _unpack_rows(handle, first, step).to(x.dtype).t(), out[:, first : first + step]
+        yield slice(first, first + step), _unpack_rows(handle, first, step)
+
+
+def _linear_unpacked(x: Tensor, handle: Tensor, bias: Tensor | None) -> Tensor:
+    out = x.new_empty((x.shape[0], matrix_of(handle).rows))
+    for rows, slab in _slabs(handle):
         if bias is None:
-            torch.mm(x, slab, out=part)
+            torch.mm(x, slab.to(x.dtype).t(), out=out[:, rows])
         else:
-            torch.addmm(bias[first : first + step], x, slab, out=part)
+            torch.addmm(bias[rows], x, slab.to(x.dtype).t(), out=out[:, rows])
         del slab
     return out
 
 
+def _untransposed(x: Tensor, handle: Tensor) -> Tensor:
+    """x @ the held matrix."""
+    matrix, gpu = matrix_of(handle), handle.get_device()
+    out = x.new_empty((x.shape[0], matrix.columns))
+    fused = FUSED_CPU_ROWS if gpu < 0 else FUSED_GPU_UNTRANSPOSED_ROWS
+    if x.dtype is torch.bfloat16 and x.shape[0] <= fused:
+        x = x.contiguous()
+        _run(gpu, matrix.multiply_untransposed, _rows(x), _rows(out))
+        return out
+    earlier = None  # The sum over the slabs so far, in F32 at least.
+    for rows, slab in _slabs(handle):
+        torch.mm(x[:, rows], slab.to(x.dtype), out=out)
+        del slab
+        if earlier is not None:
+            earlier += out
+        elif rows.stop < matrix.rows:
+            earlier = out.to(torch.promote_types(x.dtype, torch.float32), copy=True)
+    return out if earlier is None else out.copy_(earlier)
+
+
 def embedding(ids: Tensor, handle: Tensor) -> Tensor:
+    if is_transposed(handle):
+        return functional.embedding(ids, unpack(handle))
     matrix = matrix_of(handle)
     # PyTorch checks the ids as it would for a dense table: on a GPU, without waiting for it.
     every = torch.arange(matrix.rows, dtype=torch.int32, device=handle.device)

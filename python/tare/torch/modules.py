@@ -48,7 +48,7 @@ class _Use:
 def compress(
     module: nn.Module, device: torch.device | str | int | None = None, *, skip: Iterable[str] = ()
 ) -> Report:
-    """Packs the BF16 weights of the module's Linear and Embedding layers, in place and losslessly.
+    """Packs the BF16 weights of Linear, Embedding and Conv1D layers, in place and losslessly.
 
     With a `device` it also moves the module there, packing one weight at a time, so the device
     never holds the dense model. `skip` names submodules or parameters to leave dense.
@@ -104,10 +104,15 @@ def _names_under(prefixes: Iterable[str], weights: list[list[_Use]]) -> set[str]
     return found
 
 
+def _is_conv1d(layer: nn.Module) -> bool:
+    """GPT-2's Linear, whose weight is transposed. Models with code of their own often copy it."""
+    return any(kind.__name__ == "Conv1D" for kind in type(layer).__mro__)
+
+
 def _why_dense(uses: list[_Use], skipped: set[str], adapting: bool) -> str | None:
     weight = uses[0].parameter
     layers = [use.owner for use in uses if use.attribute == "weight"]
-    if not any(isinstance(layer, nn.Linear | nn.Embedding) for layer in layers):
+    if not any(isinstance(layer, nn.Linear | nn.Embedding) or _is_conv1d(layer) for layer in layers):
         return "not the weight of a Linear or an Embedding"
     if any(use.name in skipped for use in uses):
         return "skipped"
@@ -128,7 +133,8 @@ def _pack(uses: list[_Use], device: torch.device | None) -> str | None:
     """Packs a weight, or returns the reason why it stays dense."""
     weight = uses[0].parameter
     if not isinstance(weight, PackedTensor):
-        packed = pack(weight, device or weight.device)
+        transposed = all(_is_conv1d(use.owner) for use in uses)
+        packed = pack(weight, device or weight.device, transposed=transposed)
         if packed.packed_bytes >= weight.nbytes:
             return "packing would not make it smaller"
         for parameter in dict.fromkeys(use.parameter for use in uses):

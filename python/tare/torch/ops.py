@@ -3,7 +3,7 @@
 Sizes are arguments because a traced handle does not know its matrix.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -11,7 +11,9 @@ from torch.autograd import forward_ad
 
 from tare.errors import TareError
 from tare.torch import kernels
-from tare.torch.handles import matrix_of
+
+if TYPE_CHECKING:
+    from tare.torch.tensor import PackedTensor
 
 
 @torch.library.custom_op("tare::unpack", mutates_args=())
@@ -35,28 +37,25 @@ def _(ids: Tensor, handle: Tensor, columns: int) -> Tensor:
 
 
 @torch.library.custom_op("tare::product", mutates_args=())
-def product(x: Tensor, handle: Tensor, bias: Tensor | None, width: int, backward: bool) -> Tensor:
-    """x @ W.T + bias, or going backward x @ W: as one operator, so that no compiler saves a dense W
-    from one pass for the other."""
-    if backward:
-        with torch.autocast(x.device.type, enabled=False):
-            return (x @ kernels.unpack(handle).to(x.dtype)).contiguous()
-    matrix = matrix_of(handle)
-    if not kernels.fits_linear(x, handle, bias, matrix.rows, matrix.columns):
+def product(x: Tensor, handle: Tensor, bias: Tensor | None, width: int, direct: bool) -> Tensor:
+    """x @ W.T + bias, or if `direct` x @ W + bias. Each is the other's backward pass, so that no
+    compiler saves a dense W from one pass for the other."""
+    rows, columns = kernels.shape_of(handle)
+    if not kernels.fits_product(x, handle, bias, *((columns, rows) if direct else (rows, columns))):
         raise TareError(
-            f"a packed {matrix.rows} x {matrix.columns} weight on {handle.device} cannot take "
+            f"a packed {rows} x {columns} weight on {handle.device} cannot take "
             f"{x.dtype} {list(x.shape)} on {x.device}, or not with this bias"
         )
-    return kernels.linear(x, handle, bias)
+    return kernels.product(x, handle, bias, direct)
 
 
 @product.register_fake
-def _(x: Tensor, handle: Tensor, bias: Tensor | None, width: int, backward: bool) -> Tensor:
+def _(x: Tensor, handle: Tensor, bias: Tensor | None, width: int, direct: bool) -> Tensor:
     return x.new_empty((*x.shape[:-1], width))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, handle, bias, _, ctx.was_backward = inputs
+    x, handle, bias, _, ctx.was_direct = inputs
     ctx.width, ctx.has_bias = x.shape[-1], bias is not None
     ctx.save_for_backward(handle)
 
@@ -64,7 +63,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     of_x = of_bias = None
     if ctx.needs_input_grad[0]:
-        of_x = product(gradient, ctx.saved_tensors[0], None, ctx.width, not ctx.was_backward)
+        of_x = product(gradient, ctx.saved_tensors[0], None, ctx.width, not ctx.was_direct)
     if ctx.has_bias and ctx.needs_input_grad[2]:
         of_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0)
     return of_x, None, of_bias, None, None
@@ -78,14 +77,16 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def linear(
-    x: Tensor, handle: Tensor, bias: Tensor | None, shape: tuple[int, int], dtype: torch.dtype
+def multiply(
+    x: Tensor, weight: "PackedTensor", bias: Tensor | None, dtype: torch.dtype, direct: bool
 ) -> Tensor | None:
-    """None if the kernels cannot take these arguments. `x` may be BF16, or of `dtype`."""
-    rows, columns = shape
+    """product() with the weight's whole matrix, or None if the kernels cannot take these arguments.
+    `x` may be BF16, or of `dtype`."""
+    handle = weight.handle
+    outputs, inputs = reversed(weight.matrix_shape) if direct else weight.matrix_shape
     if x.dtype not in (torch.bfloat16, dtype) or is_transformed():
         return None
-    if not kernels.fits_linear(x, handle, bias, rows, columns):
+    if not kernels.fits_product(x, handle, bias, outputs, inputs):
         return None
     # The dispatcher costs as much as a small product, so calls that nothing watches go round it.
     if (
@@ -98,5 +99,5 @@ def linear(
         and not torch._C._len_torch_dispatch_stack()
         and not torch._C._is_tracing()
     ):
-        return kernels.linear(x, handle, bias)
-    return product(x, handle, bias, rows, False)  # type: ignore[no-any-return]
+        return kernels.product(x, handle, bias, direct)
+    return product(x, handle, bias, outputs, direct)  # type: ignore[no-any-return]

@@ -36,7 +36,7 @@ def can_pack(tensor: Tensor, device: torch.device) -> bool:
 class PackedTensor(Tensor):
     """A BF16 matrix that is held packed, or a view of one.
 
-    linear() and embedding() read it as it is. Any other operator gets an unpacked copy, and if it
+    Products and embedding() read it as it is. Any other operator gets an unpacked copy, and if it
     writes to that, the copy is packed again.
     """
 
@@ -61,6 +61,11 @@ class PackedTensor(Tensor):
         """Of the whole matrix, as held: metadata and padding included."""
         return matrix_of(self.handle).bytes
 
+    @property
+    def is_held_transposed(self) -> bool:
+        """Whether its layout suits x @ weight, rather than linear() and embedding()."""
+        return kernels.is_transposed(self.handle)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         # Writing makes a new matrix, so copies may share the old one.
         if id(self.handle) not in memo:
@@ -72,7 +77,7 @@ class PackedTensor(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         # A layout is never stored. The empty tensor carries the device through map_location.
         state = self.unpack().cpu(), self.handle.new_empty(0), self.requires_grad
-        return _restore, (*state, own_attributes(self), self.compute_dtype)
+        return _restore, (*state, own_attributes(self), self.compute_dtype, self.is_held_transposed)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return ["handle"], (
@@ -111,10 +116,13 @@ for _entry in (PackedTensor.__torch_function__, PackedTensor.__torch_dispatch__)
 
 
 def pack(
-    weights: Tensor, device: torch.device, compute_dtype: torch.dtype = torch.bfloat16
+    weights: Tensor,
+    device: torch.device,
+    compute_dtype: torch.dtype = torch.bfloat16,
+    transposed: bool = False,
 ) -> PackedTensor:
     rows, columns = weights.shape
-    handle, shape = kernels.pack(weights.detach(), device), (rows, columns)
+    handle, shape = kernels.pack(weights.detach(), device, transposed), (rows, columns)
     return _wrap(handle, shape, shape, (columns, 1), compute_dtype=compute_dtype)
 
 
@@ -189,9 +197,11 @@ def _restore(
     requires_grad: bool,
     attributes: dict[str, Any],
     compute_dtype: torch.dtype = torch.bfloat16,
+    transposed: bool = False,
 ) -> Tensor:
     device = place.device
-    tensor = pack(dense, device, compute_dtype) if can_pack(dense, device) else dense.to(device)
+    packs = can_pack(dense, device)
+    tensor = pack(dense, device, compute_dtype, transposed) if packs else dense.to(device)
     vars(tensor.requires_grad_(requires_grad)).update(attributes)
     return tensor
 
@@ -246,20 +256,20 @@ def _move(
     """A matrix stays packed on another device, and becomes plain in another type."""
     moves = device not in (None, tensor.device) and dtype in (None, torch.bfloat16)
     if moves and tensor.is_matrix and _is_real(tensor) and can_pack(tensor, device):
-        return pack(tensor.unpack(), device, tensor.compute_dtype)
+        return pack(tensor.unpack(), device, tensor.compute_dtype, tensor.is_held_transposed)
     return None
 
 
 def _product(func: Any, *operands: Any, **scales: Any) -> Tensor | None:
-    """x @ weight.T, and linear() as PyTorch's own C++ calls it."""
+    """x @ weight, x @ weight.T, and linear() as PyTorch's own C++ calls it."""
     *biases, x, weight = operands
     if scales or not isinstance(weight, PackedTensor):
         return None
     rows, columns = weight.matrix_shape
     bias = biases[0] if biases else None
     is_transposed = (weight.shape, weight.stride()) == ((columns, rows), (1, columns))
-    if is_transposed and weight.dtype == torch.bfloat16:
-        return ops.linear(x, weight.handle, bias, weight.matrix_shape, weight.compute_dtype)
+    if weight.is_matrix or (is_transposed and weight.dtype == torch.bfloat16):
+        return ops.multiply(x, weight, bias, weight.compute_dtype, direct=weight.is_matrix)
     return None
 
 
@@ -287,6 +297,7 @@ def _write(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     args, kwargs = tree_map_only(PackedTensor, open_up, (args, kwargs))
     result = func(*args, **kwargs)
     for key, handle in handles.items():
-        handle.set_(kernels.pack(matrices[key], handle.device))  # type: ignore[call-overload]
+        packed = kernels.pack(matrices[key], handle.device, kernels.is_transposed(handle))
+        handle.set_(packed)  # type: ignore[call-overload]
         torch.autograd.graph.increment_version(handle)
     return tree_map_only(Tensor, lambda each: originals.get(id(each), each), result)

@@ -10,6 +10,7 @@
 #include "layouts/encodings.h"
 #include "layouts/scaled/format.h"
 #include "layouts/sparse/prune.h"
+#include "kernels/matmul/bf16_rows.h"
 
 namespace tare::checks {
 namespace {
@@ -176,6 +177,25 @@ void check_prologue(Operands& operands) {
                product_of(operands.weights, narrowed, info.columns), 2 * kRoundingTolerance);
 }
 
+/// x times the matrix as it stands, for the layouts that another framework's weights take.
+void check_untransposed(Operands& operands) {
+  const PackedMatrix::Info info = operands.matrix->info();
+  if (info.dtype != DType::kBF16) return;
+  if (info.format != "dense" && !info.format.starts_with("lossless")) return;
+  constexpr int kCount = 19;
+  std::vector<float> transposed(operands.weights.size());
+  for (size_t i = 0; i < transposed.size(); ++i) {
+    transposed[i] = operands.weights[i % info.rows * info.columns + i / info.rows];
+  }
+  dev::Device& device = operands.rig.device();
+  const std::vector<float> values = random_values("x", kCount, info.rows, DType::kBF16);
+  const DeviceRows x(device, DType::kBF16, values, info.rows);
+  const DeviceRows out(device, DType::kBF16, kCount, info.columns);
+  kernels::multiply_untransposed_bf16(device, *operands.matrix, *x, *out);
+  expect_close("rows by the untransposed " + operands.label, out.download(),
+               product_of(transposed, values, info.rows), kRoundingTolerance);
+}
+
 /// Some variants do the norm that follows them.
 void check_next_norm(const Subject& subject) {
   constexpr int kWidth = 70;
@@ -208,6 +228,7 @@ void check_format(const Subject& subject, const Format& format) {
   check_decoders(operands);
   check_products(format.name, operands, 19);
   check_prologue(operands);
+  check_untransposed(operands);
   // A CPU has a kernel for each of the first few numbers of rows.
   if (subject.is_thorough || !operands.rig.is_on_gpu()) {
     for (const int count : {1, 2, 3}) check_products(format.name, operands, count);
@@ -216,6 +237,7 @@ void check_format(const Subject& subject, const Format& format) {
   for (const auto [rows, columns, count] : {std::array{2, 33, 8}, {290, 70, 137}, {34, 2100, 33}}) {
     Operands others(subject, format, rows, columns);
     check_decoders(others);
+    check_untransposed(others);
     check_products(format.name, others, count);
   }
 }

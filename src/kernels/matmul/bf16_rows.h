@@ -9,6 +9,9 @@ namespace tare {
 TARE_KERNEL(std::unique_ptr<PackedMatrix>, pack_bf16, const Rows& weights);
 TARE_KERNEL(void, multiply_bf16, const PackedMatrix& matrix, const Rows& x, const BFloat16* bias,
             const Rows& out);
+/// out = x * matrix, for a lossless or dense BF16 matrix. Neither `x` nor `out` needs padding.
+TARE_KERNEL(void, multiply_untransposed_bf16, const PackedMatrix& matrix, const Rows& x,
+            const Rows& out);
 TARE_KERNEL(void, gather_bf16, const PackedMatrix& matrix, const int32_t* ids, const Rows& out);
 
 }  // namespace tare

@@ -100,6 +100,15 @@ void GuestMatrix::multiply(const Bf16Rows& x, const void* bias, const Bf16Rows& 
   });
 }
 
+void GuestMatrix::multiply_untransposed(const Bf16Rows& x, const Bf16Rows& out,
+                                        const Executor& executor) const {
+  if (x.count != out.count) fail("x has {} rows, and out has {}", x.count, out.count);
+  state_->run(x.count, executor, [&](dev::Device& device, const PackedMatrix& matrix) {
+    kernels::multiply_untransposed_bf16(device, matrix, checked("x", x, rows()),
+                                        checked("out", out, columns()));
+  });
+}
+
 void GuestMatrix::gather(const int32_t* ids, const Bf16Rows& out, const Executor& executor) const {
   state_->run(out.count, executor, [&](dev::Device& device, const PackedMatrix& matrix) {
     kernels::gather_bf16(device, matrix, ids, checked("out", out, columns()));

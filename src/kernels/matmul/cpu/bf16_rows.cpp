@@ -5,16 +5,18 @@
 #include <cstring>
 
 #include "core/error.h"
+#include "kernels/matmul/cpu/untransposed.h"
 
 namespace tare::cpu {
 namespace {
 
 constexpr int kPieceRows = 256;
+constexpr int kSkew = 16;  // Keeps rows out of each other's sets of the cache.
 
 class FloatRows {
  public:
   FloatRows(int count, int width)
-      : rows_{nullptr, DType::kF32, count, width, round_up(width, kRowAlignment)},
+      : rows_{nullptr, DType::kF32, count, width, round_up(width, kRowAlignment) + kSkew},
         memory_(new float[count * rows_.stride]) {
     rows_.data = memory_.get();
   }
@@ -51,6 +53,22 @@ void fill(ThreadPool& pool, const Rows& out, const Compute& compute, const Narro
   }
 }
 
+/// multiply(operand, product) makes each piece of `out` from that of `x`, both in floats.
+template <class Multiply>
+void multiply_pieces(ThreadPool& pool, const Rows& x, const Rows& out, const Multiply& multiply) {
+  const FloatRows operands(std::min(x.count, kPieceRows), x.width);
+  const auto product = [&](int first, const Rows& floats) {
+    const Rows operand = (*operands).slice(0, floats.count);
+    for_each_row(pool, operand, [&](int row) {
+      const BFloat16* from = x.row<BFloat16>(first + row);
+      float* end = std::transform(from, from + x.width, operand.row(row), kWiden);
+      std::fill(end, operand.row(row + 1), 0.0F);
+    });
+    multiply(operand, floats);
+  };
+  fill(pool, out, product, [](float value) { return narrow<BFloat16>(value); });
+}
+
 }  // namespace
 
 std::unique_ptr<PackedMatrix> pack_bf16(dev::Cpu& device, const Rows& weights) {
@@ -68,17 +86,16 @@ void multiply_bf16(dev::Cpu& device, const PackedMatrix& matrix, const Rows& x,
                    const BFloat16* bias, const Rows& out) {
   std::vector<float> wide_bias(bias != nullptr ? out.width : 0);
   std::transform(bias, bias + wide_bias.size(), wide_bias.begin(), kWiden);
-  const FloatRows operands(std::min(x.count, kPieceRows), x.width);
-  const auto product = [&](int first, const Rows& floats) {
-    const Rows operand = (*operands).slice(0, floats.count);
-    for_each_row(device.pool, operand, [&](int row) {
-      const BFloat16* from = x.row<BFloat16>(first + row);
-      float* end = std::transform(from, from + x.width, operand.row(row), kWiden);
-      std::fill(end, operand.row(row + 1), 0.0F);
-    });
-    matrix.multiply({operand, IntoRows{floats, bias != nullptr ? wide_bias.data() : nullptr}});
-  };
-  fill(device.pool, out, product, [](float value) { return narrow<BFloat16>(value); });
+  multiply_pieces(device.pool, x, out, [&](const Rows& operand, const Rows& product) {
+    matrix.multiply({operand, IntoRows{product, bias != nullptr ? wide_bias.data() : nullptr}});
+  });
+}
+
+void multiply_untransposed_bf16(dev::Cpu& device, const PackedMatrix& matrix, const Rows& x,
+                                const Rows& out) {
+  multiply_pieces(device.pool, x, out, [&](const Rows& operand, const Rows& product) {
+    multiply_untransposed(device, matrix, operand, product);
+  });
 }
 
 void gather_bf16(dev::Cpu& device, const PackedMatrix& matrix, const int32_t* ids,

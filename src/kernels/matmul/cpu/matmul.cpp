@@ -11,6 +11,7 @@
 
 #include "kernels/matmul/cpu/epilogue-inl.h"
 #include "kernels/matmul/cpu/prologue-inl.h"
+#include "kernels/matmul/cpu/unpack-inl.h"
 #include "registry/cpu-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -75,6 +76,10 @@ class Matrix final : public PackedMatrix {
   void unpack_rows(int first, const Rows& out) const override {
     device_.pool.run(ceil_div(out.count, kPanelRows), [&](int index, int) {
       const int panel = first / kPanelRows + index;
+      if constexpr (kUnpacksByReader<Format>) {
+        return unpack_panel(reader_of(format_, panel),
+                            out.slice(index * kPanelRows, shape().rows_in(panel)));
+      }
       std::vector<Element> rows(shape().panel_elements());
       format_.decode_panel(panel, rows);
       for (int row = 0; row < shape().rows_in(panel); ++row) {

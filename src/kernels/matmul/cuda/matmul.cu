@@ -4,6 +4,7 @@
 #include "kernels/matmul/cuda/narrow.cuh"
 #include "kernels/matmul/cuda/reorder.cuh"
 #include "kernels/matmul/cuda/unpack.cuh"
+#include "kernels/matmul/cuda/untransposed.cuh"
 #include "kernels/matmul/cuda/wide.cuh"
 #include "kernels/matmul/matmul.h"
 #include "layouts/lossless/cuda.cuh"
@@ -75,6 +76,8 @@ class Matrix final : public PackedMatrix {
     launch(device_.gpu, cuda::unpack<Format>, ceil_div(tiles, kUnpackWarps), kUnpackWarps * kWarp,
            kUnpackWarps * Format::Reader::kSharedBytes, format_.view(), first / kTileRows, out);
   }
+
+  [[nodiscard]] typename Format::View view() const { return format_.view(); }
 
  private:
   using Element = typename Format::Element;
@@ -217,6 +220,19 @@ std::unique_ptr<PackedMatrix> pack_bf16(dev::Cuda& device, const Rows& weights) 
 void multiply_bf16(dev::Cuda& /*device*/, const PackedMatrix& matrix, const Rows& x,
                    const BFloat16* bias, const Rows& out) {
   matrix.run({.x = x, .out = out, .bf16_bias = bias});
+}
+
+void multiply_untransposed_bf16(dev::Cuda& device, const PackedMatrix& matrix, const Rows& x,
+                                const Rows& out) {
+  const auto run = [&]<class Format>(const Matrix<Format>* held) {
+    if (held == nullptr) return;
+    launch(device.gpu, multiply_untransposed<Format>,
+           dim3(held->view().shape.across(), ceil_div(x.count, kUntransposedRows)),
+           kUntransposedWarps * kWarp, kUntransposedSharedBytes<Format>, held->view(), x, out);
+  };
+  run(dynamic_cast<const Matrix<LosslessTiles<3>>*>(&matrix));
+  run(dynamic_cast<const Matrix<LosslessTiles<4>>*>(&matrix));
+  run(dynamic_cast<const Matrix<DenseTiles<BFloat16>>*>(&matrix));
 }
 
 void gather_bf16(dev::Cuda& /*device*/, const PackedMatrix& matrix, const int32_t* ids,
