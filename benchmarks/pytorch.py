@@ -10,11 +10,11 @@ from harness import Row, Rows, figure, main, ratio, take_turns, timed
 from harness.inputs import MODEL
 from harness.ranks import relative_error
 from torch import Tensor
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel, StaticCache
+from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, PreTrainedModel, StaticCache
 
 import tare.torch
 
-#: It returns its logits.
+#: It returns its logits, or a gradient.
 Step = Callable[[], Tensor]
 
 PROMPT_TOKENS = 128
@@ -41,7 +41,7 @@ def compare(title: str, steps: Sequence[Step], rounds: int, repeats: int = 1) ->
         "Dense, ms": figure(dense, ",.2f"),
         "Compressed": figure(packed, ",.2f"),
         "Speed-up": ratio(dense, packed),
-        "Logits differ by": figure(relative_error(logits[1], logits[0]), ".1%"),
+        "Results differ by": figure(relative_error(logits[1], logits[0]), ".1%"),
     }
 
 
@@ -63,6 +63,15 @@ def tokens(model: PreTrainedModel, count: int) -> Tensor:
 def prefill(model: PreTrainedModel, count: int) -> Step:
     ids = tokens(model, count)
     return lambda: model(ids, use_cache=False, logits_to_keep=1).logits
+
+
+def backward(model: PreTrainedModel, count: int) -> Step:
+    """Through the frozen model to its input, as when adapters are trained. It returns a gradient."""
+    with torch.enable_grad():
+        x = model.requires_grad_(False).get_input_embeddings()(tokens(model, count))
+        logits = model(inputs_embeds=x.requires_grad_(), use_cache=False).logits
+    seed = logits.softmax(-1)
+    return lambda: torch.autograd.grad(logits, x, seed, retain_graph=True)[0]
 
 
 def eager_decoding(model: PreTrainedModel) -> Step:
@@ -97,13 +106,19 @@ def as_cuda_graph(step: Step) -> Step:
 
 
 def cpu(model: str = MODEL, *, prompt_tokens: int = 128, rounds: int = 5) -> Rows:
-    """Eager decoding and prefill in BF16."""
-    dense = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)
+    """Eager decoding, prefill and a backward pass in BF16. `gpt2` has random weights."""
+    if model == "gpt2":
+        dense = AutoModelForCausalLM.from_config(GPT2Config(), dtype=torch.bfloat16).eval()
+    else:
+        dense = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)
     models, row = with_packed_copy(dense)
     yield row
     yield compare("Decoding a token", [eager_decoding(each) for each in models], rounds, 4)
     steps = [prefill(each, prompt_tokens) for each in models]
     yield compare(f"Prefill of {prompt_tokens} tokens", steps, rounds)
+    for count in (8, prompt_tokens):
+        steps = [backward(each, count) for each in models]
+        yield compare(f"Backward pass of {count} tokens", steps, rounds)
 
 
 def cuda(*, layers: int = 32) -> Rows:

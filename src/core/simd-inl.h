@@ -55,7 +55,7 @@ HWY_INLINE void store(Floats values, float* to, int count = kLanes) {
 
 constexpr int kCacheLine = 64;
 /// How far ahead in each plane weights are asked for.
-constexpr int kPrefetchBytes = 1024;
+constexpr int kPrefetchBytes = kLanes == 16 ? 2048 : 1024;
 
 /// Asks for memory that will be read soon. It need not exist.
 HWY_INLINE void prefetch(const void* base, int64_t offset, int bytes) {

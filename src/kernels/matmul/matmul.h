@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <span>
+#include <stdexcept>
 #include <string_view>
 #include <vector>
 
@@ -35,6 +36,11 @@ class PackedMatrix {
                                         const NormRopeCall& /*norm*/) const {
     run(call);
     return false;
+  }
+  /// out = x * W, where a matmul gives x * W^T. Only dense and lossless BF16 matrices can. The rows
+  /// are BF16 on a GPU. On the CPU they are F32, and those of `out` have room for a multiple of 32.
+  virtual void multiply_untransposed(const Rows& /*x*/, const Rows& /*out*/) const {
+    throw std::logic_error("this layout has no untransposed product");
   }
   /// The names of the ways in which `multiply` can work, the plainest first. All but
   /// kLibraryVariant give the same bits for any call.

@@ -21,6 +21,8 @@ struct DenseReader {
   int64_t ahead = kPrefetchBytes;
   int64_t plane_elements = 0;
 
+  void skip(int columns) { next += int64_t{columns} / PlaneCount * kPanelRows; }
+
   template <class Use>
   HWY_INLINE void read(int columns, const Use& use) {
 #pragma GCC unroll 2

@@ -21,6 +21,13 @@ class LosslessReader {
         tile_(matrix.tile(panel, 0)),
         patch_(matrix.patches(panel)) {}
 
+  void skip(int columns) {
+    const int tiles = columns / Layout::kTileColumns;
+    tile_.first += int64_t{tiles} * Layout::kPairWeights;
+    number_ += tiles;
+    while (*patch_ >> 16 < number_) ++patch_;
+  }
+
   template <class Use>
   HWY_INLINE void read(int columns, const Use& use) {
     const Bytes table = hn::LoadDup128(kBytes, table_);

@@ -32,6 +32,8 @@ struct ScaledCodes {
   const std::byte* next;
   int64_t plane_bytes;
 
+  HWY_INLINE void skip(int columns) { next += int64_t{columns} / kGroupColumns * kStep; }
+
   /// Calls use(number) at each of the next blocks.
   template <class Use>
   HWY_INLINE void visit_blocks(int blocks, const Use& use) {
@@ -53,25 +55,44 @@ struct ScaledCodes {
   /// As a reader, it gives integers as they are, and 1 / 256 of the values of FP8.
   template <class Use>
   HWY_INLINE void read(int columns, const Use& use) {
-    visit_blocks(columns / kGroupColumns, [&](int number) TARE_SIMD_LAMBDA {
-      if constexpr (Code::kIsFloat) {
-        read_floats(number * kGroupColumns, use);
-      } else {
-        read_integers(number * kGroupColumns, use);
+    if constexpr (Code::kIsFloat) {
+      read_runs<1>(columns, [&](int column, int part, Floats values, int /*run*/)
+                                TARE_SIMD_LAMBDA { use(column, part, values); });
+      skip(columns);
+    } else {
+      visit_blocks(columns / kGroupColumns,
+                   [&](int number) TARE_SIMD_LAMBDA { read_integers(number * kGroupColumns, use); });
+    }
+  }
+
+  /// Reads FP8 from the next `Runs` runs of so many columns, side by side, and stays where it is.
+  /// It calls use(column in the run, part, values, run).
+  template <int Runs, class Use>
+  HWY_INLINE void read_runs(int columns, const Use& use) const {
+    constexpr int kTurnColumns = 2 * kPlanes;
+#pragma GCC unroll 1
+    for (int column = 0; column < columns; column += kTurnColumns) {
+#pragma GCC unroll 2
+      for (int run = 0; run < Runs; ++run) {
+        const std::byte* turn = next + int64_t{run * columns + column} * (kPanelRows / kPlanes);
+        read_floats(reinterpret_cast<const uint8_t*>(turn), column,
+                    [&](int at, int part, Floats values)
+                        TARE_SIMD_LAMBDA { use(at, part, values, run); });
       }
-    });
+    }
   }
 
  private:
   static constexpr uint8_t kExponentBits = 0x87;  ///< Of FP8, with its nibbles swapped.
 
-  /// Byte shuffles make BF16 of the codes, and fewer do if a turn has no subnormal number or zero,
+  /// Byte shuffles make BF16 of a turn's codes, and fewer do if it has no subnormal number or zero,
   /// as most have not. Converting through F16 instead runs at half the speed on Zen 3.
   template <class Use>
-  HWY_INLINE void read_floats(int column, const Use& use) const {
-#pragma GCC unroll 1
-    for (int turn = 0; turn < kGroupColumns / 2 / kPlanes; ++turn, column += 2 * kPlanes) {
-      const auto* first = reinterpret_cast<const uint8_t*>(next) + turn * 2 * kPanelRows;
+  HWY_INLINE void read_floats(const uint8_t* first, int column, const Use& use) const {
+#pragma GCC unroll 4
+    for (int plane = 0; plane < kPlanes; ++plane) {
+      prefetch(first + plane * plane_bytes, kPrefetchBytes, 2 * kPanelRows);
+    }
       const auto codes = [&](int plane, int index) TARE_SIMD_LAMBDA {
         return hn::Load(kBytes, first + plane * plane_bytes + index * kVectorBytes);
       };
@@ -86,7 +107,6 @@ struct ScaledCodes {
       } else {
         read_turn<true>(codes, column, use);
       }
-    }
   }
 
   template <bool HasSubnormals, class Codes, class Use>
@@ -161,7 +181,7 @@ class ScaledReader {
       widen_record(group.scales, group.zeros);
       const int width = std::min(columns_left_, columns - first);
       use(first, width, codes_, group);
-      codes_.next += int64_t{width} / kGroupColumns * codes_.kStep;
+      codes_.skip(width);
       first += width;
       columns_left_ -= width;
       if (columns_left_ > 0) return;

@@ -3,6 +3,8 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <span>
+#include <vector>
 
 #include "kernels/attention/attention.h"
 #include "kernels/attention/cpu/cache.h"
@@ -30,8 +32,9 @@ constexpr int kStateTail = 16;  // Keeps rows aligned.
 /// The queries of one run of tokens that share one KV head: row token * group + head in the group.
 class Queries {
  public:
-  Queries(const AttentionCall& call, QueryTile run, int kv_head)
+  Queries(const AttentionCall& call, std::span<const PqTable> tables, QueryTile run, int kv_head)
       : call_(call),
+        tables_(tables),
         run_(run),
         place_(call.places[run.first]),
         kv_head_(kv_head),
@@ -75,7 +78,6 @@ class Queries {
       const Product product{queries, padded_, &scores[page % kRangePages * kPageTokens],
                             kRangeTokens, rows()};
       if (is_coded(page)) {
-        fetch_coded(kv::Part::kValues, page);
         add_coded_scores(coded_head(kv::Part::kKeys, page), product, scaled);
         continue;
       }
@@ -91,7 +93,6 @@ class Queries {
     for (int page = first_page; page < end_page; ++page) {
       float* weights = &scores[page % kRangePages * kPageTokens];
       if (is_coded(page)) {
-        fetch_coded(kv::Part::kKeys, page + kRangePages);
         add_coded_values(coded_head(kv::Part::kValues, page),
                          {weights, kRangeTokens, states, state_stride(), rows()}, scaled);
         continue;
@@ -153,14 +154,18 @@ class Queries {
   [[nodiscard]] bool is_coded(int page) const {
     return call_.coded.format != KvFormat::kExact && reads_coded(place_.position, page);
   }
-  [[nodiscard]] kv::Head coded_head(kv::Part part, int page) const {
-    return call_.coded.head(call_.keys, part, call_.coded.places[run_.first].pages[page], kv_head_);
-  }
-  /// Were it not inlined, GCC would see no effect in it, and drop the call.
-  HWY_INLINE void fetch_coded(kv::Part part, int page) const {
-    if (!is_coded(page)) return;
-    const kv::Head head = coded_head(part, page);
-    prefetch(head.data, 0, head.bytes());
+  /// A page's keys fetch its values, and those fetch keys of the next range.
+  [[nodiscard]] CodedHead coded_head(kv::Part part, int page) const {
+    const auto head_at = [&](kv::Part its_part, int its_page) {
+      const int32_t* pages = call_.coded.places[run_.first].pages;
+      return call_.coded.head(call_.keys, its_part, pages[its_page], kv_head_);
+    };
+    const kv::Head head = head_at(part, page);
+    const kv::Head next = head.has_keys()                ? head_at(kv::Part::kValues, page)
+                          : is_coded(page + kRangePages) ? head_at(kv::Part::kKeys, page + kRangePages)
+                                                         : head;
+    prefetch(next.data, next.code_bytes(), next.bytes() - next.code_bytes());
+    return {head, next.data - head.data, tables_.empty() ? nullptr : &tables_[static_cast<int>(part)]};
   }
 
   /// Turns a row of scores into weights, which are zero where the token sees nothing.
@@ -188,6 +193,7 @@ class Queries {
   }
 
   const AttentionCall& call_;
+  std::span<const PqTable> tables_;  // Of the keys and the values, if they have codebooks.
   QueryTile run_;
   TokenPosition place_;
   int kv_head_;
@@ -242,9 +248,11 @@ void attention(dev::Cpu& device, const AttentionCall& call) {
   const int singles = call.queries.count - call.prefill_rows;
   const int tiles = singles + call.tile_count;
   const int tasks = tiles * call.keys.heads;
+  std::vector<PqTable> tables;
+  if (call.coded.format == KvFormat::kPq) tables = {PqTable(call.coded.books[0]), PqTable(call.coded.books[1])};
   const auto task_of = [&](int task) {
     const int run = task % tiles;
-    return Queries(call, run < singles ? QueryTile{run, 1} : call.tiles[run - singles],
+    return Queries(call, tables, run < singles ? QueryTile{run, 1} : call.tiles[run - singles],
                    task / tiles);
   };
   with_type(call.keys.dtype, [&]<class T>(T) {

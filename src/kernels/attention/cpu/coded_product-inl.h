@@ -10,18 +10,29 @@
 #include <cstring>
 
 #include "kernels/attention/attention.h"
-#include "kernels/attention/cpu/level_reader-inl.h"
+#include "kernels/attention/cpu/pq_reader-inl.h"
 #include "kernels/matmul/cpu/product-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tare::HWY_NAMESPACE {
 
+/// An encoded head. While its words are read, those `ahead` bytes further on are fetched.
+struct CodedHead : kv::Head {
+  int64_t ahead;
+  const PqTable* table;  ///< Of its book.
+};
+
 template <class Code>
-HWY_INLINE void add_levels(Code code, const kv::Head& head, const Product& product) {
+HWY_INLINE void add_levels(Code code, const CodedHead& head, const Product& product) {
   for (int first = 0; first < head.rows(); first += kPanelRows) {
     Product panel = product;
     panel.sums += first;
-    add_product(LevelReader<Code>{code, head.word<Code>(first, 0)}, head.columns(), panel);
+    const uint32_t* words = head.word<Code>(first, 0);
+    if constexpr (std::is_same_v<Code, kv::Pq>) {
+      add_product(reader_of(*head.table, words, head.ahead), head.columns(), panel);
+    } else {
+      add_product(LevelReader<Code>{code, words, head.ahead}, head.columns(), panel);
+    }
   }
 }
 
@@ -44,7 +55,7 @@ HWY_INLINE float round_to_shorts(const float* row, int count, int16_t* into) {
 /// Adds the first min(count, Rows) rows. A word's pairs of Int4 become pairs of 16-bit integers in
 /// two shifts, and one instruction multiplies two columns. That halves the work of floats.
 template <int Rows>
-HWY_NOINLINE void add_integers(const kv::Head& head, const Product& product) {
+HWY_NOINLINE void add_integers(const CodedHead& head, const Product& product) {
   if constexpr (Rows > 1) {
     if (product.count < Rows) return add_integers<Rows - 1>(head, product);
   }
@@ -61,6 +72,7 @@ HWY_NOINLINE void add_integers(const kv::Head& head, const Product& product) {
 #pragma GCC unroll 16
     for (int i = 0; i < 4 * Rows; ++i) sums[i / 4][i / 2 % 2][i % 2] = hn::Zero(kInts);
     for (int column = 0; column < columns; column += 8, words += kPanelRows) {
+      if (first % kPanelRows == 0) prefetch(words, head.ahead, 4 * kPanelRows);
       Shorts nibbles[] = {hn::BitCast(kShorts, hn::LoadU(kWords, words)),
                           hn::BitCast(kShorts, hn::LoadU(kWords, words + kLanes))};
 #pragma GCC unroll 1  // Otherwise GCC reorders the sums, and runs out of registers.
@@ -86,7 +98,7 @@ HWY_NOINLINE void add_integers(const kv::Head& head, const Product& product) {
   }
 }
 
-HWY_INLINE void add_levels(kv::Int4 /*code*/, const kv::Head& head, const Product& product) {
+HWY_INLINE void add_levels(kv::Int4 /*code*/, const CodedHead& head, const Product& product) {
   constexpr int kRows = 4;
   for (int row = 0; row < product.count; row += kRows) {
     add_integers<kRows>(head, product.from(row, 0));
@@ -94,14 +106,14 @@ HWY_INLINE void add_levels(kv::Int4 /*code*/, const kv::Head& head, const Produc
 }
 
 /// The product, with `x` in the place of its own rows.
-HWY_INLINE void add_levels(const kv::Head& head, const float* x, const Product& product) {
+HWY_INLINE void add_levels(const CodedHead& head, const float* x, const Product& product) {
   head.with_code([&](auto code) HWY_ATTR {
     add_levels(code, head, {x, head.columns(), product.sums, product.sums_stride, product.count});
   });
 }
 
 /// The product's rows are padded queries. Its sums are written, not added to.
-inline void add_coded_scores(const kv::Head& keys, const Product& product, float* scaled) {
+inline void add_coded_scores(const CodedHead& keys, const Product& product, float* scaled) {
   const int size = keys.size;
   const BFloat16* zeros = keys.key_zeros();
   const uint8_t* scales = keys.key_scales();
@@ -121,7 +133,7 @@ inline void add_coded_scores(const kv::Head& keys, const Product& product, float
 }
 
 /// The product's rows are the weights of the page's tokens.
-inline void add_coded_values(const kv::Head& values, const Product& product, float* scaled) {
+inline void add_coded_values(const CodedHead& values, const Product& product, float* scaled) {
   for (int i = 0; i < kPanelRows; i += kLanes) {
     const Floats scales = load_widened(values.value_scales() + i);
     for (int64_t row = 0; row < product.count; ++row) {

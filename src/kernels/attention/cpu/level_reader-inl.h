@@ -40,15 +40,17 @@ HWY_INLINE LevelPairs levels_at(kv::Pq code, Ints words) {
           hn::BitCast(kFloats, hn::And(halves, hn::Set(kWords, 0xffff0000)))};
 }
 
-/// Reads whole words.
+/// Reads whole words, and prefetches `ahead` bytes further on.
 template <class Code>
 struct LevelReader {
   Code code;
   const uint32_t* next;
+  int64_t ahead;
 
   template <class Use>
   HWY_INLINE void read(int columns, const Use& use) {
     for (int column = 0; column < columns; column += 2 * Code::kWordPairs, next += kPanelRows) {
+      prefetch(next, ahead, 4 * kPanelRows);
       read_pairs<0>(column, use);
     }
   }

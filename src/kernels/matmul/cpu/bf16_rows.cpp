@@ -5,7 +5,6 @@
 #include <cstring>
 
 #include "core/error.h"
-#include "kernels/matmul/cpu/untransposed.h"
 
 namespace tare::cpu {
 namespace {
@@ -94,7 +93,7 @@ void multiply_bf16(dev::Cpu& device, const PackedMatrix& matrix, const Rows& x,
 void multiply_untransposed_bf16(dev::Cpu& device, const PackedMatrix& matrix, const Rows& x,
                                 const Rows& out) {
   multiply_pieces(device.pool, x, out, [&](const Rows& operand, const Rows& product) {
-    multiply_untransposed(device, matrix, operand, product);
+    matrix.multiply_untransposed(operand, product);
   });
 }
 

@@ -40,6 +40,21 @@ HWY_INLINE void finish_head(const NormRopeCalls& heads, int row, int column, con
   deliver(call, row, head, (first + call.group_size) / 2, halves[1]);
 }
 
+/// Asks early to own the lines that `finish` will write. Other cores hold them from their last use,
+/// and a worker cannot take its next task until its stores are done.
+HWY_INLINE void claim_output(const MatmulArguments& call, int row, int panel) {
+  if (call.heads.count > 0) return;
+  const int span = call.gate != Activation::kNone ? kPanelRows / 2 : kPanelRows;
+  const float* first = call.out.row(row) + int64_t{panel} * span;
+  for (int i = 0; i < span; i += kCacheLine / 4) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+    asm volatile("prefetchw %0" : : "m"(first[i]));
+#else
+    __builtin_prefetch(first + i, 1);
+#endif
+  }
+}
+
 inline HWY_NOINLINE void finish(const MatmulArguments& call, int row, int panel, float* sums) {
   const bool gated = call.gate != Activation::kNone;
   const int span = gated ? kPanelRows / 2 : kPanelRows;

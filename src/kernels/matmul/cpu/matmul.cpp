@@ -11,7 +11,7 @@
 
 #include "kernels/matmul/cpu/epilogue-inl.h"
 #include "kernels/matmul/cpu/prologue-inl.h"
-#include "kernels/matmul/cpu/unpack-inl.h"
+#include "kernels/matmul/cpu/untransposed-inl.h"
 #include "registry/cpu-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -41,11 +41,17 @@ class Matrix final : public PackedMatrix {
       const int panel = task % panels;
       HWY_ALIGN float sums[kTaskRows][kPanelRows];
       std::memset(sums, 0, work_tile.count * sizeof sums[0]);
+      claim_output(call, work_tile.out_row(0), panel);
       const auto [operand, first] = operands.of(worker, work_tile);
       operand.multiply(reader_of(format_, work_tile.expert * panels + panel),
                        shape().padded_columns(), first, work_tile.count, sums[0], call.variant);
       for (int i = 0; i < work_tile.count; ++i) finish(call, work_tile.out_row(i), panel, sums[i]);
     });
+  }
+
+  void multiply_untransposed(const Rows& x, const Rows& out) const override {
+    if constexpr (kKeepsBf16<Format>) return multiply_bands(device_.pool, format_, x, out);
+    PackedMatrix::multiply_untransposed(x, out);
   }
 
   [[nodiscard]] std::span<const std::string_view> variants() const override {
@@ -76,7 +82,7 @@ class Matrix final : public PackedMatrix {
   void unpack_rows(int first, const Rows& out) const override {
     device_.pool.run(ceil_div(out.count, kPanelRows), [&](int index, int) {
       const int panel = first / kPanelRows + index;
-      if constexpr (kUnpacksByReader<Format>) {
+      if constexpr (kKeepsBf16<Format>) {
         return unpack_panel(reader_of(format_, panel),
                             out.slice(index * kPanelRows, shape().rows_in(panel)));
       }

@@ -29,7 +29,7 @@ struct Product {
 };
 
 // How many rows' sums fit the registers: beside a decoder's needs, and beside plain floats.
-constexpr int kDecodingRows = std::clamp(kRegisters / 2 / kParts, 1, 4);
+constexpr int kDecodingRows = std::clamp(kRegisters / 2 / kParts, 1, 8);
 constexpr int kWidenedRows = std::clamp(kRegisters * 3 / 4 / kParts, 1, 8);
 // So many columns of floats take half of a 32 KiB first-level cache.
 constexpr int kBlockColumns = 128;

@@ -47,6 +47,13 @@ struct ShortProduct {
   int count;
 };
 
+/// Keeps GCC from putting off the additions to `sums`, for which it would spill every product.
+HWY_INLINE void settle([[maybe_unused]] Ints& sums) {
+#if HWY_ARCH_X86
+  asm("" : "+v"(sums.raw));
+#endif
+}
+
 /// Adds one block's product with `Rows` rows of x into two parts of their sums, from `part` on. Up
 /// to the zero points it is exact.
 template <int Rows, class Code>
@@ -58,7 +65,7 @@ HWY_INLINE void add_block(const ScaledCodes<Code>& block, const GroupScales& gro
   constexpr bool kShiftsSums = kBits == 4 && Rows == 1;
   constexpr int kDots = kShiftsSums ? 3 : Rows;
   Ints dots[2][kDots];
-#pragma GCC unroll 4
+#pragma GCC unroll 8
   for (int i = 0; i < kDots; ++i) dots[0][i] = dots[1][i] = hn::Zero(kInts);
 #pragma GCC unroll 8
   for (int index = 0; index < kBits; ++index) {
@@ -72,16 +79,17 @@ HWY_INLINE void add_block(const ScaledCodes<Code>& block, const GroupScales& gro
         auto codes = words[side];
         if (pair > raised) codes = hn::ShiftRightSame(codes, pair * kBits);
         if (pair + 1 < kPairs) codes = hn::And(codes, mask);
-#pragma GCC unroll 4
+#pragma GCC unroll 8
         for (int row = 0; row < Rows; ++row) {
           Ints& dot = dots[side][row + raised];
           dot =
               add_short_pairs(dot, hn::BitCast(kShorts, codes), x[row].pair(index * kPairs + pair));
+          settle(dot);
         }
       }
     }
   }
-#pragma GCC unroll 8
+#pragma GCC unroll 16
   for (int i = 0; i < 2 * Rows; ++i) {
     const int row = i / 2;
     const int side = i % 2;
@@ -98,46 +106,103 @@ HWY_INLINE void add_block(const ScaledCodes<Code>& block, const GroupScales& gro
   }
 }
 
-/// A row's floats are added block after block, whatever the number of rows.
-template <class Code>
-HWY_NOINLINE void add_product(ScaledReader<Code> reader, int columns, ShortProduct product) {
-  constexpr int kTogether = 4;
-  reader.read_groups(columns, [product](int first, int width, ScaledCodes<Code> codes,
-                                        const GroupScales& group) TARE_SIMD_LAMBDA {
-    codes.visit_blocks(width / kGroupColumns, [&](int number) TARE_SIMD_LAMBDA {
-      const ShortBlock* x = product.x + (first / kGroupColumns + number) * product.block_stride;
-      float* sums = product.sums;
-      int left = product.count;
-      for (; left >= kTogether; left -= kTogether, x += kTogether, sums += kTogether * kPanelRows) {
+/// Adds a panel's product with the first min(count, Rows) rows.
+template <int Rows, class Code>
+HWY_NOINLINE void add_blocks(ScaledReader<Code> reader, int columns, ShortProduct product) {
+  if constexpr (Rows > 1) {
+    if (product.count < Rows) return add_blocks<Rows - 1>(reader, columns, product);
+  }
+  reader.read_groups(columns, [&](int, int width, ScaledCodes<Code> codes,
+                                  const GroupScales& group) TARE_SIMD_LAMBDA {
+    codes.visit_blocks(width / kGroupColumns, [&](int) TARE_SIMD_LAMBDA {
 #pragma GCC unroll 1
-        for (int part = 0; part < kParts; part += 2)
-          add_block<kTogether>(codes, group, part, x, sums);
+      for (int part = 0; part < kParts; part += 2) {
+        add_block<Rows>(codes, group, part, product.x, product.sums);
       }
-      for (; left > 0; --left, ++x, sums += kPanelRows) {
-#pragma GCC unroll 1
-        for (int part = 0; part < kParts; part += 2) add_block<1>(codes, group, part, x, sums);
-      }
+      product.x += product.block_stride;
     });
   });
 }
 
-/// FP8 takes the product of floats, a group at a time.
+/// A row's floats are added block after block, whatever the number of rows.
+template <class Code>
+void add_product(const ScaledReader<Code>& reader, int columns, ShortProduct product) {
+  constexpr int kTogether = kRegisters / 4;
+  for (; product.count > 0; product.count -= kTogether) {
+    add_blocks<kTogether>(reader, columns, product);
+    product.x += kTogether;
+    product.sums += kTogether * kPanelRows;
+  }
+}
+
+// A sum waits for its last multiply-add, so a lone row needs four at once to keep up with memory.
+// Where a column has only two parts, that row takes two runs of columns side by side.
+constexpr int kRunsAtOnce = kParts < 4 ? 2 : 1;
+/// The most columns that are summed before they meet their scale.
+constexpr int kRunColumns = kBlockColumns / kRunsAtOnce;
+
+/// As add_in_registers, but each of `Runs` runs is summed from zero, scaled, and only then added.
+template <int Rows, bool Keeps = false, int Runs = 1, class Reader>
+HWY_NOINLINE void add_runs(Reader reader, int columns, const Floats* scales, const Product& product,
+                           float* kept = nullptr) {
+  if constexpr (Rows > 1 && !Keeps) {
+    if (product.count < Rows) return add_runs<Rows - 1>(reader, columns, scales, product);
+  }
+  const Product to = product;
+  constexpr int kSums = Runs * Rows * kParts;
+  Floats sums[kSums];
+#pragma GCC unroll 32
+  for (Floats& sum : sums) sum = splat(0);
+  const auto add = [&](int64_t column, int part, Floats weights, int run = 0) TARE_SIMD_LAMBDA {
+    if constexpr (Keeps) store(weights, &kept[column * kPanelRows + int64_t{part} * kLanes]);
+#pragma GCC unroll 8
+    for (int row = 0; row < Rows; ++row) {
+      Floats& sum = sums[(run * Rows + row) * kParts + part];
+      sum = hn::MulAdd(weights, splat(to.x[row * to.x_stride + run * columns + column]), sum);
+    }
+  };
+  if constexpr (Runs == 1) {
+    reader.read(columns, add);
+  } else {
+    reader.template read_runs<Runs>(columns, add);
+  }
+#pragma GCC unroll 32
+  for (int64_t i = 0; i < kSums; ++i) {
+    float* total = to.sums + i / kParts % Rows * to.sums_stride + i % kParts * kLanes;
+    store(hn::MulAdd(sums[i], scales[i % kParts], load(total)), total);
+  }
+}
+
+/// Adds a run's product with any number of rows.
+HWY_INLINE void add_run(const ScaledCodes<Fp8Code>& codes, int columns, const Floats* scales,
+                        const Product& product, const Blocking& blocking) {
+  if (blocking.decodes_again || product.count <= kDecodingRows) {
+    for (int row = 0; row < product.count; row += kDecodingRows) {
+      add_runs<kDecodingRows>(codes, columns, scales, product.from(row, 0));
+    }
+    return;
+  }
+  HWY_ALIGN float widened[kRunColumns * kPanelRows];
+  add_runs<kDecodingRows, true>(codes, columns, scales, product, widened);
+  for (int row = kDecodingRows; row < product.count; row += kWidenedRows) {
+    add_runs<kWidenedRows>(DenseReader<float, 1, true>{widened}, columns, scales,
+                           product.from(row, 0));
+  }
+}
+
+/// FP8 takes the product of floats, a run at a time.
 inline void add_product(ScaledReader<Fp8Code> reader, int columns, const Product& product,
                         const Blocking& blocking) {
   reader.read_groups(columns, [&](int first, int width, ScaledCodes<Fp8Code> codes,
                                   const GroupScales& group) TARE_SIMD_LAMBDA {
-    constexpr int kMostRows = 96;
-    for (int top = 0; top < product.count; top += kMostRows) {
-      const Product rows = product.from(top, first);
-      const int count = std::min(kMostRows, rows.count);
-      HWY_ALIGN float unscaled[kMostRows][kPanelRows];
-      std::memset(unscaled, 0, count * sizeof unscaled[0]);
-      add_product(codes, width, {rows.x, rows.x_stride, unscaled[0], kPanelRows, count}, blocking);
-      for (int row = 0; row < count; ++row) {
-        for (int64_t part = 0; part < kParts; ++part) {
-          float* to = rows.sums + row * rows.sums_stride + part * kLanes;
-          store(hn::MulAdd(load(&unscaled[row][part * kLanes]), group.scales[part], load(to)), to);
-        }
+    for (int done = 0, count = 0; done < width; done += count, codes.skip(count)) {
+      const Product rest = product.from(0, first + done);
+      if (product.count == 1 && width - done >= kBlockColumns) {
+        count = kBlockColumns;
+        add_runs<1, false, kRunsAtOnce>(codes, kRunColumns, group.scales, rest);
+      } else {
+        count = std::min(kRunColumns, width - done);
+        add_run(codes, count, group.scales, rest, blocking);
       }
     }
   });

@@ -15,9 +15,9 @@
 HWY_BEFORE_NAMESPACE();
 namespace tare::HWY_NAMESPACE {
 
-/// The formats that another framework may unpack in every step. Their readers keep every bit.
+/// The formats of another framework's weights. Their readers keep every bit, and can skip columns.
 template <class Format>
-constexpr bool kUnpacksByReader =
+constexpr bool kKeepsBf16 =
     std::is_same_v<Format, LosslessPanels> || std::is_same_v<Format, DensePanels<BFloat16>>;
 
 /// Writes eight columns of a part, given as floats that BF16 holds, into the part's rows.

@@ -45,6 +45,16 @@ class Matrix final : public PackedMatrix {
     return run_chosen(call, &norm);
   }
 
+  void multiply_untransposed(const Rows& x, const Rows& out) const override {
+    if constexpr (kKeepsBf16<Format>) {
+      launch(device_.gpu, cuda::multiply_untransposed<Format>,
+             dim3(shape_.across(), ceil_div(x.count, kUntransposedRows)),
+             kUntransposedWarps * kWarp, kUntransposedSharedBytes<Format>, format_.view(), x, out);
+    } else {
+      PackedMatrix::multiply_untransposed(x, out);
+    }
+  }
+
   [[nodiscard]] std::span<const std::string_view> variants() const override {
     return variants_.names();
   }
@@ -76,8 +86,6 @@ class Matrix final : public PackedMatrix {
     launch(device_.gpu, cuda::unpack<Format>, ceil_div(tiles, kUnpackWarps), kUnpackWarps * kWarp,
            kUnpackWarps * Format::Reader::kSharedBytes, format_.view(), first / kTileRows, out);
   }
-
-  [[nodiscard]] typename Format::View view() const { return format_.view(); }
 
  private:
   using Element = typename Format::Element;
@@ -222,17 +230,9 @@ void multiply_bf16(dev::Cuda& /*device*/, const PackedMatrix& matrix, const Rows
   matrix.run({.x = x, .out = out, .bf16_bias = bias});
 }
 
-void multiply_untransposed_bf16(dev::Cuda& device, const PackedMatrix& matrix, const Rows& x,
+void multiply_untransposed_bf16(dev::Cuda& /*device*/, const PackedMatrix& matrix, const Rows& x,
                                 const Rows& out) {
-  const auto run = [&]<class Format>(const Matrix<Format>* held) {
-    if (held == nullptr) return;
-    launch(device.gpu, multiply_untransposed<Format>,
-           dim3(held->view().shape.across(), ceil_div(x.count, kUntransposedRows)),
-           kUntransposedWarps * kWarp, kUntransposedSharedBytes<Format>, held->view(), x, out);
-  };
-  run(dynamic_cast<const Matrix<LosslessTiles<3>>*>(&matrix));
-  run(dynamic_cast<const Matrix<LosslessTiles<4>>*>(&matrix));
-  run(dynamic_cast<const Matrix<DenseTiles<BFloat16>>*>(&matrix));
+  matrix.multiply_untransposed(x, out);
 }
 
 void gather_bf16(dev::Cuda& /*device*/, const PackedMatrix& matrix, const int32_t* ids,

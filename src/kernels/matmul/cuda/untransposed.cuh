@@ -3,8 +3,13 @@
 #pragma once
 
 #include "kernels/matmul/cuda/unpack.cuh"
+#include "layouts/lossless/cuda.cuh"
 
 namespace tare::cuda {
+
+/// The formats of another framework's weights.
+template <class Format>
+constexpr bool kKeepsBf16 = std::is_same_v<Format, LosslessTiles<3>> || std::is_same_v<Format, LosslessTiles<4>> || std::is_same_v<Format, DenseTiles<BFloat16>>;
 
 constexpr int kUntransposedWarps = 8;
 constexpr int kUntransposedRows = 16;
