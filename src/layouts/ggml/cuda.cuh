@@ -146,17 +146,22 @@ class Tiles {
       if (view_.multiplier_bits == 0) {
 #pragma unroll
         for (int i = 0; i < 2 * kChunks; ++i) {
-          scales[i] = {view_.has_exponent ? widen(BFloat16{groups[i].bits}) : widen(groups[i]), recorded(i, i / 2 % 2)};
+          scales[i] = {view_.has_exponent ? widen(BFloat16{groups[i].bits}) : widen(groups[i]),
+                       recorded(i, i / 2 % 2)};
         }
         return;
       }
       const auto multiplier = [&](int fragment, int index, int zero) {
-        const int shift = lane_id() / 2 % 2 * view_.second_run_shift + index * view_.multiplier_bits;
-        return difference((groups[fragment].bits >> shift & ((1 << view_.multiplier_bits) - 1)) | kCountingFloat, zero);
+        const int shift =
+            lane_id() / 2 % 2 * view_.second_run_shift + index * view_.multiplier_bits;
+        return difference(
+            (groups[fragment].bits >> shift & ((1 << view_.multiplier_bits) - 1)) | kCountingFloat,
+            zero);
       };
 #pragma unroll
       for (int i = 0; i < 2 * kChunks; ++i) {
-        scales[i] = {recorded(i, 0) * multiplier(i, 0, view_.multiplier_zero), -recorded(i, 1) * multiplier(i, 1, 0)};
+        scales[i] = {recorded(i, 0) * multiplier(i, 0, view_.multiplier_zero),
+                     -recorded(i, 1) * multiplier(i, 1, 0)};
       }
     }
 

@@ -12,6 +12,7 @@
 
 #include "kernels/matmul/cpu/epilogue-inl.h"
 #include "kernels/matmul/cpu/prologue-inl.h"
+#include "kernels/matmul/cpu/untransposed-inl.h"
 #include "registry/cpu-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -44,14 +45,21 @@ class Matrix final : public PackedMatrix {
       HWY_ALIGN float sums[kTaskRows][kPanelRows];
       std::memset(sums, 0, work_tile.count * sizeof sums[0]);
       const auto [operand, first] = operands.of(worker, work_tile);
-      for (int i = 0; i < std::min(kFinishAhead, work_tile.count); ++i) prefetch_finish(call, work_tile.out_row(i), panel);
+      for (int i = 0; i < std::min(kFinishAhead, work_tile.count); ++i)
+        prefetch_finish(call, work_tile.out_row(i), panel);
       operand.multiply(reader_of(format_, work_tile.expert * panels + panel),
                        shape().padded_columns(), first, work_tile.count, sums[0], call.variant);
       for (int i = 0; i < work_tile.count; ++i) {
-        if (i + kFinishAhead < work_tile.count) prefetch_finish(call, work_tile.out_row(i + kFinishAhead), panel);
+        if (i + kFinishAhead < work_tile.count)
+          prefetch_finish(call, work_tile.out_row(i + kFinishAhead), panel);
         finish(call, work_tile.out_row(i), panel, sums[i]);
       }
     });
+  }
+
+  void multiply_untransposed(const Rows& x, const Rows& out) const override {
+    if constexpr (kKeepsBf16<Format>) return multiply_bands(device_.pool, format_, x, out);
+    PackedMatrix::multiply_untransposed(x, out);
   }
 
   [[nodiscard]] std::span<const std::string_view> variants() const override {
@@ -72,6 +80,10 @@ class Matrix final : public PackedMatrix {
   void unpack_rows(int first, const Rows& out) const override {
     device_.pool.run(ceil_div(out.count, kPanelRows), [&](int index, int) {
       const int panel = first / kPanelRows + index;
+      if constexpr (kKeepsBf16<Format>) {
+        return unpack_panel(reader_of(format_, panel),
+                            out.slice(index * kPanelRows, shape().rows_in(panel)));
+      }
       std::vector<Element> rows(shape().panel_elements());
       format_.decode_panel(panel, rows);
       for (int row = 0; row < shape().rows_in(panel); ++row) {

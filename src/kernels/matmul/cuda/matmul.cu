@@ -4,6 +4,7 @@
 #include "kernels/matmul/cuda/narrow.cuh"
 #include "kernels/matmul/cuda/reorder.cuh"
 #include "kernels/matmul/cuda/unpack.cuh"
+#include "kernels/matmul/cuda/untransposed.cuh"
 #include "kernels/matmul/cuda/wide.cuh"
 #include "kernels/matmul/matmul.h"
 #include "layouts/encodings.h"
@@ -43,6 +44,16 @@ class Matrix final : public PackedMatrix {
   [[nodiscard]] bool run_before(const MatmulArguments& call,
                                 const NormRopeCall& norm) const override {
     return run_chosen(call, &norm);
+  }
+
+  void multiply_untransposed(const Rows& x, const Rows& out) const override {
+    if constexpr (kKeepsBf16<Format>) {
+      launch(device_.gpu, cuda::multiply_untransposed<Format>,
+             dim3(shape_.across(), ceil_div(x.count, kUntransposedRows)),
+             kUntransposedWarps * kWarp, kUntransposedSharedBytes<Format>, format_.view(), x, out);
+    } else {
+      PackedMatrix::multiply_untransposed(x, out);
+    }
   }
 
   [[nodiscard]] std::span<const std::string_view> variants() const override {
@@ -218,6 +229,11 @@ std::unique_ptr<PackedMatrix> pack_bf16(dev::Cuda& device, const Rows& weights) 
 void multiply_bf16(dev::Cuda& /*device*/, const PackedMatrix& matrix, const Rows& x,
                    const BFloat16* bias, const Rows& out) {
   matrix.run({.x = x, .out = out, .bf16_bias = bias});
+}
+
+void multiply_untransposed_bf16(dev::Cuda& /*device*/, const PackedMatrix& matrix, const Rows& x,
+                                const Rows& out) {
+  matrix.multiply_untransposed(x, out);
 }
 
 void gather_bf16(dev::Cuda& /*device*/, const PackedMatrix& matrix, const int32_t* ids,
