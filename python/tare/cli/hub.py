@@ -12,19 +12,21 @@ from tare.cli import flags
 from tare.cli.output import describe_bytes, say, say_notes, write, write_json, write_table
 from tare.core.job import stderr_is_terminal
 from tare.errors import TareError, first_line
-from tare.hub.selection import CONFIG, wanted_files
+from tare.hub.selection import CONFIG, only_gguf, wanted_files
 
 if TYPE_CHECKING:
     from huggingface_hub import CachedRepoInfo
 
 
 def pull(
-    model: Annotated[str, typer.Argument(help="A Hugging Face id.")],
+    model: Annotated[str, typer.Argument(help="A Hugging Face id, or ID:Q4_K_M for a GGUF file.")],
+    adapter: Annotated[bool, typer.Option("--adapter", help="It is a LoRA adapter.")] = False,
     revision: flags.Revision = None,
     json: flags.Json = False,
 ) -> None:
     """Download what running a model needs, and print its folder."""
-    folder = hub.resolve(model, revision=revision, progress=stderr_is_terminal())
+    need = hub.Need.ADAPTER if adapter else hub.Need.RUN
+    folder = hub.resolve(model, revision=revision, need=need, progress=stderr_is_terminal())
     if json:
         write_json({"model": model, "folder": str(folder)})
     else:
@@ -74,11 +76,18 @@ def _judge(folder: Path, files: set[str]) -> tuple[str, str | None]:
     if CONFIG not in files and "adapter_config.json" in files:
         return "adapter", "it is an adapter, which runs only over its base model"
     try:
+        if only_gguf(files):
+            _native.check_config(folder / min(filter(_is_model, files), default=min(files)))
+            return "ready", None
         _native.check_config(folder)
         absent = sorted({CONFIG, *wanted_files(folder, files, hub.Need.RUN)} - files)
     except TareError as error:
         return "unsupported", str(error).replace(f"{folder}/", "").replace(str(folder), "it")
     return ("incomplete", f"{absent[0]} is not in the cache") if absent else ("ready", None)
+
+
+def _is_model(name: str) -> bool:
+    return name.endswith(".gguf") and "mmproj" not in name
 
 
 def _row(model: dict[str, Any]) -> list[str]:

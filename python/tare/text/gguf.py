@@ -9,8 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, processors
-from tokenizers.models import BPE
-from tokenizers.pre_tokenizers import ByteLevel, Digits, Metaspace, Sequence, Split
+from tokenizers.models import BPE, Unigram, WordPiece
+from tokenizers.pre_tokenizers import (
+    BertPreTokenizer,
+    ByteLevel,
+    Digits,
+    Metaspace,
+    Sequence,
+    Split,
+    WhitespaceSplit,
+)
 
 from tare.core.gguf import read_metadata
 from tare.errors import TareError, first_line
@@ -47,7 +55,7 @@ class _Splitting:
 _SPLITTINGS = {
     name: splitting
     for names, splitting in {
-        "gpt-2": _Splitting(),
+        "gpt-2 roberta-bpe": _Splitting(),
         "smollm starcoder refact": _Splitting(lone_digits=True),
         "llama-bpe llama3 llama-v3": _Splitting(
             _words(r"\p{N}{1,3}"), whole_words=True, adds_bos=True
@@ -90,6 +98,8 @@ class _Vocabulary:
         while self._types and self._types[-1] == _UNUSED:  # They pad the embedding.
             self._types.pop()
         self._tokens: list[str] = keys["tokens"][: len(self._types)]
+        if keys.get("model") == "bert":
+            self._tokens = list(map(_as_word_piece, self._tokens, self._types))
         self._ids = {token: index for index, token in enumerate(self._tokens)}
         if len(self._ids) < len(self._tokens):
             twice = next(t for index, t in enumerate(self._tokens) if self._ids[t] != index)
@@ -100,12 +110,18 @@ class _Vocabulary:
         return named | {"chat_template": self._templates}
 
     def tokenizer(self) -> Tokenizer:
-        kind = self._keys["model"]
-        if kind not in ("gpt2", "llama", "gemma4"):
+        makers = {
+            "gpt2": self._byte_level,
+            "llama": self._pieces,
+            "gemma4": self._pieces,
+            "bert": self._word_pieces,
+            "t5": self._unigram,
+        }
+        if (name := self._keys["model"]) not in makers:
             raise TareError(
-                f"tokenizer.ggml.model is {kind!r:.100}, but only gpt2, llama and gemma4 work"
+                f"tokenizer.ggml.model is {name!r:.100}, but only {', '.join(makers)} work"
             )
-        tokenizer, adds_bos = self._byte_level() if kind == "gpt2" else (self._pieces(), True)
+        tokenizer = makers[name]()
         tokenizer.add_tokens(
             [
                 AddedToken(
@@ -118,21 +134,54 @@ class _Vocabulary:
                 if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED)
             ]
         )
+        is_encoder = self._architecture == "bert"
+        tokenizer.post_processor = self._encoder_ends() if is_encoder else self._decoder_ends()
+        return tokenizer
+
+    def _decoder_ends(self) -> processors.PostProcessor:
+        adds_bos = self._keys["model"] != "gpt2" or _SPLITTINGS[self._keys["pre"]].adds_bos
         wanted = {
             "bos": self._keys.get("add_bos_token", adds_bos),
             "eos": self._keys.get("add_eos_token"),
         }
         ends = {key: token for key in wanted if wanted[key] and (token := self._named(key))}
-        tokenizer.post_processor = processors.TemplateProcessing(
+        return processors.TemplateProcessing(
             single=[part for part in ("bos", "$A", "eos") if part in {*ends, "$A"}],
             special_tokens=[
                 {"id": key, "ids": [self._ids[token]], "tokens": [token]}
                 for key, token in ends.items()
             ],
         )
+
+    def _encoder_ends(self) -> processors.PostProcessor:
+        is_bert = self._keys["model"] == "bert"
+        first = self._named("cls") or self._named("bos") or "[CLS]"
+        last = self._named("seperator") or self._named("eos") or "[SEP]"  # So GGUF spells it.
+        ends = (last, self._ids[last]), (first, self._ids[first])
+        if is_bert:
+            return processors.BertProcessing(*ends)
+        return processors.RobertaProcessing(*ends, add_prefix_space=False)
+
+    def _word_pieces(self) -> Tokenizer:
+        tokenizer = Tokenizer(WordPiece(self._ids, unk_token=self._named("unknown") or "[UNK]"))
+        tokenizer.normalizer = normalizers.BertNormalizer(
+            lowercase=self._keys.get("normalizer.lowercase", True),
+            strip_accents=self._keys.get("normalizer.strip_accents"),
+        )
+        tokenizer.pre_tokenizer, tokenizer.decoder = BertPreTokenizer(), decoders.WordPiece()
         return tokenizer
 
-    def _byte_level(self) -> tuple[Tokenizer, bool]:
+    def _unigram(self) -> Tokenizer:
+        scored = list(zip(self._tokens, self._keys["scores"], strict=False))
+        tokenizer = Tokenizer(Unigram(scored, self._types.index(_UNKNOWN)))
+        if table := self._keys.get("precompiled_charsmap"):
+            tokenizer.normalizer = normalizers.Precompiled(bytes(byte % 256 for byte in table))
+        prefix = "always" if self._keys.get("add_space_prefix") else "never"
+        tokenizer.pre_tokenizer = Sequence([WhitespaceSplit(), Metaspace(_SPACE, prefix)])
+        tokenizer.decoder = decoders.Metaspace(_SPACE, prefix)
+        return tokenizer
+
+    def _byte_level(self) -> Tokenizer:
         name = self._keys.get("pre")
         if name not in _SPLITTINGS:
             found = "missing" if name is None else f"{name!r:.100}"
@@ -151,7 +200,7 @@ class _Vocabulary:
         steps += [ByteLevel(add_prefix_space=False, use_regex=not how.pattern)]
         tokenizer.pre_tokenizer = Sequence(steps)
         tokenizer.decoder = decoders.ByteLevel()
-        return tokenizer, how.adds_bos
+        return tokenizer
 
     def _pieces(self) -> Tokenizer:
         """SentencePiece's BPE, which falls back on bytes."""
@@ -203,6 +252,13 @@ class _Vocabulary:
     def _eats_blanks(self, token: str) -> bool:
         """GGUF drops this flag, which Phi's tokens have."""
         return self._architecture == "phi3" and token not in ("<unk>", "<s>", "<|endoftext|>")
+
+
+def _as_word_piece(token: str, kind: int) -> str:
+    """GGUF marks the pieces that begin a word, and WordPiece those that continue one."""
+    if kind in (_UNKNOWN, _CONTROL):
+        return token
+    return token[1:] if token.startswith(_SPACE) else f"##{token}"
 
 
 def _under(prefix: str, metadata: dict[str, Any]) -> dict[str, Any]:

@@ -38,20 +38,20 @@ class Translation {
         heads(size("attention.head_count", kHeadCounts)),
         head_size(find_size("attention.key_length", {1, 1 << 16}).value_or(hidden / heads)) {
     if (layers < 1) refuse("nextn_predict_layers", "that leaves no layer");
-    config = {
-        {"num_hidden_layers", layers},
-        {"hidden_size", hidden},
-        {"num_attention_heads", heads},
-        {"num_key_value_heads", of_layer("attention.head_count_kv", 0).value_or(heads)},
-        {"head_dim", head_size},
-        {"max_position_embeddings", size("context_length")},
-        {"rms_norm_eps", metadata_.number(prefix_ + "attention.layer_norm_rms_epsilon", {0, 1})},
-        {"vocab_size", rows_of("token_embd.weight")},
-        {"tie_word_embeddings", !has_tensor("output.weight")},
-        {"attention_bias", has_tensor("blk.0.attn_output.bias")},
-        {"mlp_bias", has_tensor("blk.0.ffn_down.bias")},
-        {"is_causal", metadata_.find_flag(prefix_ + "attention.causal").value_or(true)},
-        {"rope_parameters", rope()}};
+    config = {{"num_hidden_layers", layers},
+              {"hidden_size", hidden},
+              {"num_attention_heads", heads},
+              {"num_key_value_heads", of_layer("attention.head_count_kv", 0).value_or(heads)},
+              {"head_dim", head_size},
+              {"max_position_embeddings", size("context_length")},
+              {"vocab_size", rows_of("token_embd.weight")},
+              {"tie_word_embeddings", !has_tensor("output.weight")},
+              {"attention_bias", has_tensor("blk.0.attn_output.bias")},
+              {"mlp_bias", has_tensor("blk.0.ffn_down.bias")},
+              {"is_causal", metadata_.find_flag(prefix_ + "attention.causal").value_or(true)},
+              {"rope_parameters", rope()}};
+    if (architecture != "bert")
+      config["rms_norm_eps"] = epsilon("attention.layer_norm_rms_epsilon");
     if (const auto size = of_layer("feed_forward_length", 0)) config["intermediate_size"] = *size;
     copy({{"expert_count", "num_experts"},
           {"expert_used_count", "num_experts_per_tok"},
@@ -72,6 +72,10 @@ class Translation {
   }
   [[nodiscard]] std::optional<double> find_number(std::string_view key) const {
     return metadata_.find_number(prefix_ + std::string(key), kNumbers);
+  }
+
+  [[nodiscard]] double epsilon(std::string_view key) const {
+    return metadata_.number(prefix_ + std::string(key), {0, 1});
   }
 
   /// Of a key that has one number for all layers, or one for each.
@@ -251,6 +255,26 @@ void add_gemma4(Translation& model) {
   }
 }
 
+/// RoBERTa and XLM-RoBERTa have this name too, and their positions are renumbered from 0.
+void add_bert(Translation& model) {
+  json& config = model.config;
+  config["layer_norm_eps"] = model.epsilon("attention.layer_norm_epsilon");
+  config["type_vocab_size"] = model.rows_of("token_types.weight");
+  config.erase("is_causal");
+  if (model.has_tensor("cls.output.weight")) {
+    config["architectures"] = {"BertForSequenceClassification"};
+    config["id2label"] = {{"0", "score"}};
+  }
+}
+
+void add_pooling_mode(Translation& model) {
+  constexpr auto kModes =
+      std::to_array<const char*>({nullptr, "mean", "cls", "lasttoken", nullptr});
+  if (const char* mode = kModes.at(model.find_size("pooling_type", {0, 4}).value_or(0))) {
+    model.config["gguf_pooling"]["pooling_mode"] = mode;
+  }
+}
+
 struct Architecture {
   std::string_view name;
   std::string_view model_type;
@@ -270,6 +294,7 @@ constexpr auto kArchitectures = std::to_array<Architecture>({
     {"gemma3", "gemma3_text", kShiftsNorms | kGemmaNames, add_gemma3},
     {"gemma4", "gemma4_text", kGemmaNames | kGemma4Names, add_gemma4},
     {"phi3", "phi3", kFusesProjections},
+    {"bert", "bert", kBertNames, add_bert},
 });
 
 const Architecture& find_architecture(const Config& metadata) {
@@ -324,6 +349,7 @@ Settings read_settings(const File& file) {
   Translation model(file, architecture.name);
   model.config["model_type"] = architecture.model_type;
   if (architecture.add != nullptr) architecture.add(model);
+  add_pooling_mode(model);
   add_generation(file.metadata, model.config);
   return {{std::make_shared<const json>(std::move(model.config)),
            file.metadata.origin() + ", in the terms of config.json"},

@@ -17,6 +17,7 @@ enum Trait : uint8_t {
   kGemma4Names = 16,
   kQwen35Names = 32,
   kGraniteNames = 64,
+  kBertNames = 128,
 };
 
 struct Settings {

@@ -25,6 +25,13 @@ struct Name {
 };
 
 constexpr auto kModelNames = std::to_array<Name>({
+    {"token_embd.", "model.embeddings.word_embeddings.", kBertNames},
+    {"token_types.", "model.embeddings.token_type_embeddings.", kBertNames},
+    {"position_embd.", "model.embeddings.position_embeddings.", kBertNames},
+    {"token_embd_norm.", "model.embeddings.LayerNorm.", kBertNames},
+    {"cls.output.", "classifier.", kBertNames},
+    {"cls.", "model.pooler.dense.", kBertNames},
+
     {"token_embd.weight", "model.embed_tokens.weight"},
     {"output_norm.weight", "model.norm.weight"},
     {"output.weight", "lm_head.weight"},
@@ -70,6 +77,15 @@ constexpr auto kLayerNames = std::to_array<Name>({
 
     {"ffn_gate_inp.weight", "block_sparse_moe.router.layer.weight", kGraniteNames},
 
+    {"attn_q.", "attention.self.query.", kBertNames},
+    {"attn_k.", "attention.self.key.", kBertNames},
+    {"attn_v.", "attention.self.value.", kBertNames},
+    {"attn_output.", "attention.output.dense.", kBertNames},
+    {"attn_output_norm.", "attention.output.LayerNorm.", kBertNames},
+    {"ffn_up.", "intermediate.dense.", kBertNames},
+    {"ffn_down.", "output.dense.", kBertNames},
+    {"layer_output_norm.", "output.LayerNorm.", kBertNames},
+
     {"attn_norm.", "input_layernorm."},
     {"attn_q.", "self_attn.q_proj."},
     {"attn_k.", "self_attn.k_proj."},
@@ -111,7 +127,8 @@ std::optional<std::string> transformers_name(std::string_view name, const Settin
   if (layer >= settings.layers) return "";
   const auto inner = look_up(kLayerNames, name.substr(dot + 1), settings.traits);
   if (!inner || layer < 0) return std::nullopt;
-  return fmt::format("model.layers.{}.{}", layer, *inner);
+  const bool is_bert = (settings.traits & kBertNames) != 0;
+  return fmt::format("model.{}.{}.{}", is_bert ? "encoder.layer" : "layers", layer, *inner);
 }
 
 TensorSource with_floats(const TensorSource& like, std::vector<float> values) {
@@ -166,7 +183,8 @@ class Restorer {
     // The converter drops dimensions of 1.
     if (has(".conv1d.") && tensor.encoding.is_plain())
       tensor.shape.insert(tensor.shape.end() - 1, 1);
-    if (has(".shared_expert_gate.")) return flatten(std::move(tensor));
+    if (has(".shared_expert_gate.") || has("classifier.weight") || has("token_type_"))
+      return flatten(std::move(tensor));
     return tensor;
   }
 

@@ -55,7 +55,9 @@ class NoWeights final : public WeightStore {
 void check_config(const fs::path& folder) {
   try {
     NoWeights weights;
-    std::ignore = Architecture(read_model_config(folder)).build(weights);
+    const Config config =
+        is_gguf(folder) ? gguf::translate(gguf::open(folder)).config : read_model_config(folder);
+    std::ignore = Architecture(config).build(weights);
   } catch (const NoWeights::Asked&) {
     return;
   }

@@ -14,6 +14,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr size_t kMaxModules = 64;
+constexpr std::string_view kGgufPooling = "gguf_pooling";
 
 struct PoolingName {
   std::string_view name;
@@ -121,7 +122,13 @@ Value add_weighted_module(TokenGraph& graph, Value x, const Module& module) {
   return graph.activate(x, torch_activation(config, "activation_function", Activation::kTanh));
 }
 
-void add_embedding(const fs::path& folder, bool is_encoder, TokenGraph& graph, Value x) {
+void add_embedding(const fs::path& folder, const Config& config, bool is_encoder, TokenGraph& graph,
+                   Value x) {
+  // GGUF does not say whether to normalise, and llama.cpp's server does.
+  if (config.has(kGgufPooling)) {
+    to_unit_length(graph, graph.pool(x, read_pooling(config.child(kGgufPooling))));
+    return;
+  }
   const std::vector<Module> modules = read_modules(folder);
   if (modules.empty()) {
     x = graph.pool(x, {{is_encoder ? Pooling::kMean : Pooling::kLast}});
@@ -197,14 +204,14 @@ ModelTask settle_task(const fs::path& folder, const Config& config, bool is_enco
   };
   if (std::ranges::any_of(read_modules(folder), is_pooling)) return ModelTask::kEmbed;
   if (is_classifier(config)) return ModelTask::kRerank;
-  return is_encoder ? ModelTask::kEmbed : ModelTask::kGenerate;
+  return is_encoder || config.has(kGgufPooling) ? ModelTask::kEmbed : ModelTask::kGenerate;
 }
 
 void add_pooling(const fs::path& folder, const Config& config, bool is_encoder,
                  CheckpointWeights& weights, Model& model) {
   const Value hidden_states{static_cast<int>(model.graph.nodes().size()) - 1};
   if (model.task == ModelTask::kEmbed) {
-    add_embedding(folder, is_encoder, model.graph, hidden_states);
+    add_embedding(folder, config, is_encoder, model.graph, hidden_states);
   } else {
     add_score(folder, config, weights, model, hidden_states);
   }
