@@ -8,9 +8,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-# Every kernel is hot but those for F32 weights or caches, those for heads of 512, and on Hopper the
-# prefill attention that only stands in for wgmma's.
-COLD = re.compile(r"<float\b|\b512\b|^sm_90a: .*attend_tiles<.*false>")
+# Every kernel is hot but those for F32 weights or caches, those for heads of 512 or for
+# latents, and on Hopper the prefill attention that only stands in for wgmma's.
+COLD = re.compile(r"<float\b|\b(512|640)\b|^sm_90a: .*attend_tiles<.*false>")
 KERNEL = re.compile(
     r"Compiling entry function '(\w+)' for '(\w+)'.*?(\d+) bytes spill stores", re.S
 )

@@ -11,12 +11,16 @@ void AttentionRig::fill(const AttentionShape& shape, int64_t page_stride, const 
   queries_ = random_values("queries", shape.tokens, shape.width(), shape.dtype);
   keys_ = random_values("keys", shape.tokens, shape.kv_width(), shape.dtype);
   values_ = random_values("values", shape.tokens, shape.kv_width(), shape.dtype);
+  sinks_ = random_values("sinks", 1, shape.kv_heads * shape.group);
+  for (float& sink : sinks_) sink += 4;
+  if (shape.is_latent) values_ = keys_;
   if (edit) edit(keys_, values_);
   std::vector<int32_t> pages(ceil_div(shape.tokens, kPageTokens));
   std::iota(pages.rbegin(), pages.rend(), 0);
   places_ = places_in(pages);
 
-  Cache cache{nullptr, shape.dtype, shape.kv_heads, shape.head_size};
+  const int size = shape.is_latent ? shape.head_size / 2 : shape.head_size;
+  Cache cache{nullptr, shape.dtype, shape.kv_heads, size, 0, shape.is_latent};
   const int64_t bytes = kernels::page_bytes(device(), cache);
   cache.page_stride = std::max(page_stride, 2 * bytes);
   pool_ = device().allocate((std::ssize(pages) - 1) * cache.page_stride + 2 * bytes);
@@ -29,7 +33,16 @@ void AttentionRig::fill(const AttentionShape& shape, int64_t page_stride, const 
   const DeviceRows keys(device(), DType::kF32, keys_, shape.kv_width());
   const DeviceRows values(device(), DType::kF32, values_, shape.kv_width());
   const auto write = [&](const Rows& x, NormRopeCall::Target target, const Cache& into) {
-    return NormRopeCall{x, shape.head_size, {}, 0, {}, target, {}, into, places_};
+    const int skipped = target == NormRopeCall::Target::kValues ? shape.head_size - size : 0;
+    return NormRopeCall{x.slice_columns(skipped, shape.kv_heads * size),
+                        size,
+                        {},
+                        0,
+                        {},
+                        target,
+                        {},
+                        into,
+                        places_};
   };
   kernels::norm_rope(device(),
                      std::array{write(*keys, NormRopeCall::Target::kKeys, key_cache_),
@@ -54,9 +67,10 @@ std::vector<float> AttentionRig::attend(int count, bool as_prompt) {
       shape_.is_causal ? places_ + first : on_device(std::vector(count, last));
   CodedCache coded = coded_;
   if (coded.places != nullptr) coded.places += first;
-  kernels::attention(device(), {*queries, *out, key_cache_, value_cache_, scale(), shape_.window,
-                                places, as_prompt ? count : 0, on_device(tiles),
-                                static_cast<int>(tiles.size()), coded, shape_.is_causal});
+  kernels::attention(
+      device(), {*queries, *out, key_cache_, value_cache_, scale(), shape_.window, places,
+                 as_prompt ? count : 0, on_device(tiles), static_cast<int>(tiles.size()), coded,
+                 shape_.is_causal, shape_.cap, shape_.has_sinks ? on_device(sinks_) : nullptr});
   return out.download();
 }
 
@@ -67,7 +81,7 @@ std::vector<double> AttentionRig::expected(int count) const {
     for (int64_t head = 0; head < int64_t{shape_.kv_heads} * shape_.group; ++head) {
       const float* query = &queries_[token * shape_.width() + head * size];
       std::vector<double> sums(size);
-      double mass = 0;
+      double mass = shape_.has_sinks ? std::exp(double{sinks_[head]}) : 0;
       for (int64_t seen = shape_.is_causal ? token : shape_.tokens - 1;
            seen >= 0 && (shape_.window == 0 || token - seen < shape_.window); --seen) {
         const int64_t at = seen * shape_.kv_width() + head / shape_.group * size;
@@ -75,7 +89,9 @@ std::vector<double> AttentionRig::expected(int count) const {
             shape_.format != KvFormat::kExact && seen >= 32 && seen / 32 != token / 32;
         const float* key = &(is_coded ? decoded_[0] : keys_)[at];
         const float* value = &(is_coded ? decoded_[1] : values_)[at];
-        const double weight = std::exp(scale() * std::inner_product(query, query + size, key, 0.0));
+        const double score = scale() * std::inner_product(query, query + size, key, 0.0);
+        const double weight =
+            std::exp(shape_.cap > 0 ? shape_.cap * std::tanh(score / shape_.cap) : score);
         mass += weight;
         for (int64_t i = 0; i < size; ++i) sums[i] += weight * value[i];
       }

@@ -18,6 +18,9 @@ struct AttentionShape {
   int window = 0;
   KvFormat format = KvFormat::kExact;
   bool is_causal = true;
+  float cap = 0;
+  bool has_sinks = false;
+  bool is_latent = false;  ///< Then there is one KV head, which has the whole latent's size.
 
   [[nodiscard]] int kv_width() const { return kv_heads * head_size; }
   [[nodiscard]] int width() const { return group * kv_width(); }
@@ -51,6 +54,7 @@ class AttentionRig : public Rig {
   std::vector<float> queries_;
   std::vector<float> keys_;
   std::vector<float> values_;
+  std::vector<float> sinks_;
   const TokenPosition* places_ = nullptr;
   Buffer pool_;
   Cache key_cache_;

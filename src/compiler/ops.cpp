@@ -45,7 +45,9 @@ void CacheWrite::lower(Lowering& plan) const {
 }
 
 void TopK::launch(Launcher& at) const {
-  kernels::route(at.device(), {at.input(0), at.out(), normalises, at.vector()});
+  RouteCall call{at.input(0), at.out(), rule};
+  (rule.is_sigmoid ? call.merit_biases : call.expert_scales) = at.vector();
+  kernels::route(at.device(), call);
 }
 
 void ExpertLinear::lower(Lowering& plan) const {

@@ -101,9 +101,10 @@ struct CacheWrite {
   void lower(Lowering& plan) const;
 };
 
-/// Input: a score for each expert. Its value is Routing::topk, and its vector any experts' scales.
+/// Input: a score for each expert. Its value is Routing::topk. Its vector has any merit biases
+/// under a sigmoid, and otherwise any experts' scales.
 struct TopK {
-  bool normalises = true;
+  RoutingRule rule;
 
   static int column_group() { return 0; }
   static Steps steps(const PlanNode& /*node*/) { return {"route"}; }
@@ -116,6 +117,7 @@ struct ExpertLinear {
   ExpertRange experts;
   int total = 0;                               ///< The experts here and elsewhere.
   std::vector<std::string> expert_names = {};  ///< Those of the matrices of all `total`.
+  bool is_per_head = false;  ///< Whether every token has all of them, in order, one for each head.
 
   static int column_group() { return 0; }
   void lower(Lowering& plan) const;

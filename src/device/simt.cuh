@@ -132,6 +132,9 @@ __device__ __forceinline__ uint32_t multiply_add_pairs(uint32_t a, uint32_t b, u
   return value;
 }
 
+/// Within two units of the last place, and zero for a divisor beyond 2^126.
+__device__ __forceinline__ float quotient(float a, float b) { return __fdividef(a, b); }
+
 /// Within two units of the last place, exact at zero, and never a denormal.
 __device__ __forceinline__ float power_of_2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

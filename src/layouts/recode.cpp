@@ -2,8 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
+#include <mutex>
 
 #include "core/numeric.h"
+#include "layouts/encodings.h"
 
 namespace tare {
 namespace {
@@ -23,6 +26,33 @@ void for_each_row(const TensorSource& source, int64_t first, int64_t count, cons
   }
 }
 
+/// A matrix's plain bytes, which are read once for all who hold them at a time.
+class WholeMatrix {
+ public:
+  explicit WholeMatrix(TensorSource matrix) : matrix_(std::move(matrix)) {}
+
+  std::shared_ptr<const std::vector<std::byte>> bytes() {
+    const std::scoped_lock lock(mutex_);
+    if (auto held = bytes_.lock()) return held;
+    const auto bytes = std::make_shared<std::vector<std::byte>>();
+    if (matrix_.encoding.is_plain()) {
+      bytes->resize(matrix_.bytes());
+      matrix_.read(0, *bytes);
+    } else {
+      const std::vector<float> weights = decode_rows(matrix_);
+      const auto decoded = std::as_bytes(std::span(weights));
+      bytes->assign(decoded.begin(), decoded.end());
+    }
+    bytes_ = bytes;
+    return bytes;
+  }
+
+ private:
+  TensorSource matrix_;
+  std::mutex mutex_;
+  std::weak_ptr<const std::vector<std::byte>> bytes_;
+};
+
 }  // namespace
 
 void read_rows(const TensorSource& source, int64_t first, std::span<float> into) {
@@ -32,6 +62,31 @@ void read_rows(const TensorSource& source, int64_t first, std::span<float> into)
                 std::as_writable_bytes(std::span(stored)));
     std::ranges::transform(stored, into.begin(), [](T value) { return widen(value); });
   });
+}
+
+TensorSource transposed(TensorSource matrix) {
+  const DType dtype = matrix.encoding.is_plain() ? matrix.dtype : DType::kF32;
+  const int64_t rows = matrix.shape.at(1);
+  const int64_t columns = matrix.shape[0];
+  TensorSource result{matrix.name + std::string(kTransposed), dtype, {rows, columns}};
+  result.read = [=, whole = std::make_shared<WholeMatrix>(std::move(matrix))](
+                    int64_t offset, std::span<std::byte> into) {
+    // Any row needs all of the source, so a thread holds that until it reads another, or the end.
+    thread_local std::shared_ptr<const std::vector<std::byte>> held;
+    held = whole->bytes();
+    with_type(dtype, [&]<class T>(T) {
+      const int64_t count = std::ssize(into) / columns / bytes_of(dtype);
+      const std::byte* from = held->data() + offset / columns;
+      for (int64_t column = 0; column < columns; ++column, from += rows * sizeof(T)) {
+        for (int64_t row = 0; row < count; ++row) {
+          std::memcpy(&into[(row * columns + column) * sizeof(T)], from + row * sizeof(T),
+                      sizeof(T));
+        }
+      }
+    });
+    if (offset + into.size() == held->size()) held.reset();
+  };
+  return result;
 }
 
 ColumnSums sum_columns(const TensorSource& source) {

@@ -1,4 +1,5 @@
-// What the lossy formats share: going through a matrix as rows of floats.
+// Matrices that are made of others as they are read, mostly by going through them as rows of
+// floats.
 #pragma once
 
 #include <functional>
@@ -15,6 +16,11 @@ using Importance = std::vector<float>;
 
 /// Fills `into` with whole rows of a plain vector or matrix, from row `first` on.
 void read_rows(const TensorSource& source, int64_t first, std::span<float> into);
+
+constexpr std::string_view kTransposed = "^T";
+
+/// Its name ends in kTransposed. That of an encoded matrix has the decoded weights, in F32.
+TensorSource transposed(TensorSource matrix);
 
 /// Sums over the rows. They are finite if and only if every weight is.
 struct ColumnSums {

@@ -17,6 +17,7 @@
 #include "io/safetensors.h"
 #include "layouts/binary/binarise.h"
 #include "layouts/integer/quantise.h"
+#include "layouts/recode.h"
 #include "layouts/sparse/prune.h"
 #include "llm/models/adapter.h"
 #include "llm/models/weight_store.h"
@@ -106,7 +107,10 @@ struct Roles {
     for (const Node& node : graph.nodes()) {
       const std::optional<TensorSource>& matrix = node.matrix;
       if (const auto* stack = node.op.as<op::ExpertLinear>()) {
-        for (const std::string& name : stack->expert_names) add(node, name);
+        // Those of heads are made of one stored matrix, which stays exact.
+        for (const std::string& name : stack->expert_names) {
+          if (!stack->is_per_head) add(node, name);
+        }
         weights += matrix->shape[1] * node.width() * stack->total;
       } else if (matrix && counted.insert(matrix->name).second) {
         add(node, stored_name(matrix->name));
@@ -116,6 +120,8 @@ struct Roles {
   }
 
   void add(const Node& node, const std::string& name) {
+    if (name.ends_with(kTransposed))
+      fail("this family stores its matrices transposed, and cannot be converted");
     if (!all.insert(name).second) return;
     if (node.inputs.empty() || node.results[0].outputs_only) {
       ends.push_back(name);

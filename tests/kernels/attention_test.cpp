@@ -36,6 +36,27 @@ TEST_P(Attention, IsRightForEachTypeHeadSizeAndGroup) {
   }
 }
 
+TEST_P(Attention, CapsScoresAndLosesWeightToSinks) {
+  for (Shape shape : std::vector<Shape>{{DType::kBF16, 64, 2, 3, 300, 270},
+                                        {DType::kF32, 40, 2, 2, 70},
+                                        {DType::kBF16, 64, 1, 2, 70, 0, KvFormat::kFp8}}) {
+    shape.cap = 1.5F;
+    shape.has_sinks = true;
+    fill(shape);
+    check(21, 2);
+  }
+}
+
+TEST_P(Attention, ReadsALatentAsKeyAndValue) {
+  for (Shape shape : std::vector<Shape>{{DType::kBF16, 576, 1, 9, 40},
+                                        {DType::kF16, 64, 1, 2, 300},
+                                        {DType::kF32, 640, 1, 1, 35}}) {
+    shape.is_latent = true;
+    fill(shape);
+    check(5, 2);
+  }
+}
+
 TEST_P(Attention, MergesTheRangesOfALongSequence) {
   for (const int tokens : {257, 4200}) {
     fill({DType::kBF16, 32, 1, 2, tokens});

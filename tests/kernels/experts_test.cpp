@@ -31,7 +31,7 @@ class Experts : public OnTarget {
                            bool normalises = true, const float* scales = nullptr) {
     const DeviceRows in(device(), DType::kF32, scores, experts);
     const DeviceRows topk(device(), DType::kF32, in->count, 2 * chosen);
-    kernels::route(device(), {*in, *topk, normalises, scales});
+    kernels::route(device(), {*in, *topk, {normalises}, scales});
     return topk.download();
   }
 

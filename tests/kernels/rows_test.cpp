@@ -81,7 +81,7 @@ TEST_P(RowKernels, HeadsTurnByPositionTimesFrequency) {
     const DeviceRows x(device(), DType::kF32, values, width);
     const DeviceRows turns(device(), DType::kF32, 3, 2 * half);
     const DeviceRows out(device(), DType::kF32, 3, width);
-    kernels::rope_table(device(), {on_device(places), on_device(frequencies), 1.5F, *turns});
+    kernels::rope_table(device(), {on_device(places), on_device(frequencies), {1.5F}, *turns});
     kernels::norm_rope(device(),
                        std::array{NormRopeCall{*x, 2 * half, nullptr, 0, *turns, {}, *out}});
     EXPECT_TRUE(is_close(out.download(), expected, 1e-6));

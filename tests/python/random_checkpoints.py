@@ -37,13 +37,15 @@ def write_checkpoint(
             # and its norms are all alike: a model with those would hide most mistakes.
             if weight.ndim == 1:
                 weight += 0.3 * noise
-            elif "embed_tokens" in name or "_embeddings" in name:
+            elif any(part in name for part in ("embed_tokens", "_embeddings", "wte", "wpe")):
                 weight.copy_(0.3 * noise)
             else:
                 weight.copy_(noise / weight.shape[-1] ** 0.5)
         for name, buffer in model.named_buffers():
             if name.endswith("layer_scalar"):
                 buffer.uniform_(0.6, 1.2, generator=generator)
+            if name.endswith("e_score_correction_bias"):
+                buffer.uniform_(-0.2, 0.2, generator=generator)
     model.to(dtype).save_pretrained(folder, **save_options)
 
 

@@ -30,7 +30,18 @@ def test_operations_match_mpis_own_and_models_divide(tmp_path):
     )
     experts = {"model_type": "mixtral", "num_local_experts": 7, "torch_dtype": "float32"}
     _native.write_random_model(json.dumps(TINY_CONFIG | sizes | experts), tmp_path / "moe")
-    script = [Path(__file__).with_name("mpi_ranks.py"), tmp_path / "int4", tmp_path / "moe"]
+    folders = [tmp_path / "int4", tmp_path / "moe"]
+    # One has a sink for each head, and the other a latent that all heads share.
+    latent = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_nope_head_dim": 4, "v_head_dim": 4}
+    shape = {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 192}
+    for family, more in {
+        "gpt_oss": {"num_local_experts": 6},
+        "deepseek_v2": latent | shape,
+    }.items():
+        config = {"model_type": family, "torch_dtype": "float32", "initializer_range": 0.1, **more}
+        _native.write_random_model(json.dumps(TINY_CONFIG | sizes | config), tmp_path / family)
+        folders.append(tmp_path / family)
+    script = [Path(__file__).with_name("mpi_ranks.py"), *folders]
     assert output_of(*mpirun(3), sys.executable, *script).count("is done") == 3
 
 

@@ -17,8 +17,9 @@ from random_checkpoints import (
     write_config,
 )
 from safetensors.torch import load_file, save_file
-from support import REAL_MODEL
+from support import REAL_MODEL, on_emulator
 from tokenizers import Tokenizer
+from transformers import AutoModelForImageTextToText
 
 import tare
 from tare import _native, hub
@@ -46,10 +47,36 @@ GEMMA4 = {
     "vocab_size_per_layer_input": SIZES["vocab_size"],
     "hidden_size_per_layer_input": 12,
 }
+GEMMA2 = {**GEMMA3, "model_type": "gemma2", "sliding_window": 9}
+OLMO2 = {**SIZES, "model_type": "olmo2", "eos_token_id": 1}
+GLM = {**PHI3, "model_type": "glm", "head_dim": 24}
+EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 20}
+GROUPED = {**EXPERTS, "n_routed_experts": 12, "n_group": 4, "topk_group": 4}
+GPT_OSS = {**SIZES, "model_type": "gpt_oss", "num_local_experts": 6, "sliding_window": 9}
+GPT2 = {"model_type": "gpt2", "vocab_size": 301, "n_embd": 72, "n_layer": 2, "n_head": 4}
+DEEPSEEK = {
+    **SIZES,
+    **GROUPED,
+    "model_type": "deepseek_v3",
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 1,
+    "q_lora_rank": 28,
+    "kv_lora_rank": 60,
+    "qk_nope_head_dim": 14,
+    "qk_rope_head_dim": 12,
+    "v_head_dim": 18,
+}
 ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"]}
 LINEAR = {"rope_type": "linear", "factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 = {**YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+MINISTRAL3_ROPE = {
+    **YARN,
+    "rope_theta": 500.0,
+    "original_max_position_embeddings": 16,
+    "factor": 16.0,
+    "llama_4_scaling_beta": 0.3,
+}
 LONGROPE = {
     "type": "longrope",
     "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
@@ -140,6 +167,51 @@ CASES = {
         {**SIZES, "model_type": "gemma4_unified_text", "head_dim": 16, "sliding_window": 9},
         {},
     ),
+    "gemma2": (GEMMA2, {"attn_logit_softcapping": 0.7, "final_logit_softcapping": 4.0}),
+    "ministral3": (
+        {**SIZES, "model_type": "ministral3", "head_dim": 64},
+        {"rope_parameters": MINISTRAL3_ROPE},
+    ),
+    "olmo2": (OLMO2, {"attention_bias": True}),
+    "olmo3": (
+        {**OLMO2, "model_type": "olmo3", "num_hidden_layers": 4, "sliding_window": 9},
+        {"rope_scaling": YARN},
+    ),
+    "glm": (GLM, {"attention_bias": False}),
+    "glm4": ({**GLM, "model_type": "glm4"}, {"partial_rotary_factor": 0.75}),
+    "glm4-moe": (
+        {**GLM, **GROUPED, "model_type": "glm4_moe", "use_qk_norm": True},
+        {"topk_group": 2, "routed_scaling_factor": 1.5, "norm_topk_prob": False},
+    ),
+    "qwen2-moe": (
+        {
+            **QWEN2,
+            **EXPERTS,
+            "model_type": "qwen2_moe",
+            "num_experts": 5,
+            "shared_expert_intermediate_size": 44,
+        },
+        {"use_sliding_window": True, "norm_topk_prob": True, "qkv_bias": False},
+    ),
+    "gpt-oss": (GPT_OSS, {"swiglu_limit": 0.8, "swiglu_alpha": 1.2}),
+    "gpt2": (GPT2, {"scale_attn_by_inverse_layer_idx": True}),
+    "gpt2-untied": (
+        {**GPT2, "tie_word_embeddings": False, "n_inner": 50},
+        {"scale_attn_weights": False},
+    ),
+    "deepseek-v2": (
+        {**DEEPSEEK, "model_type": "deepseek_v2", "q_lora_rank": None, "attention_bias": True},
+        {"routed_scaling_factor": 2.0},
+    ),
+    "deepseek-v2-groups": (
+        {**DEEPSEEK, "model_type": "deepseek_v2", "topk_group": 1},
+        {"topk_method": "group_limited_greedy"},
+    ),
+    "deepseek-v3": (
+        DEEPSEEK,
+        {"topk_group": 2, "rope_scaling": {**YARN, "mscale": 1.0, "mscale_all_dim": 1.0}},
+    ),
+    "deepseek-v3-halves": ({**DEEPSEEK, "kv_lora_rank": 20}, {"rope_interleave": False}),
     "gemma4-multimodal": ({"model_type": "gemma4", "text_config": GEMMA4}, {}),
     # As in Google's checkpoints, text_config leaves out whatever has its default value.
     "gemma3-multimodal": (
@@ -302,7 +374,78 @@ def test_a_sequence_that_outgrows_a_short_rope_is_read_again(checkpoint, tmp_pat
     assert cached == [0, 96]
 
 
-@pytest.mark.parametrize("case", ["phi3", "gemma4"])
+def test_a_dynamic_rope_turns_as_transformers_does_with_its_cache(tmp_path):
+    rope = {"max_position_embeddings": 40, "rope_scaling": {"type": "dynamic", "factor": 4.0}}
+    write_checkpoint(tmp_path, LLAMA | rope)
+    llm = tare.LLM(tmp_path, device="cpu", step_tokens=16, draft="ngram")
+    assert llm.info.context == 160
+    # Each prompt begins as the one before, whose pages have other angles.
+    for length in (35, 70, 66, 66):
+        reference, prompt = load_reference(tmp_path), (TOKENS[:22] * 4)[:length]
+        answer, ids, logprobs = decode(llm, prompt, 12)
+        cache, last = None, []
+        for tokens in [prompt, *([token] for token in answer[:-1])]:
+            step = reference.requires_grad_(False)(torch.tensor([tokens]), past_key_values=cache)
+            cache, last = step.past_key_values, [*last, step.logits[0, -1]]
+        expected = torch.stack(last).log_softmax(-1).gather(-1, ids)
+        assert relative_error(logprobs, expected) < TOLERANCE[torch.float32]
+
+
+@pytest.mark.parametrize("case", ["mistral", "ministral3"])
+def test_mistral3_runs_its_text_model(tmp_path, case):
+    vision = {**VISION, "model_type": "pixtral", "head_dim": 8}
+    config = {"model_type": "mistral3", "text_config": config_of(case), "vision_config": vision}
+    write_checkpoint(tmp_path, config, kind=AutoModelForImageTextToText)
+    expected = logits_of(AutoModelForImageTextToText.from_pretrained(tmp_path), TOKENS)
+    assert relative_error(cpu_logits(tmp_path), expected) < TOLERANCE[torch.float32]
+
+
+def test_the_real_gpt2_matches_transformers():
+    folder = hub.resolve("distilbert/distilgpt2")
+    expected = logits_of(load_reference(folder), TOKENS)
+    assert relative_error(cpu_logits(folder), expected) < TOLERANCE[torch.float32]
+
+
+@pytest.mark.parametrize("case", ["gemma2", "olmo3", "glm4-moe", "gpt-oss", "gpt2", "deepseek-v3"])
+def test_the_emulated_gpu_agrees(checkpoint, case):
+    folder = checkpoint(case, torch.bfloat16)
+    found = on_emulator(folder, {}, f"llm.logits({TOKENS[:35]})")
+    expected = logits_of(load_reference(folder), TOKENS[:35])
+    # Rounding may send a few tokens to other experts.
+    assert np.median(list(map(relative_error, found, expected))) < 0.02
+
+
+@pytest.mark.parametrize("case", ["ministral3", "gpt-oss", "gpt2", "deepseek-v3"])
+def test_neighbours_chunks_and_drafts_change_no_token(checkpoint, case):
+    folder, prompts = checkpoint(case, torch.bfloat16), [TOKENS[:40], TOKENS[:3] * 9, TOKENS[:40]]
+    options = {"max_tokens": 30, "temperature": 0, "ignore_eos": True}
+    alone = tare.LLM(folder, device="cpu", threads=1, step_tokens=7, draft="none", weights="dense")
+    together = tare.LLM(folder, device="cpu", draft="self")
+    assert together.generate(prompts, **options) == [
+        alone.generate(each, **options) for each in prompts
+    ]
+
+
+def test_latents_are_cached_once_and_can_be_saved(checkpoint, tmp_path):
+    folder = checkpoint("deepseek-v3", torch.bfloat16)
+    llm = tare.LLM(folder, device="cpu")
+    assert llm.kv_bytes_per_token == 2 * 128 * 2  # In each layer, 72 numbers are padded to 128.
+    llm.save_prefix(TOKENS, tmp_path / "prefix.kv")
+    other = tare.LLM(folder, device="cpu")
+    other.load_prefix(tmp_path / "prefix.kv")
+    answers = [each.generate(TOKENS, max_tokens=8, temperature=0) for each in (llm, other)]
+    assert answers[1].cached_tokens == 64
+    assert answers[0] == answers[1]
+    with pytest.raises(tare.TareError, match="caches latents"):
+        tare.LLM(folder, kv="fp8")
+
+
+def test_transposed_matrices_are_not_converted(checkpoint, tmp_path):
+    with pytest.raises(tare.TareError, match="stores its matrices transposed"):
+        tare.convert(checkpoint("gpt2"), tmp_path / "int8", format="int8")
+
+
+@pytest.mark.parametrize("case", ["phi3", "gemma4", "glm4", "deepseek-v2"])
 def test_fused_projections_and_layer_embeddings_convert(checkpoint, tmp_path, case):
     tare.convert(checkpoint(case, torch.bfloat16), tmp_path / "int8", format="int8")
     expected = logits_of(load_reference(checkpoint(case, torch.bfloat16)), TOKENS)

@@ -187,7 +187,7 @@ void check_rope(const Subject& subject) {
   const DeviceRows turns(rig.device(), DType::kF32, 2, kHeadSize);
   const DeviceRows out(rig.device(), DType::kF32, 2, 3 * kHeadSize);
   kernels::rope_table(rig.device(),
-                      {rig.on_device(places), rig.on_device(frequencies), 1.5F, *turns});
+                      {rig.on_device(places), rig.on_device(frequencies), {1.5F}, *turns});
   kernels::norm_rope(rig.device(),
                      std::array{NormRopeCall{*x, kHeadSize, nullptr, 0, *turns, {}, *out}});
   expect_close("the result", out.download(), rope_rotated(values, places, frequencies, 1.5),
@@ -204,7 +204,7 @@ void check_routing(const Subject& subject) {
   const std::vector<double> routes = top_k_routes(scores, kChosen, true, scales);
   const DeviceRows in(rig.device(), DType::kF32, scores, kExperts);
   const DeviceRows topk(rig.device(), DType::kF32, 1, 2 * kChosen);
-  kernels::route(rig.device(), {*in, *topk, true, rig.on_device(scales)});
+  kernels::route(rig.device(), {*in, *topk, {}, rig.on_device(scales)});
   expect_close("top-k", topk.download(), routes, kF32Tolerance);
 
   const std::vector<float> parts = random_values("x", kChosen, kWidth);
@@ -216,6 +216,49 @@ void check_routing(const Subject& subject) {
   const DeviceRows out(rig.device(), DType::kF32, 1, kWidth);
   kernels::combine_experts(rig.device(), {*x, {*topk, {0, kExperts}}, *out});
   expect_close("combining", out.download(), sums, kF32Tolerance);
+}
+
+/// The second of two groups has the better pair, and its last expert is chosen for its bias alone.
+void check_grouped_routing(const Subject& subject) {
+  Rig rig(subject.device);
+  const DeviceRows scores(rig.device(), DType::kF32, std::vector<float>{9, -9, -9, 1, 0.5F, 0}, 6);
+  const DeviceRows topk(rig.device(), DType::kF32, 1, 4);
+  const float* biases = rig.on_device(std::vector<float>{0, 0, 0, 0, 0, 0.15F});
+  kernels::route(rig.device(), {*scores, *topk, {true, true, 2, 1}, nullptr, biases});
+  const double first = 1 / (1 + std::exp(-1.0));
+  expect_close("top-k", topk.download(),
+               std::array{3.0, 5.0, first / (first + 0.5), 0.5 / (first + 0.5)}, kF32Tolerance);
+}
+
+/// gpt-oss's: the experts' biases, and then the clamped gate.
+void check_biased_gate(const Subject& subject) {
+  constexpr int kWidth = 42;
+  Rig rig(subject.device);
+  const std::vector<float> values = random_values("x", 2, kWidth);
+  const std::vector<float> biases = random_values("biases", 3, kWidth);
+  const DeviceRows topk(rig.device(), DType::kF32, std::vector<float>{2, 1, 0, 0}, 4);
+  const DeviceRows x(rig.device(), DType::kF32, values, kWidth);
+  const DeviceRows out(rig.device(), DType::kF32, 2, kWidth / 2);
+  kernels::add_expert_biases(rig.device(), {*x, {*topk, {0, 3}}, *x, rig.on_device(biases)});
+  kernels::clamped_gate(rig.device(), {*x, *out, 2, 1});
+  const auto sum = [&](int i) {
+    return double{values[i]} + biases[(2 - i / kWidth) * kWidth + i % kWidth];
+  };
+  std::vector<double> expected;
+  for (int i = 0; i < 2 * kWidth; i += 2) {
+    const double gate = std::min(sum(i), 1.0);
+    expected.push_back(gate / (1 + std::exp(-2 * gate)) * (std::clamp(sum(i + 1), -1.0, 1.0) + 1));
+  }
+  expect_close("the result", out.download(), expected, kF32Tolerance);
+}
+
+void check_joined_heads(const Subject& subject) {
+  const DeviceRows a(*subject.device, DType::kF32, std::vector<float>{1, 2, 3, 4}, 2);
+  const DeviceRows b(*subject.device, DType::kF32, std::vector<float>{5, 6}, 2);
+  const DeviceRows out(*subject.device, DType::kF32, std::vector<float>(8, 9), 8);
+  kernels::join_heads(*subject.device, {*a, *b, *out, 1, 2});
+  expect_close("the heads", out.download(), std::array<double, 8>{1, 2, 5, 0, 3, 4, 6, 0},
+               kF32Tolerance);
 }
 
 }  // namespace
@@ -258,6 +301,25 @@ Cases attention_cases(const Subject& subject) {
                      name_of(shape.dtype), shape.head_size, format),
          [=] { check_attention(subject, shape, prefill_tokens); }});
   }
+  cases.push_back(
+      {"attention with a cap and sinks", [=] {
+         for (const DType dtype : {kBF16, kF32}) {
+           check_attention(subject, {dtype, 64, 2, 2, 37, 0, kExact, true, 1.5F, true}, 9);
+         }
+       }});
+  cases.push_back({"latent attention", [=] {
+                     for (const DType dtype : {kBF16, kF16, kF32}) {
+                       const int size = subject.is_thorough ? 576 : 128;
+                       check_attention(subject,
+                                       {.dtype = dtype,
+                                        .head_size = size,
+                                        .kv_heads = 1,
+                                        .group = 2,
+                                        .tokens = 35,
+                                        .is_latent = true},
+                                       2);
+                     }
+                   }});
   return cases;
 }
 
@@ -297,6 +359,9 @@ Cases row_cases(const Subject& subject) {
           {"pooling", [=] { check_pooling(subject); }},
           {"low-rank updates", [=] { check_low_rank(subject); }},
           {"RoPE", [=] { check_rope(subject); }},
+          {"joining heads", [=] { check_joined_heads(subject); }},
+          {"experts' biases and clamped gate", [=] { check_biased_gate(subject); }},
+          {"top-k among groups", [=] { check_grouped_routing(subject); }},
           {"top-k and combine", [=] { check_routing(subject); }}};
 }
 

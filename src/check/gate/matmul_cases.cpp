@@ -311,7 +311,7 @@ void check_heads(const Subject& subject) {
   const DeviceRows in(device, operand, x, 200);
   const DeviceRows turns(device, DType::kF32, kTokens, kSize);
   const TokenPosition* positions = rig.on_device(places);
-  kernels::rope_table(device, {positions, rig.on_device(frequencies), 1, *turns});
+  kernels::rope_table(device, {positions, rig.on_device(frequencies), {}, *turns});
   const auto run = [&](MatmulArguments call) {
     const DeviceRows rotated(device, operand, kTokens, kSize);
     Cache cache{nullptr, DType::kBF16, 1, kSize};

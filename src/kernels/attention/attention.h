@@ -12,13 +12,14 @@ namespace tare {
 
 constexpr int kPageTokens = 32;
 constexpr int kMaxHeadSize = 512;
+constexpr int kMaxLatentSize = 640;
 static_assert(kPageTokens == kv::kBlockSide);
 
 /// Where a token stands in its sequence, and that sequence's KV pages.
 struct TokenPosition {
   const int32_t* pages;
   int32_t position;
-  bool is_long = false;  ///< As in Segment.
+  int32_t rope_length = 0;  ///< As in Segment.
 };
 
 /// One layer's keys, or its values, laid out as the device likes.
@@ -28,6 +29,9 @@ struct Cache {
   int heads = 0;
   int head_size = 0;
   int64_t page_stride = 0;  ///< Bytes from one page to the next.
+  /// In latent attention, one vector is both a token's key and its value. Its first half is stored
+  /// with the keys and its second with the values, as one head whose size is a multiple of 32.
+  bool is_latent = false;
 };
 
 /// Whether the token at `position` reads its sequence's page `index` encoded. That depends on
@@ -105,7 +109,18 @@ struct AttentionCall {
   CodedCache coded = {};
   /// If not, each place is that of its sequence's last token. There is no window and no code then.
   bool is_causal = true;
+  float cap = 0;  ///< If not zero, scaled scores become cap * tanh(score / cap).
+  /// If set, each head of queries has a further score, whose value is zero.
+  const float* sinks = nullptr;
 
+  /// Of the queries, and of the results.
+  [[nodiscard]] TARE_HOST_DEVICE int head_size() const {
+    return keys.is_latent ? 2 * keys.head_size : keys.head_size;
+  }
+  /// How many heads of queries share a KV head.
+  [[nodiscard]] TARE_HOST_DEVICE int group() const {
+    return queries.width / head_size() / keys.heads;
+  }
   /// The last position that a token sees, which is so many rows after the one at `place`.
   [[nodiscard]] TARE_HOST_DEVICE int last_seen(const TokenPosition& place, int rows) const {
     return place.position + (is_causal ? rows : 0);

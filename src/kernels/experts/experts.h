@@ -1,6 +1,7 @@
 // Sending each row to a few of many experts, and adding up what they make of it.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "core/buffer.h"
@@ -47,12 +48,51 @@ struct Routing {
   }
 };
 
-/// Chooses each row's experts, from the highest score down, and weighs them by a softmax.
+/// How scores become choices and weights.
+struct RoutingRule {
+  bool normalises = true;  ///< Whether the chosen experts' weights add up to 1.
+  bool is_sigmoid =
+      false;  ///< Whether a weight is its score's sigmoid, rather than from a softmax.
+  /// The experts are in so many equal groups, and only the best groups are chosen from.
+  int groups = 1;
+  int chosen_groups = 1;
+};
+
+/// Chooses each row's experts, from the highest merit down, and weighs them.
 struct RouteCall {
-  Rows scores;             ///< A column for each expert.
-  Rows topk;               ///< As in Routing.
-  bool normalises = true;  ///< Whether the softmax is over those chosen, rather than over all.
+  Rows scores;  ///< A column for each expert.
+  Rows topk;    ///< As in Routing.
+  RoutingRule rule = {};
   const float* expert_scales = nullptr;  ///< If set, each weight is multiplied by its expert's.
+  const float* merit_biases =
+      nullptr;  ///< If set, they bear on the choice, and not on the weights.
+
+  /// An expert's weight, before it is divided by `total`.
+  [[nodiscard]] TARE_HOST_DEVICE float odds(float score, float highest) const {
+    return rule.is_sigmoid ? 1 / (1 + expf(-score)) : expf(score - highest);
+  }
+  /// So many of the best experts' odds are added up.
+  [[nodiscard]] TARE_HOST_DEVICE int summed() const {
+    return rule.normalises ? topk.width / 2 : scores.width;
+  }
+  [[nodiscard]] TARE_HOST_DEVICE float total(float sum) const {
+    return !rule.is_sigmoid ? sum : rule.normalises ? sum + 1e-20F : 1;
+  }
+  [[nodiscard]] TARE_HOST_DEVICE float merit(float score, int expert) const {
+    return (rule.is_sigmoid ? odds(score, 0) : score) +
+           (merit_biases != nullptr ? merit_biases[expert] : 0);
+  }
+  /// That of its best expert, or under a sigmoid that of its best two together.
+  [[nodiscard]] TARE_HOST_DEVICE float merit_of_group(const float* merits, int group) const {
+    const int size = scores.width / rule.groups;
+    float best = -INFINITY;
+    float second = -INFINITY;
+    for (int i = group * size; i < (group + 1) * size; ++i) {
+      second = fmaxf(second, fminf(best, merits[i]));
+      best = fmaxf(best, merits[i]);
+    }
+    return rule.is_sigmoid && size > 1 ? best + second : best;
+  }
 };
 
 /// The higher, the sooner an expert is chosen. Among equal scores the lowest number goes first. NaN
@@ -63,6 +103,25 @@ TARE_HOST_DEVICE uint64_t priority_of(float score, int expert) {
   const bool is_nan = (bits & 0x7fffffff) > 0x7f800000;
   return uint64_t{is_nan ? ~0U : ordered} << 32 | static_cast<uint32_t>(kMaxExperts - expert);
 }
+
+/// How many of `count` priorities are higher than this one.
+TARE_HOST_DEVICE int rank_among(const uint64_t* priorities, int count, uint64_t priority) {
+  int rank = 0;
+  for (int i = 0; i < count; ++i) rank += priorities[i] > priority ? 1 : 0;
+  return rank;
+}
+
+/// out = each pair's row of `x`, plus the row of `biases` for its expert.
+struct ExpertBiasCall {
+  Rows x;
+  Routing routing;  ///< Its range is that of all the experts.
+  Rows out;
+  const float* biases;
+
+  [[nodiscard]] TARE_HOST_DEVICE const float* bias_of(int pair) const {
+    return biases + int64_t{routing.expert_of(pair)} * x.width;
+  }
+};
 
 /// out = the weighted sum of each row's pairs in `x`, in the order of its choices; then the scale;
 /// then + residual.
@@ -75,6 +134,7 @@ struct CombineCall {
 };
 
 TARE_KERNEL(void, route, const RouteCall& call);
+TARE_KERNEL(void, add_expert_biases, const ExpertBiasCall& call);
 TARE_KERNEL(void, combine_experts, const CombineCall& call);
 
 }  // namespace tare

@@ -32,6 +32,37 @@ struct ElementwiseCall {
   const int32_t* picked_rows = nullptr;  ///< If set, row i of `out` comes from this row of `a`.
 };
 
+/// gpt-oss's SwiGLU. Columns 2i and 2i + 1 of `x` are a gate, which is capped at `limit`, and a
+/// value, which is clamped to it. out = gate * sigmoid(sharpness * gate) * (value + 1).
+struct ClampedGateCall {
+  Rows x;
+  Rows out;
+  float sharpness;
+  float limit;
+};
+
+/// Each head of `out` gets that head's columns of `a`, then of `b`, and then zeros, as far as it
+/// has room. Each of the three has either a row for each head, or a token's heads in one row.
+struct JoinHeadsCall {
+  struct Head {
+    int row;
+    int first;
+    int size;
+  };
+
+  Rows a;
+  Rows b;
+  Rows out;
+  int tokens;
+  int heads;
+
+  /// Heads are numbered through all tokens.
+  [[nodiscard]] TARE_HOST_DEVICE Head head_in(const Rows& rows, int number) const {
+    if (rows.count != tokens) return {number, 0, rows.width};
+    return {number / heads, number % heads * (rows.width / heads), rows.width / heads};
+  }
+};
+
 /// `out` is F32, and has one column.
 struct ReduceCall {
   Rows x;
@@ -94,22 +125,53 @@ struct PoolCall {
   }
 };
 
-/// out = the cosines, then the sines, of position * frequencies, times `amplitude`.
+/// How RoPE changes with a sequence's length.
+struct RopeScaling {
+  float amplitude = 1;
+  /// If not zero, a longer sequence has other frequencies: see TokenPosition::rope_length.
+  int short_context = 0;
+  /// Dynamic NTK's factor, by which they follow from the length. With zero, which is LongRoPE, as
+  /// many frequencies again follow the first.
+  float dynamic_factor = 0;
+  /// The amplitude is multiplied by 1 + growth * log(1 + position / growth_period), as for
+  /// Ministral 3's queries. The quotient is rounded down.
+  float growth = 0;
+  int growth_period = 1;
+
+  [[nodiscard]] TARE_HOST_DEVICE bool has_two_sets() const {
+    return short_context > 0 && dynamic_factor == 0;
+  }
+};
+
+/// out = the cosines, then the sines, of position * frequencies, times the amplitude.
 struct RopeTableCall {
   const TokenPosition* places;
   const float* frequencies;
-  float amplitude;
+  RopeScaling scaling;
   Rows out;
-  bool has_long = false;  ///< Whether as many frequencies again follow, for long sequences.
 };
 
 /// The angle is rounded to F32, as it is in transformers.
 TARE_HOST_DEVICE void write_rope_entry(const RopeTableCall& call, int row, int index) {
   const TokenPosition place = call.places[row];
-  const int skipped = call.has_long && place.is_long ? call.out.width / 2 : 0;
-  const float angle = static_cast<float>(place.position) * call.frequencies[skipped + index];
-  call.out.row(row)[index] = cosf(angle) * call.amplitude;
-  call.out.row(row)[index + call.out.width / 2] = sinf(angle) * call.amplitude;
+  const RopeScaling& scaling = call.scaling;
+  const int pairs = call.out.width / 2;
+  float frequency =
+      call.frequencies[(scaling.has_two_sets() && place.rope_length > 0 ? pairs : 0) + index];
+  const int length = place.rope_length > place.position ? place.rope_length : place.position + 1;
+  if (scaling.dynamic_factor > 0 && length > scaling.short_context && index > 0) {
+    const float excess = static_cast<float>(length - scaling.short_context) /
+                         static_cast<float>(scaling.short_context);
+    frequency /= powf(1 + scaling.dynamic_factor * excess,
+                      static_cast<float>(index) / static_cast<float>(pairs - 1));
+  }
+  float amplitude = scaling.amplitude;
+  if (const int periods = place.position / scaling.growth_period; scaling.growth != 0) {
+    amplitude *= 1 + scaling.growth * logf(static_cast<float>(1 + periods));
+  }
+  const float angle = static_cast<float>(place.position) * frequency;
+  call.out.row(row)[index] = cosf(angle) * amplitude;
+  call.out.row(row)[index + pairs] = sinf(angle) * amplitude;
 }
 
 /// Cuts each row of `x` into groups. Each is normalised, then rotated, then stored.
@@ -150,6 +212,8 @@ struct RowNorm {
 };
 
 TARE_KERNEL(void, elementwise, const ElementwiseCall& call);
+TARE_KERNEL(void, clamped_gate, const ClampedGateCall& call);
+TARE_KERNEL(void, join_heads, const JoinHeadsCall& call);
 TARE_KERNEL(void, reduce, const ReduceCall& call);
 TARE_KERNEL(void, layer_norm, const LayerNormCall& call);
 TARE_KERNEL(void, pool, const PoolCall& call);

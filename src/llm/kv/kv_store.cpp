@@ -19,7 +19,8 @@ KvStore::KvStore(dev::Device& device, const Graph& graph, const KvOptions& optio
     if (attention == nullptr || attention->shares_cache) continue;
     const Node& keys = graph.nodes()[node.inputs[1].node];
     const int size = keys.op.as<op::CacheWrite>()->head_size;
-    layers_.push_back({.shape = {nullptr, keys.results[0].dtype, keys.width() / size, size},
+    layers_.push_back({.shape = {nullptr, keys.results[0].dtype, keys.width() / size, size, 0,
+                                 attention->is_latent},
                        .window = attention->window,
                        .format = options.format});
   }
@@ -30,6 +31,9 @@ KvStore::KvStore(dev::Device& device, const Graph& graph, const KvOptions& optio
     layers_[layer < 0 ? layer + layers() : layer].format = KvFormat::kExact;
   }
   for (int layer = 0; layer < layers(); ++layer) {
+    if (is_coded(layer) && shape(layer).is_latent) {
+      fail("this model caches latents, which are compressed already: its kv must be exact");
+    }
     if (is_coded(layer) && shape(layer).dtype == DType::kF32 && device.is_gpu()) {
       fail("on a GPU, a lossy KV cache needs a BF16 or F16 model: load this one with dtype bf16");
     }

@@ -173,16 +173,19 @@ void PagePool::release(PageList& list) {
   }
 }
 
-bool PagePool::fit_length(PageList& list, int length) {
-  const bool is_long = options_.short_context > 0 && length > options_.short_context;
-  if (std::exchange(list.is_long, is_long) == is_long || list.size() == 0) return true;
+bool PagePool::fit_length(PageList& list, int length, int prompt) {
+  const RopeScaling& rope = options_.rope;
+  const int counted = rope.has_two_sets() ? std::min(length, rope.short_context + 1) : prompt;
+  const int fitted = rope.short_context > 0 && counted > rope.short_context ? counted : 0;
+  if (std::exchange(list.rope_length, fitted) == fitted || list.size() == 0) return true;
   release(list);
   return false;
 }
 
 int PagePool::room_after(int length) const {
-  return length <= options_.short_context ? options_.short_context - length
-                                          : std::numeric_limits<int>::max();
+  const RopeScaling& rope = options_.rope;
+  return rope.has_two_sets() && length <= rope.short_context ? rope.short_context - length
+                                                             : std::numeric_limits<int>::max();
 }
 
 int PagePool::cacheable_blocks(Prefix prefix) const {
@@ -202,7 +205,7 @@ PagePool::Key PagePool::next_key(const PageList& list, Prefix prefix) const {
 PagePool::Key PagePool::key_of(const PageList& list, Prefix prefix, int index, uint64_t parent) {
   Key key{.parent = parent,
           .salt = std::string(index == 0 ? prefix.salt : ""),
-          .is_long = list.is_long};
+          .rope_length = list.rope_length};
   std::copy_n(&prefix.tokens[size_t{kPageTokens} * index], kPageTokens, key.tokens.begin());
   return key;
 }

@@ -14,6 +14,7 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/rows/rows.h"
 #include "llm/kv/page_layout.h"
 #include "llm/kv/state_pool.h"
 #include "tare/request.h"
@@ -33,7 +34,7 @@ struct PageList {
   std::vector<int32_t> copies = {};
   int open_from = 1;
   StateHold state = {};  ///< For recurrent layers.
-  bool is_long = false;  ///< As in Segment. Lists share blocks only if they agree on it.
+  int rope_length = 0;   ///< As in Segment. Lists share blocks only if they agree on it.
 
   [[nodiscard]] int size() const { return static_cast<int>(blocks.size()); }
 };
@@ -60,7 +61,7 @@ struct PoolOptions {
   /// for its first block, and one for the block that it is filling.
   int sequence_slots = 0;
   int spare_copies = 0;   ///< For steps that write to several pages of a list.
-  int short_context = 0;  ///< As in TokenGraph.
+  RopeScaling rope = {};  ///< TokenGraph::changing_rope.
   /// With recurrent layers too, only so many lists may hold pages.
   StateOptions states = {};
   PageLayout layout = {};
@@ -101,8 +102,10 @@ class PagePool {
   [[nodiscard]] bool caches_answers() const { return options_.caches_answers; }
   [[nodiscard]] StatePool& states() { return states_; }
 
-  /// Makes the list one for a sequence of `length` tokens. Returns false if it had to be emptied.
-  bool fit_length(PageList& list, int length);
+  /// Makes the list one for a sequence of `length` tokens, of which `prompt` were given. Returns
+  /// false if it had to be emptied.
+  bool fit_length(PageList& list, int length, int prompt);
+  bool fit_length(PageList& list, int prompt) { return fit_length(list, prompt, prompt); }
   /// How many more tokens a sequence of that length may get, and keep its pages.
   [[nodiscard]] int room_after(int length) const;
 
@@ -140,7 +143,7 @@ class PagePool {
     uint64_t parent = 0;  ///< The serial of the block before. Zero for a first block.
     std::array<Token, kPageTokens> tokens = {};
     std::string salt;  ///< Only in a first block.
-    bool is_long = false;
+    int rope_length = 0;
 
     auto operator<=>(const Key&) const = default;
   };

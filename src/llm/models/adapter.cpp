@@ -27,9 +27,9 @@ constexpr std::string_view kHeadModule = "lm_head";
 /// Settings that change what an adapter computes, or that bring other weights.
 void refuse_features(const Config& config) {
   if (config.text("peft_type") != "LORA") config.refuse("peft_type", "only LORA adapters work");
-  for (const char* key : {"use_dora", "use_qalora", "lora_bias", "use_bdlora", "modules_to_save",
-                          "layer_replication", "trainable_token_indices", "target_parameters",
-                          "alora_invocation_tokens", "arrow_config"}) {
+  for (const char* key : {"use_dora", "use_qalora", "lora_bias", "use_bdlora", "fan_in_fan_out",
+                          "modules_to_save", "layer_replication", "trainable_token_indices",
+                          "target_parameters", "alora_invocation_tokens", "arrow_config"}) {
     if (config.has(key) && !config.equals(key, "false") && !config.equals(key, "[]")) {
       config.refuse(key, "that is not supported: merge the adapter with PEFT");
     }

@@ -27,6 +27,13 @@ Sizes read_sizes(const Config& config) {
   return sizes;
 }
 
+int stored_row(const Part& part, int row) {
+  if (part.interleaved == 0 || row % part.head_size >= part.interleaved) return row;
+  const int within = row % part.head_size;
+  const int half = part.interleaved / 2;
+  return row - within + within % half * 2 + within / half;
+}
+
 }  // namespace
 
 Decoder::Decoder(const Config& config, WeightStore& weights, float norm_offset)
@@ -46,15 +53,18 @@ Value Decoder::embed() {
 
 Value Decoder::rope_table(const Rope& rope) {
   model_.context_length = std::max(model_.context_length, rope.stretched_context);
-  return graph().rope_table(rope.frequencies, {rope.amplitude, rope.short_context});
+  return graph().rope_table(rope.frequencies, rope.scaling);
 }
 
 Value Decoder::attention(Value x, const std::string& name, const AttentionBlock& block) {
   const int size = sizes_.head_size;
   const int queries = sizes_.heads * size;
   const int keys = sizes_.kv_heads * size;
+  const int turned =
+      block.is_interleaved && block.rope_table ? graph().width(*block.rope_table) : 0;
   const std::vector<Value> inputs = projections(
-      x, name, "qkv", {{"q", queries}, {"k", keys}, {"v", keys}}, block.input_bias, block.is_fused);
+      x, name, "qkv", {{"q", queries, size, turned}, {"k", keys, size, turned}, {"v", keys}},
+      block.input_bias, block.is_fused);
   const Value attended = attend(inputs[0], inputs[1], inputs[2], name, block);
   return linear(attended, name + ".o_proj", sizes_.hidden, block.output_bias);
 }
@@ -62,20 +72,24 @@ Value Decoder::attention(Value x, const std::string& name, const AttentionBlock&
 Value Decoder::attend(Value queries, Value keys, Value values, const std::string& name,
                       const AttentionBlock& block) {
   const int size = graph().width(queries) / sizes_.heads;
-  if (block.head_norms) {
-    queries = norm(queries, name + ".q_norm", size);
-    keys = norm(keys, name + ".k_norm", size);
+  if (block.head_norms || block.whole_norms) {
+    queries = norm(queries, name + ".q_norm", block.whole_norms ? graph().width(queries) : size);
+    keys = norm(keys, name + ".k_norm", block.whole_norms ? graph().width(keys) : size);
   }
   if (block.rope_table) {
-    queries = graph().rope(queries, *block.rope_table, size);
+    queries = graph().rope(queries, block.query_table.value_or(*block.rope_table), size);
     keys = graph().rope(keys, *block.rope_table, size);
   }
+  std::vector<float> sinks;
+  if (block.has_sinks) sinks = read_floats(weights_.get({name + ".sinks", {sizes_.heads}}));
   return graph().attention(
       queries, keys, values,
       {.head_size = size,
        .scale = static_cast<float>(block.scale != 0 ? block.scale : 1 / std::sqrt(size)),
        .window = block.window,
-       .cache_type = model_.dtype});
+       .cache_type = model_.dtype,
+       .cap = static_cast<float>(block.cap),
+       .sinks = std::move(sinks)});
 }
 
 Value Decoder::gated(Value x, const std::string& name, const MlpBlock& block) {
@@ -131,7 +145,7 @@ std::vector<Value> Decoder::linear_parts(Value x, const std::string& name,
   for (int first = 0; const Part& part : parts) {
     std::vector<int> rows(static_cast<size_t>(part.rows) * repeats);
     for (int i = 0; i < std::ssize(rows); ++i)
-      rows[i] = i / part.rows * period + first + i % part.rows;
+      rows[i] = i / part.rows * period + first + stored_row(part, i % part.rows);
     first += part.rows;
     const Value product = graph().linear(
         x, select_rows(matrix, rows, fmt::format("{}[{}]", matrix.name, part.label)));
@@ -156,7 +170,10 @@ std::vector<Value> Decoder::projections(Value x, const std::string& name,
   if (is_fused) return linear_parts(x, module(fused_label), parts, bias);
   std::vector<Value> products;
   products.reserve(parts.size());
-  for (const Part& part : parts) products.push_back(linear(x, module(part.label), part.rows, bias));
+  for (const Part& part : parts) {
+    products.push_back(part.interleaved > 0 ? linear_parts(x, module(part.label), {part}, bias)[0]
+                                            : linear(x, module(part.label), part.rows, bias));
+  }
   return products;
 }
 

@@ -32,8 +32,14 @@ struct AttentionBlock {
   double scale = 0;  ///< Of the scores. Zero stands for 1 / sqrt(head size).
   bool input_bias = false;
   bool output_bias = false;
-  bool head_norms = false;  ///< Whether each head of queries and of keys is normalised.
-  bool is_fused = false;    ///< Whether the family usually has one matrix, qkv_proj.
+  bool head_norms = false;   ///< Whether each head of queries and of keys is normalised.
+  bool is_fused = false;     ///< Whether the family usually has one matrix, qkv_proj.
+  bool whole_norms = false;  ///< Whether queries and keys are normalised over all their heads.
+  bool has_sinks = false;
+  double cap = 0;  ///< Of the scaled scores, if it is not zero.
+  /// Whether rope turns neighbours, rather than elements half of its width apart.
+  bool is_interleaved = false;
+  std::optional<Value> query_table = {};  ///< If set, the queries' own `rope_table`.
 };
 
 struct MlpBlock {
@@ -47,6 +53,10 @@ struct MlpBlock {
 struct Part {
   std::string_view label;
   int rows;
+  /// If not zero, the first `interleaved` rows of each head of this size are neighbours that rope
+  /// turns together. They are reordered, so that each pair is half of that apart.
+  int head_size = 0;
+  int interleaved = 0;
 };
 
 /// Adds blocks to a model's graph. A `name` is that of a module: "layers.0.self_attn".
@@ -60,6 +70,8 @@ class Decoder {
   TokenGraph& graph() { return model_.graph; }
 
   Value embed();
+  /// Of the embedding, and of the KV cache.
+  [[nodiscard]] DType dtype() const { return model_.dtype; }
   Value rope_table(const Rope& rope);
   Value norm(Value x, const std::string& name) { return norm(x, name, sizes_.hidden); }
   /// Of each group of `size` elements.

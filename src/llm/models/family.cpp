@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <array>
+#include <set>
 
 #include "llm/models/generation_config.h"
 
@@ -11,23 +12,33 @@ namespace tare {
 extern const Family kLlama, kMistral, kMinistral, kQwen2, kQwen3, kQwen35, kQwen35Moe, kGemma3;
 extern const Family kMixtral, kQwen3Moe, kGraniteMoe;
 extern const Family kGemma4, kGemma4Unified, kPhi3, kSmolLm3;
+extern const Family kMinistral3, kQwen2Moe, kGemma2, kOlmo2, kOlmo3, kGlm, kGlm4, kGlm4Moe;
+extern const Family kGptOss, kGpt2, kDeepseekV2, kDeepseekV3;
 extern const Family kBert, kRoberta, kXlmRoberta;
 
 namespace {
 
-constexpr std::array kFamilies = {&kLlama,      &kMistral,   &kMinistral,     &kQwen2,   &kQwen3,
-                                  &kQwen35,     &kQwen35Moe, &kGemma3,        &kMixtral, &kQwen3Moe,
-                                  &kGraniteMoe, &kGemma4,    &kGemma4Unified, &kPhi3,    &kSmolLm3,
-                                  &kBert,       &kRoberta,   &kXlmRoberta};
+constexpr std::array kFamilies = {
+    &kLlama,         &kMistral,    &kMinistral,  &kQwen2,      &kQwen3,      &kQwen35,
+    &kQwen35Moe,     &kGemma3,     &kMixtral,    &kQwen3Moe,   &kGraniteMoe, &kGemma4,
+    &kGemma4Unified, &kPhi3,       &kSmolLm3,    &kMinistral3, &kQwen2Moe,   &kGemma2,
+    &kOlmo2,         &kOlmo3,      &kGlm,        &kGlm4,       &kGlm4Moe,    &kGptOss,
+    &kGpt2,          &kDeepseekV2, &kDeepseekV3, &kBert,       &kRoberta,    &kXlmRoberta};
 
 const Family& find_family(const Config& config) {
   const std::string type = config.text("model_type");
-  std::vector<std::string_view> known;
+  // A multimodal model may wrap any of several families.
+  for (const Family* family : kFamilies) {
+    if (family->multimodal_type == type &&
+        config.child("text_config").find_text("model_type") == family->model_type)
+      return *family;
+  }
+  std::set<std::string_view> known;
   for (const Family* family : kFamilies) {
     for (const std::string_view name : {family->model_type, family->multimodal_type}) {
       if (name.empty()) continue;
       if (name == type) return *family;
-      known.push_back(name);
+      known.insert(name);
     }
   }
   config.refuse("model_type", fmt::format("the families that work are {}", fmt::join(known, ", ")));

@@ -8,12 +8,44 @@ namespace tare {
 
 MixtureBlock read_mixture(const Config& config, std::string_view count_key,
                           std::string_view size_key) {
-  const std::string_view alias = count_key == "num_experts" ? "num_local_experts" : "num_experts";
+  const std::string_view alias =
+      count_key == "num_local_experts" ? "num_experts" : "num_local_experts";
   const int experts = config.integer(config.has(alias) ? alias : count_key, {1, kMaxExperts});
   return {.experts = experts,
           .intermediate = config.integer(size_key, {1, 1 << 20}),
           .routing = {.chosen = config.integer("num_experts_per_tok", {1, experts})},
           .activation = read_activation(config, "hidden_act")};
+}
+
+MixtureBlock read_deepseek_mixture(const Config& config, bool is_sigmoid, bool has_groups) {
+  MixtureBlock block = read_mixture(config, "n_routed_experts", "moe_intermediate_size");
+  block.scale = static_cast<float>(config.number("routed_scaling_factor", {0, 1e9}));
+  block.shared_size =
+      block.intermediate * config.find_integer("n_shared_experts", {0, 1 << 10}).value_or(0);
+  RoutingRule& rule = block.routing.rule;
+  rule = {is_sigmoid && config.flag("norm_topk_prob"), is_sigmoid};
+  if (!has_groups) return block;
+  rule.groups = config.integer("n_group", {1, block.experts});
+  if (block.experts % rule.groups != 0) config.refuse("n_group", "it must divide the experts");
+  rule.chosen_groups = config.integer(
+      "topk_group", {ceil_div(block.routing.chosen, block.experts / rule.groups), rule.groups});
+  return block;
+}
+
+Value add_mixture(Decoder& decoder, WeightStore& weights, Value x, Value y,
+                  const std::string& layer, const MixtureBlock& block) {
+  TokenGraph& graph = decoder.graph();
+  if (const int size = block.shared_size; size > 0) {
+    const std::string name =
+        layer + (block.gates_shared ? ".mlp.shared_expert" : ".mlp.shared_experts");
+    std::optional<Value> score;
+    if (block.gates_shared) score = graph.broadcast(decoder.linear(y, name + "_gate", 1), size);
+    Value shared = decoder.gated(y, name, {.activation = block.activation, .size = size});
+    if (score) shared = graph.multiply(graph.activate(*score, Activation::kSigmoid), shared);
+    x = graph.add(x, decoder.linear(shared, name + ".down_proj", graph.width(x)));
+  }
+  const Value chosen = Mixture(graph, weights, layer, block)(y);
+  return graph.add(x, block.scale != 1 ? graph.scale(chosen, block.scale) : chosen);
 }
 
 Mixture::Mixture(TokenGraph& graph, WeightStore& weights, std::string layer, MixtureBlock block)
@@ -38,7 +70,12 @@ Mixture::Mixture(TokenGraph& graph, WeightStore& weights, std::string layer, Mix
 Value Mixture::route(Value x) {
   const TensorSource router =
       weights_.get({name_of(names_.router), {block_.experts, graph_.width(x)}});
-  return graph_.route(graph_.linear(x, router), block_.routing);
+  RoutingOptions routing = block_.routing;
+  if (routing.rule.is_sigmoid) {
+    routing.per_expert =
+        read_floats(weights_.get({name_of("mlp.gate.e_score_correction_bias"), {block_.experts}}));
+  }
+  return graph_.route(graph_.linear(x, router), std::move(routing));
 }
 
 Value Mixture::experts(Value x, Value topk) {

@@ -31,12 +31,23 @@ struct MixtureBlock {
   Activation activation = Activation::kSilu;
   /// For made-up weights, and for messages. A checkpoint may have any family's names.
   ExpertNames usual_names = fused_expert_names();
+  float scale = 1;            ///< Of the chosen experts' sum.
+  int shared_size = 0;        ///< That of an expert that every token has too, if there is one.
+  bool gates_shared = false;  ///< Whether that one is weighed by a sigmoid, as in Qwen's models.
 };
 
 /// Reads the number of experts, how many are chosen, and the activation. transformers takes the
 /// number under two keys, of which the family has a default for `count_key`.
 MixtureBlock read_mixture(const Config& config, std::string_view count_key,
                           std::string_view size_key);
+
+/// A mixture as DeepSeek has it, with shared experts and a choice among groups. Under a sigmoid,
+/// the router has a bias that bears on the choice alone.
+MixtureBlock read_deepseek_mixture(const Config& config, bool is_sigmoid, bool has_groups);
+
+/// The residual `x`, plus a whole mixture of `y`, with any shared expert.
+Value add_mixture(Decoder& decoder, WeightStore& weights, Value x, Value y,
+                  const std::string& layer, const MixtureBlock& block);
 
 /// Adds mixtures to a graph.
 class Mixture {

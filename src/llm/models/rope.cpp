@@ -14,6 +14,10 @@ constexpr Range<double> kFactorsOrZero = {0, kFactors.highest};
 
 float single(double value) { return static_cast<float>(value); }
 
+int stretched(int context, double factor) {
+  return static_cast<int>(std::min<double>(context * factor, kContextLengths.highest));
+}
+
 /// For each pair, the positions that it takes to turn by one radian.
 std::vector<float> slownesses(double theta, int head_size) {
   std::vector<float> result;
@@ -59,12 +63,10 @@ double nonzero_or(const Config& parameters, const char* key, double fallback) {
 
 double yarn_amplitude(const Config& parameters, double factor) {
   if (const auto given = parameters.find_number("attention_factor", kFactorsOrZero)) return *given;
-  const auto growth = [&](double weight) {
-    return factor <= 1 ? 1 : 0.1 * weight * std::log(factor) + 1;
-  };
   const double above = nonzero_or(parameters, "mscale", 0);
   const double below = nonzero_or(parameters, "mscale_all_dim", 0);
-  return above != 0 && below != 0 ? growth(above) / growth(below) : growth(1);
+  return above != 0 && below != 0 ? yarn_growth(factor, above) / yarn_growth(factor, below)
+                                  : yarn_growth(factor, 1);
 }
 
 /// YaRN (Peng et al., 2023): the blend is linear in the pair's index, and attention is sharpened.
@@ -85,8 +87,9 @@ Rope yarn(double theta, int head_size, const Config& parameters, int trained_con
   last = std::min(last, head_size - 1.0);
   const float ramp_length = first == last ? 0.001F : single(last - first);
 
-  Rope rope{slownesses(theta, head_size), single(yarn_amplitude(parameters, factor)),
-            static_cast<int>(std::min<double>(trained_context * factor, kContextLengths.highest))};
+  Rope rope{slownesses(theta, head_size),
+            {single(yarn_amplitude(parameters, factor))},
+            stretched(trained_context, factor)};
   for (int pair = 0; pair < head_size / 2; ++pair) {
     float& value = rope.frequencies[pair];
     const float kept = 1 - std::clamp((single(pair) - single(first)) / ramp_length, 0.0F, 1.0F);
@@ -97,7 +100,7 @@ Rope yarn(double theta, int head_size, const Config& parameters, int trained_con
 
 /// LongRoPE (Ding et al., 2024): each pair has a factor for short sequences, and one for long ones.
 Rope longrope(double theta, int size, const Config& parameters, int trained_context, int context) {
-  Rope rope{.short_context = trained_context};
+  Rope rope{.scaling = {.short_context = trained_context}};
   const std::vector<float> slowness = slownesses(theta, size);
   for (const char* key : {"short_factor", "long_factor"}) {
     const std::vector<double> factors = parameters.numbers(key, kFactors);
@@ -112,9 +115,17 @@ Rope longrope(double theta, int size, const Config& parameters, int trained_cont
       parameters.find_number("factor", kFactors).value_or(1.0 * context / trained_context);
   const double usual =
       factor <= 1 ? 1 : std::sqrt(1 + std::log(factor) / std::log(std::max(trained_context, 2)));
-  rope.amplitude =
+  rope.scaling.amplitude =
       single(parameters.find_number("attention_factor", kFactorsOrZero).value_or(usual));
   return rope;
+}
+
+/// Dynamic NTK: past the trained context, theta grows with the sequence.
+Rope dynamic(double theta, int head_size, const Config& parameters, int context) {
+  const double factor = parameters.number("factor", {1, kFactors.highest});
+  return {linear(theta, head_size, 1).frequencies,
+          {.short_context = context, .dynamic_factor = single(factor)},
+          stretched(context, factor)};
 }
 
 /// Gemma 4: the pairs are those of a whole head, and all but the fastest stand still.
@@ -142,9 +153,17 @@ Rope divided(Rope rope, const Config& parameters) {
 
 }  // namespace
 
-Rope read_rope(const Config& model, int head_size, RopeOptions options) {
+double yarn_growth(double factor, double weight) {
+  return factor <= 1 ? 1 : 0.1 * weight * std::log(factor) + 1;
+}
+
+Config rope_parameters(const Config& model) {
   const Config scaling = model.child("rope_scaling");
-  const Config parameters = scaling.empty() ? model.child("rope_parameters") : scaling;
+  return scaling.empty() ? model.child("rope_parameters") : scaling;
+}
+
+Rope read_rope(const Config& model, int head_size, RopeOptions options) {
+  const Config parameters = rope_parameters(model);
   for (const char* key : {"full_attention", "sliding_attention"}) {
     if (parameters.has(key)) parameters.refuse(key, "this family has one rope for all layers");
   }
@@ -178,14 +197,15 @@ Rope read_rope(const Config& model, const Config& parameters, double theta, int 
   const int trained = (model.has(trained_key) ? model : parameters)
                           .find_integer(trained_key, kContextLengths)
                           .value_or(context);
+  if (kind == "dynamic") return dynamic(theta, size, parameters, context);
   if (kind == "llama3") return llama3(theta, size, parameters, trained);
   if (kind == "longrope" || (options.yarn_is_longrope && (kind == "su" || kind == "yarn"))) {
     return longrope(theta, size, parameters, trained, context);
   }
   if (kind == "yarn") return divided(yarn(theta, size, parameters, trained, context), parameters);
-  parameters.refuse(
-      kind_key,
-      "the kinds of rope that work are default, linear, llama3, yarn, longrope and proportional");
+  parameters.refuse(kind_key,
+                    "the kinds of rope that work are default, linear, dynamic, llama3, yarn, "
+                    "longrope and proportional");
 }
 
 Config ropes_by_layer_type(const Config& model) {

@@ -24,7 +24,8 @@ bool are_equal(const TensorSource& a, const TensorSource& b) {
 }
 
 std::string_view unwrapped(std::string_view name) {
-  for (const std::string_view wrapper : {"model.", "language_model.", "bert.", "roberta."}) {
+  for (const std::string_view wrapper :
+       {"model.", "language_model.", "transformer.", "bert.", "roberta."}) {
     if (name.starts_with(wrapper)) return unwrapped(name.substr(wrapper.size()));
   }
   return name;
@@ -43,7 +44,8 @@ CheckpointWeights::CheckpointWeights(Checkpoint checkpoint, std::string origin, 
     }
     return found;
   };
-  prefix_ = find_prefix({kEmbeddingName, "norm.weight", "embeddings.word_embeddings.weight"})
+  prefix_ = find_prefix(
+                {kEmbeddingName, "norm.weight", "wte.weight", "embeddings.word_embeddings.weight"})
                 .value_or("model.");
   head_name_ = find_prefix({kHeadName}).value_or("") + kHeadName;
 }

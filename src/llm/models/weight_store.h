@@ -42,7 +42,7 @@ class WeightStore {
 /// is the name of the tensor in the checkpoint that a matrix is, or is such a part of.
 inline std::string stored_name(const std::string& name) { return name.substr(0, name.find('[')); }
 
-/// A tensor's name without the "model.", "language_model.", "bert." or "roberta." before it.
+/// A tensor's name without what wraps the text model, such as "model." or "language_model.".
 std::string_view unwrapped(std::string_view name);
 
 /// For tensors of one shape. It stops at the first difference.

@@ -46,14 +46,28 @@ Value TokenGraph::route(Value scores, RoutingOptions options) {
     fail("cannot choose {} of {} experts; expected at least 1 of at most {}", options.chosen,
          experts, kMaxExperts);
   }
-  if (!options.expert_scales.empty() && std::ssize(options.expert_scales) != experts) {
-    fail("{} experts cannot have {} scales", experts, options.expert_scales.size());
+  if (!options.per_expert.empty() && std::ssize(options.per_expert) != experts) {
+    fail("{} experts cannot have {} scales or biases", experts, options.per_expert.size());
   }
-  return append({op::TopK{options.normalises},
-                 {scores},
-                 {{{2 * options.chosen}}},
-                 {},
-                 std::move(options.expert_scales)});
+  const RoutingRule& rule = options.rule;
+  if (rule.groups < 1 || experts % rule.groups != 0 ||
+      experts / rule.groups * rule.chosen_groups < options.chosen) {
+    fail("cannot choose {} of {} experts from {} of {} equal groups", options.chosen, experts,
+         rule.chosen_groups, rule.groups);
+  }
+  return append(
+      {op::TopK{rule}, {scores}, {{{2 * options.chosen}}}, {}, std::move(options.per_expert)});
+}
+
+Value TokenGraph::head_linear(Value x, std::string name, std::vector<TensorSource> matrices) {
+  const int heads = static_cast<int>(matrices.size());
+  if (!every_head_ || width(*every_head_) != 2 * heads) {
+    std::vector<float> topk(size_t{2} * heads, 1);
+    std::iota(topk.begin(), topk.begin() + heads, 0);
+    // A constant has no rows of its own.
+    every_head_ = scale(append({op::Constant{}, {}, {{{2 * heads}}}, {}, std::move(topk)}), 1);
+  }
+  return expert_linear(x, *every_head_, std::move(name), std::move(matrices));
 }
 
 Value TokenGraph::expert_linear(Value x, Value topk, std::string name,
@@ -63,7 +77,7 @@ Value TokenGraph::expert_linear(Value x, Value topk, std::string name,
   if (count > kMaxExperts || chosen < 1 || chosen > count) {
     fail("{} has {} experts; expected {} to {}", name, count, std::max(chosen, 1), kMaxExperts);
   }
-  op::ExpertLinear op{{0, count}, count};
+  op::ExpertLinear op{.experts = {0, count}, .total = count, .is_per_head = topk == every_head_};
   for (const TensorSource& expert : experts) op.expert_names.push_back(expert.name);
   const std::vector<int64_t> shape = experts[0].shape;
   TensorSource stack = stack_experts(std::move(name), std::move(experts));
@@ -74,6 +88,14 @@ Value TokenGraph::expert_linear(Value x, Value topk, std::string name,
       {std::move(op), {x, topk}, {{{chosen, static_cast<int>(shape[0])}}}, std::move(stack)});
 }
 
+Value TokenGraph::add_expert_bias(Value x, Value topk, const TensorSource& biases) {
+  return append({op::ExpertBias{}, {x, topk}, {type(x)}, {}, read_floats(biases)});
+}
+
+Value TokenGraph::clamped_gate(Value x, op::ClampedGate gate) {
+  return append({gate, {x}, {type(x).with_width(width(x) / 2)}});
+}
+
 Value TokenGraph::combine(Value x, Value topk) {
   return append({op::Combine{}, {x, topk}, {{{width(x)}}}});
 }
@@ -82,7 +104,9 @@ std::set<std::string> routers_in(const std::vector<Node>& nodes) {
   std::set<std::string> names;
   for (const Node& node : nodes) {
     if (!node.is<op::TopK>()) continue;
-    if (const auto& matrix = nodes[node.inputs[0].node].matrix) names.insert(matrix->name);
+    const Node* scores = &nodes[node.inputs[0].node];
+    if (scores->is<op::Map>()) scores = &nodes[scores->inputs[0].node];  // It adds a bias.
+    if (scores->matrix) names.insert(scores->matrix->name);
   }
   return names;
 }

@@ -33,8 +33,8 @@ class TokenBatch : public Batch {
   const QueryTile* tiles = nullptr;
   const SequenceSpan* spans = nullptr;
   const int32_t* output_rows = nullptr;
-  // For a graph that pools.
   const int32_t* positions = nullptr;
+  // For a graph that pools.
   const int32_t* types = nullptr;
   const TokenPosition* last_places = nullptr;  ///< Of each token's text.
   const TextRows* texts = nullptr;

@@ -13,15 +13,19 @@ Value TokenGraph::embed(TensorSource table, op::Embed lookup) {
   return append({lookup, {}, {{{columns}}}, std::move(table)});
 }
 
-Value TokenGraph::rope_table(std::vector<float> frequencies, op::RopeTable table) {
-  const int64_t size = (table.short_context > 0 ? 1 : 2) * std::ssize(frequencies);
+Value TokenGraph::rope_table(std::vector<float> frequencies, RopeScaling scaling) {
+  const int64_t size = (scaling.has_two_sets() ? 1 : 2) * std::ssize(frequencies);
   if (size == 0 || size > kMaxHeadSize) {
     fail("cannot rotate heads of {}; expected 2 to {}", size, kMaxHeadSize);
   }
-  if (table.short_context > 0 && short_context() > 0 && table.short_context != short_context()) {
-    fail("all ropes of a model must change at the same length");
+  if (const RopeScaling other = changing_rope(); scaling.short_context > 0 &&
+                                                 other.short_context > 0 &&
+                                                 (scaling.short_context != other.short_context ||
+                                                  scaling.has_two_sets() != other.has_two_sets())) {
+    fail("all ropes of a model must change in one way, and at the same length");
   }
-  return append({table, {}, {{{static_cast<int>(size)}}}, {}, std::move(frequencies)});
+  return append(
+      {op::RopeTable{scaling}, {}, {{{static_cast<int>(size)}}}, {}, std::move(frequencies)});
 }
 
 Value TokenGraph::rope(Value x, Value rope_table, int head_size) {
@@ -44,6 +48,25 @@ Value TokenGraph::attention(Value queries, Value keys, Value values,
     fail("attention cannot group queries of width {}, keys of {} and values of {} in heads of {}",
          width(queries), width(keys), width(values), size);
   }
+  if (!options.sinks.empty() && std::ssize(options.sinks) != width(queries) / size) {
+    fail("{} heads cannot have {} sinks", width(queries) / size, options.sinks.size());
+  }
+  return attend(queries, keys, values, options, false);
+}
+
+Value TokenGraph::latent_attention(Value queries, Value latents, const AttentionOptions& options) {
+  const int size = width(latents);
+  if (size != options.head_size || size % 64 != 0 || size > kMaxLatentSize ||
+      width(queries) % size != 0) {
+    fail("attention has latents of {}; expected a multiple of 64 up to {}", size, kMaxLatentSize);
+  }
+  const std::vector<Value> halves = split(latents, {size / 2, size / 2});
+  return attend(queries, halves[0], halves[1], options, true);
+}
+
+Value TokenGraph::attend(Value queries, Value keys, Value values, const AttentionOptions& options,
+                         bool is_latent) {
+  const int size = is_latent ? width(keys) : options.head_size;
   if (!(options.scale > 0) || options.window < 0 || !is_computable(options.cache_type)) {
     fail("attention needs a positive scale, a window from 0 up, and a BF16, F16 or F32 cache");
   }
@@ -52,9 +75,16 @@ Value TokenGraph::attention(Value queries, Value keys, Value values,
   const auto store = [&](Value x, kv::Part part) {
     return append({op::CacheWrite{layer, part, size}, {x}, {{shape(x), options.cache_type}}});
   };
-  return append({op::Attention{layer, options.scale, options.window, options.is_causal},
+  return append({op::Attention{layer, options.scale, options.window, options.is_causal, options.cap,
+                               is_latent},
                  {queries, store(keys, kv::Part::kKeys), store(values, kv::Part::kValues)},
-                 {type(queries)}});
+                 {type(queries)},
+                 {},
+                 options.sinks});
+}
+
+Value TokenGraph::join_heads(std::vector<Value> parts, int heads, std::vector<int> shape) {
+  return append({op::JoinHeads{heads}, std::move(parts), {{std::move(shape)}}});
 }
 
 Value TokenGraph::attention_like(Value earlier, Value queries) {
@@ -97,9 +127,10 @@ Value TokenGraph::pool(Value x, op::Pool pooling) {
   return append({std::move(pooling), {x}, {{{columns}, DType::kF32, true}}});
 }
 
-int TokenGraph::short_context() const {
-  const auto* table = find<op::RopeTable>([](const auto& each) { return each.short_context > 0; });
-  return table != nullptr ? table->short_context : 0;
+RopeScaling TokenGraph::changing_rope() const {
+  const auto* table =
+      find<op::RopeTable>([](const auto& each) { return each.scaling.short_context > 0; });
+  return table != nullptr ? table->scaling : RopeScaling{};
 }
 
 }  // namespace tare

@@ -1,6 +1,7 @@
 // A graph whose rows are the tokens of sequences.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,12 +15,14 @@ struct AttentionOptions {
   int window = 0;  ///< A token sees this many tokens, itself included. Zero sees all.
   DType cache_type = DType::kF32;
   bool is_causal = true;  ///< If not, a token sees all of its text, and the graph must pool.
+  float cap = 0;          ///< As in AttentionCall.
+  std::vector<float> sinks = {};  ///< One for each head of queries, or none.
 };
 
 struct RoutingOptions {
-  int chosen = 1;          ///< The experts that each token gets.
-  bool normalises = true;  ///< Whether their weights are a softmax over them, rather than over all.
-  std::vector<float> expert_scales = {};  ///< If there are any, each multiplies an expert's weight.
+  int chosen = 1;  ///< The experts that each token gets.
+  RoutingRule rule = {};
+  std::vector<float> per_expert = {};  ///< As the vector of op::TopK, if there is one.
 };
 
 class TokenGraph : public Graph {
@@ -27,7 +30,7 @@ class TokenGraph : public Graph {
   /// The row of `table` [ids, width] for each token.
   Value embed(TensorSource table, op::Embed lookup = {});
   /// The angles of each token: its position times each frequency. Layers share one such value.
-  Value rope_table(std::vector<float> frequencies, op::RopeTable table = {});
+  Value rope_table(std::vector<float> frequencies, RopeScaling scaling = {});
   /// Rotary position embedding. Of each head, the first two elements for each frequency turn. By
   /// default those are all.
   Value rope(Value x, Value rope_table, int head_size = 0);
@@ -35,6 +38,14 @@ class TokenGraph : public Graph {
   Value attention(Value queries, Value keys, Value values, const AttentionOptions& options);
   /// Attends to the cache of an earlier attention, and in the same way.
   Value attention_like(Value earlier, Value queries);
+  /// Stores one vector for each token, which every head has as both key and value. Its width must
+  /// be a multiple of 64.
+  Value latent_attention(Value queries, Value latents, const AttentionOptions& options);
+  /// A value of that shape, which is [heads * size] or [heads, size], as each of the `parts` is. A
+  /// head has the columns of the parts' heads in turn, cut or padded with zeros to its size.
+  Value join_heads(std::vector<Value> parts, int heads, std::vector<int> shape);
+  /// For x [heads, width]: each head times the transpose of a matrix of its own.
+  Value head_linear(Value x, std::string name, std::vector<TensorSource> matrices);
   /// A recurrent layer: the gated delta rule, with a state of its own in each sequence.
   Value delta(Value mixed, Value strengths, Value decays, Value gates, op::Delta rule,
               std::vector<float> parameters);
@@ -47,6 +58,10 @@ class TokenGraph : public Graph {
   Value route(Value scores, RoutingOptions options);
   /// x * W^T for the matrix of each chosen expert: [chosen, width]. `name` is the stack's.
   Value expert_linear(Value x, Value topk, std::string name, std::vector<TensorSource> experts);
+  /// Adds to each row the bias of its expert, from `biases` [experts, width].
+  Value add_expert_bias(Value x, Value topk, const TensorSource& biases);
+  /// It halves the width.
+  Value clamped_gate(Value x, op::ClampedGate gate);
   /// The weighted sum of each token's rows.
   Value combine(Value x, Value topk);
 
@@ -59,10 +74,14 @@ class TokenGraph : public Graph {
     }
     return nullptr;
   }
-  /// A sequence that grows past this has other angles from its first token on. Zero if none does.
-  [[nodiscard]] int short_context() const;
+  /// That of the ropes which change with a sequence's length, if any does.
+  [[nodiscard]] RopeScaling changing_rope() const;
 
  private:
+  Value attend(Value queries, Value keys, Value values, const AttentionOptions& options,
+               bool is_latent);
+
+  std::optional<Value> every_head_;  ///< The top k of `head_linear`.
   int attention_layers_ = 0;
   int recurrent_layers_ = 0;
 };

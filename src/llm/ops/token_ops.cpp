@@ -17,8 +17,7 @@ void Embed::launch(Launcher& at) const {
 }
 
 void RopeTable::launch(Launcher& at) const {
-  kernels::rope_table(at.device(), {tokens_of(at.batch()).places, at.vector(), amplitude, at.out(),
-                                    short_context > 0});
+  kernels::rope_table(at.device(), {tokens_of(at.batch()).places, at.vector(), scaling, at.out()});
 }
 
 void Attention::lower(Lowering& plan) const {
@@ -35,9 +34,10 @@ void Attention::launch(Launcher& at) const {
   if (coded.format != KvFormat::kExact && !shares_cache) {
     kernels::encode_pages(at.device(), {keys, values, coded, places, batch.size.rows});
   }
-  kernels::attention(at.device(), {at.input(0), at.out(), keys, values, scale, window,
-                                   is_causal ? places : batch.last_places, at.prefill_rows(),
-                                   batch.tiles, batch.tile_count, coded, is_causal});
+  kernels::attention(
+      at.device(),
+      {at.input(0), at.out(), keys, values, scale, window, is_causal ? places : batch.last_places,
+       at.prefill_rows(), batch.tiles, batch.tile_count, coded, is_causal, cap, at.vector()});
 }
 
 /// The rows of a prompt share what they read.
@@ -54,6 +54,20 @@ int64_t Attention::state_bytes(const Batch& batch) const {
   }
   head_bytes += 2 * tokens * shape.head_size * bytes_of(shape.dtype);
   return step.sequences() * shape.heads * head_bytes;
+}
+
+void JoinHeads::launch(Launcher& at) const {
+  kernels::join_heads(
+      at.device(), {at.input(0), at.input(1), at.out(), at.node().items(at.batch().size), heads});
+}
+
+void ExpertBias::launch(Launcher& at) {
+  kernels::add_expert_biases(at.device(),
+                             {at.input(0), {at.input(1), {0, kMaxExperts}}, at.out(), at.vector()});
+}
+
+void ClampedGate::launch(Launcher& at) const {
+  kernels::clamped_gate(at.device(), {at.input(0), at.out(), sharpness, limit});
 }
 
 void Delta::launch(Launcher& at) const {

@@ -10,8 +10,8 @@ namespace tare::op {
 struct Embed {
   enum class Key : uint8_t {
     kId,
-    kPosition,  ///< Only in a graph that pools, as is the next.
-    kType,      ///< 1 in the second text of a pair, and otherwise 0.
+    kPosition,
+    kType,  ///< 1 in the second text of a pair, and otherwise 0. Only in a graph that pools.
   };
 
   Key key = Key::kId;
@@ -28,30 +28,59 @@ struct Embed {
 
 /// The cosines and sines of each token's position times the frequencies in its vector.
 struct RopeTable {
-  float amplitude = 1;
-  /// If not zero, the second half of the frequencies is for sequences longer than this.
-  int short_context = 0;
+  RopeScaling scaling = {};
 
   static int column_group() { return 0; }
   static Steps steps(const PlanNode& /*node*/) { return {"angles"}; }
   void launch(Launcher& at) const;
 };
 
-/// Inputs: the queries, then the CacheWrites of its layer's keys and values.
+/// Inputs: the queries, then the CacheWrites of its layer's keys and values. Its vector has any
+/// sinks.
 struct Attention {
   static constexpr KernelTraits kTraits{.rounds = true};
   int layer = 0;
   float scale = 1;
   int window = 0;
   bool is_causal = true;
+  float cap = 0;
+  bool is_latent = false;     ///< As in Cache.
   bool shares_cache = false;  ///< Whether an earlier attention has read the same one.
 
-  /// Its caches keep the heads whole.
-  static int column_group() { return 1; }
+  /// Its caches keep the heads whole, and all heads read a latent.
+  [[nodiscard]] int column_group() const { return is_latent ? 0 : 1; }
   void lower(Lowering& plan) const;
   static Steps steps(const PlanNode& /*node*/) { return {"attention"}; }
   void launch(Launcher& at) const;
   [[nodiscard]] int64_t state_bytes(const Batch& batch) const;
+};
+
+/// As JoinHeadsCall. Its second input is optional.
+struct JoinHeads {
+  static constexpr KernelTraits kTraits{.rounds = true};
+  int heads = 1;
+
+  static int column_group() { return 0; }
+  static Steps steps(const PlanNode& /*node*/) { return {"join heads"}; }
+  void launch(Launcher& at) const;
+};
+
+/// Inputs: [chosen, width], then the top k. Its vector has a bias for each expert.
+struct ExpertBias {
+  static int column_group() { return 0; }
+  static Steps steps(const PlanNode& /*node*/) { return {"bias"}; }
+  static void launch(Launcher& at);
+};
+
+/// As ClampedGateCall.
+struct ClampedGate {
+  static constexpr KernelTraits kTraits{.rounds = true};
+  float sharpness = 1;
+  float limit = 0;
+
+  static int column_group() { return 0; }
+  static Steps steps(const PlanNode& /*node*/) { return {"clamp", "gate"}; }
+  void launch(Launcher& at) const;
 };
 
 /// The gated delta rule. Its inputs are those of a DeltaCall, and its vector the parameters.

@@ -205,12 +205,12 @@ std::span<const SampledToken> ParallelModel::step(std::span<const Segment> segme
 
 void ParallelModel::announce(Order order, std::span<const Segment> segments) {
   words_ = {0, static_cast<int32_t>(order)};
-  for (const auto& [tokens, position, pages, is_prompt, sampling, copies, is_long, state, unsampled,
-                    adapter, parts] : segments) {
+  for (const auto& [tokens, position, pages, is_prompt, sampling, copies, rope_length, state,
+                    unsampled, adapter, parts] : segments) {
     for (const size_t count : {tokens.size(), pages.size(), sampling.size(), copies.size()}) {
       words_.push_back(static_cast<int32_t>(count));
     }
-    words_.insert(words_.end(), {position, is_prompt ? 1 : 0, is_long ? 1 : 0});
+    words_.insert(words_.end(), {position, is_prompt ? 1 : 0, rope_length});
     words_.insert(words_.end(), {state.slot, state.source, state.behind, state.tentative,
                                  state.snapshot, state.snapshot_at});
     words_.insert(words_.end(), {unsampled, adapter, parts.instruction, parts.pair_start});
@@ -253,7 +253,7 @@ void ParallelModel::follow() {
                           head[5] != 0,
                           std::span(sampling).first(head[2]),
                           take(head[3]),
-                          head[6] != 0,
+                          head[6],
                           state,
                           head[13],
                           head[14],

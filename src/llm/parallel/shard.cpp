@@ -187,7 +187,8 @@ class Sharder {
 
   /// Appends this rank's part of a node, if it is divided.
   std::optional<Value> divide(int index, Node node) {
-    if (node.is<op::ExpertLinear>() || node.is<op::Combine>()) {
+    const auto* stack = node.op.as<op::ExpertLinear>();
+    if ((stack != nullptr && !stack->is_per_head) || node.is<op::Combine>()) {
       const Node& route = nodes_[nodes_[index].inputs[1].node];
       return divide_experts(std::move(node), nodes_[route.inputs.at(0).node].width());
     }
@@ -196,8 +197,11 @@ class Sharder {
     if (groups_[index] > 0) {
       const Bounds cut = bounds(node.width(), groups_[index]);
       if (is_linear) node.matrix = some_rows(*node.matrix, cut[rank], cut[rank + 1]);
-      if (node.is<op::Constant>()) {
-        node.vector = {node.vector.begin() + cut[rank], node.vector.begin() + cut[rank + 1]};
+      if (node.is<op::Constant>() || node.is<op::Attention>()) {
+        const auto at = [&](int column) {
+          return node.vector.begin() + std::ssize(node.vector) * column / node.width();
+        };
+        node.vector = {at(cut[rank]), at(cut[rank + 1])};
       }
       node.results[0].shape.back() = cut[rank + 1] - cut[rank];
       return graph_.append(std::move(node));

@@ -26,7 +26,11 @@ class PrefixHost {
   [[nodiscard]] const prefix::Identity& identity() const { return identity_; }
   [[nodiscard]] const PageConverter& converter() const { return *converter_; }
   [[nodiscard]] const Terms& terms() const { return model_.loop_options().terms; }
-  [[nodiscard]] int short_context() const { return model_.loop_options().pool.short_context; }
+  /// A prompt's angles are settled once it is longer than this.
+  [[nodiscard]] int short_context() const {
+    const RopeScaling& rope = model_.loop_options().pool.rope;
+    return rope.dynamic_factor > 0 ? terms().context : rope.short_context;
+  }
   [[nodiscard]] Loop& loop() const { return loop_; }
 
  private:

@@ -108,7 +108,7 @@ LoadedModel::LoadedModel(const Model& model, const EngineOptions& given) {
                    .draft = options.draft,
                    // The host computes part of each step of a split model.
                    .runs_ahead = runner_->runs_ahead() && !memory.is_split};
-  loop_options_.pool.short_context = model.graph.short_context();
+  loop_options_.pool.rope = model.graph.changing_rope();
   loop_options_.pool.caches_answers = device_->is_batch_invariant();
   const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
   info_ = {.device = memory.device,

@@ -96,7 +96,14 @@ void Step::upload(std::span<const Segment> segments, const SampledToken* sampled
   spans = arrays_.add<SequenceSpan>(spans_);
   output_rows = arrays_.add<int32_t>(output_rows_);
   sampling = arrays_.add<SamplingParams>(sampling_);
-  if (text_rules_) add_texts(segments, *text_rules_);
+  if (text_rules_) {
+    add_texts(segments, *text_rules_);
+  } else {
+    std::vector<int32_t> all(size.rows);
+    std::ranges::transform(std::span(places_).first(all.size()), all.begin(),
+                           &TokenPosition::position);
+    positions = arrays_.add<int32_t>(all);
+  }
   add_adapters(segments);
   send(arrays_);
   if (std::ranges::any_of(ids_, [](int32_t id) { return id < 0; })) {
@@ -187,7 +194,7 @@ void Step::upload_tables(std::span<const Segment> segments) {
     for (const Segment& segment : segments) {
       const int32_t* pages = add_table(segment, table);
       for (int i = 0; i < std::ssize(segment.tokens); ++i) {
-        places_.push_back({pages, segment.position + i, segment.is_long});
+        places_.push_back({pages, segment.position + i, segment.rope_length});
       }
     }
   }

@@ -41,8 +41,10 @@ struct Segment {
   /// With a lossy cache, the exact copy of each block. Only the first block needs one, and those
   /// that these tokens lie in.
   std::span<const int32_t> copies = {};
-  /// Whether the whole sequence is longer than the graph's short_context.
-  bool is_long = false;
+  /// Zero, unless the sequence is too long for a rope's short context. Then it is the prompt's
+  /// length for a dynamic rope, which turns later tokens by their own, and for LongRoPE any one
+  /// number.
+  int rope_length = 0;
   StateUse state = {};
   /// In place of `sampling`: so many of the last tokens have results that are only read, not
   /// sampled.

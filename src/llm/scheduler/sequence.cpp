@@ -87,8 +87,8 @@ bool Sequence::follows(const Sequence& other) const {
     return std::equal(tokens_.begin() + from, tokens_.begin() + to, other.tokens_.begin() + from);
   };
   return computed_ < end && end <= std::ssize(adoptable().tokens) && end <= other.goal() &&
-         pages_.is_long == other.pages_.is_long && salt_ == other.salt_ && agree(start, end) &&
-         agree(0, start);
+         pages_.rope_length == other.pages_.rope_length && salt_ == other.salt_ &&
+         agree(start, end) && agree(0, start);
 }
 
 bool Sequence::may_grow() const {
@@ -97,7 +97,7 @@ bool Sequence::may_grow() const {
 }
 
 bool Sequence::fit_length(PagePool& pool) {
-  const bool kept = pool.fit_length(pages_, size());
+  const bool kept = pool.fit_length(pages_, size(), pending_.usage.prompt_tokens);
   if (!kept) release_pages(pool);
   return kept;
 }
@@ -178,7 +178,7 @@ Segment Sequence::segment(std::span<const Token> tokens, int position) const {
       .pages = std::span(pages_.pages).first(pages_.pages.size() / pages_.size() * pages_for(end)),
       .is_prompt = in_prompt(),
       .copies = std::span(pages_.copies).first(pages_.copies.empty() ? 0 : pages_for(end)),
-      .is_long = pages_.is_long,
+      .rope_length = pages_.rope_length,
       .hidden_states = pools() ? 1 : 0,
       .adapter = adapter_,
       .parts = parts_};

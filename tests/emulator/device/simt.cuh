@@ -156,6 +156,7 @@ uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
   return half(0) | half(16);
 }
 
+inline float quotient(float a, float b) { return a / b; }
 inline float power_of_2(float x) { return x < -126 ? 0 : std::exp2(x); }
 
 template <class T>

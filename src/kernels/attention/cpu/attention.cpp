@@ -29,6 +29,15 @@ constexpr int kPeak = 0;
 constexpr int kMass = 1;
 constexpr int kStateTail = 16;  // Keeps rows aligned.
 
+/// A panel of keys as one of values, or the reverse, in F32.
+template <class T>
+void transpose_panel(const T* panel, float* into) {
+  for (int i = 0; i < kPanelRows; ++i, panel += kPanelRows) {
+#pragma GCC unroll 32
+    for (int j = 0; j < kPanelRows; ++j) into[j * kPanelRows + i] = widen(panel[slot_of<T>(j)]);
+  }
+}
+
 /// The queries of one run of tokens that share one KV head: row token * group + head in the group.
 class Queries {
  public:
@@ -38,9 +47,9 @@ class Queries {
         run_(run),
         place_(call.places[run.first]),
         kv_head_(kv_head),
-        size_(call.keys.head_size),
-        padded_(cpu::padded_head_size(call.keys)),
-        group_(call.queries.width / size_ / call.keys.heads) {}
+        size_(call.head_size()),
+        padded_(round_up(size_, kPanelRows)),
+        group_(call.group()) {}
 
   [[nodiscard]] int first_range() const { return first_seen(0) / kRangeTokens; }
   [[nodiscard]] int end_range() const { return ceil_div(end_seen(run_.count - 1), kRangeTokens); }
@@ -84,7 +93,8 @@ class Queries {
       const bool is_last = page + 1 == end_page;
       add_product(reader(call_.keys, page, is_last ? call_.values : call_.keys,
                          is_last ? first_page : page + 1),
-                  size_, product);
+                  call_.keys.head_size, product);
+      if (call_.keys.is_latent) add_later_scores(page_of(call_.values, page), product);
     }
     for (int row = 0; row < rows(); ++row) {
       exponentiate(row / group_, range, scores + int64_t{row} * kRangeTokens,
@@ -101,7 +111,12 @@ class Queries {
       DenseReader<T> values =
           reader(call_.values, page, page + 1 < end_page ? call_.values : call_.keys,
                  std::min(page + 1, (end - 1) / kPageTokens));
-      for (int first = 0; first < padded_; first += kPanelRows) {
+      const int skipped = size_ - call_.keys.head_size;
+      if (call_.keys.is_latent) {
+        add_earlier_values(page_of(call_.keys, page), written,
+                           {weights, kRangeTokens, states, state_stride(), rows()});
+      }
+      for (int first = skipped; first < padded_; first += kPanelRows) {
         add_product(values, written,
                     {weights, kRangeTokens, states + first, state_stride(), rows()});
         values.next += kPanelRows * kPageTokens;
@@ -133,7 +148,10 @@ class Queries {
 
   void finish(const float* states) const {
     for (int row = 0; row < rows(); ++row, states += state_stride()) {
-      const Floats scale = splat(1 / states[padded_ + kMass]);
+      const float* tail = states + padded_;
+      const int head = kv_head_ * group_ + row % group_;
+      const float sunk = call_.sinks != nullptr ? std::exp(call_.sinks[head] - tail[kPeak]) : 0;
+      const Floats scale = splat(1 / (tail[kMass] + sunk));
       for (int i = 0; i < size_; i += kLanes) {
         store(hn::Mul(load(states + i), scale), head_of(call_.out, row) + i, size_ - i);
       }
@@ -149,6 +167,26 @@ class Queries {
   }
   [[nodiscard]] float* head_of(const Rows& all, int row) const {
     return all.row(run_.first + row / group_) + int64_t{kv_head_ * group_ + row % group_} * size_;
+  }
+
+  /// The part of a latent's scores that comes from its second half, which lies among the values.
+  template <class T>
+  void add_later_scores(const T* half, const Product& product) const {
+    HWY_ALIGN float panel[kPanelRows * kPageTokens];
+    for (int first = 0; first < size_ / 2; first += kPanelRows) {
+      transpose_panel(half + int64_t{first} * kPageTokens, panel);
+      add_product(DenseReader<float, 1, true>{panel}, kPanelRows,
+                  product.from(0, size_ / 2 + first));
+    }
+  }
+  /// The weighted sums of its first half, which lies among the keys.
+  template <class T>
+  void add_earlier_values(const T* half, int tokens, Product product) const {
+    HWY_ALIGN float panel[kPanelRows * kPageTokens];
+    for (int first = 0; first < size_ / 2; first += kPanelRows, product.sums += kPanelRows) {
+      transpose_panel(half + int64_t{first} * kPageTokens, panel);
+      add_product(DenseReader<float, 1, true>{panel}, tokens, product);
+    }
   }
 
   [[nodiscard]] bool is_coded(int page) const {
@@ -177,6 +215,11 @@ class Queries {
     if (first == end) {
       std::fill_n(scores, kRangeTokens, 0.0F);
       return;
+    }
+    const float bound = call_.cap / call_.scale;
+    for (int i = 0; bound > 0 && i < end; i += kLanes) {
+      const Floats share = activate(Activation::kTanh, hn::Mul(load(scores + i), splat(1 / bound)));
+      store(hn::Mul(share, splat(bound)), scores + i);
     }
     std::fill(scores, scores + first, kUnseen);
     std::fill(scores + end, scores + kRangeTokens, kUnseen);

@@ -12,6 +12,7 @@ static_assert(kPageTokens == 32 && kMaxHeadSize == 512);
 /// Zeros pad a head to one of the sizes that attention is compiled for.
 TARE_HOST_DEVICE int padded_head_size(const Cache& cache) {
   const int size = cache.head_size;
+  if (cache.is_latent) return size;
   return size <= 64 ? 64 : size <= 128 ? 128 : size <= 256 ? 256 : kMaxHeadSize;
 }
 
@@ -25,11 +26,6 @@ void with_type_and_size(const Cache& cache, const Use& use) {
     if (size == 256) return use.template operator()<T, 256>();
     return use.template operator()<T, kMaxHeadSize>();
   });
-}
-
-/// How many heads of queries share a KV head.
-TARE_HOST_DEVICE int group_of(const AttentionCall& call) {
-  return call.queries.width / call.keys.head_size / call.keys.heads;
 }
 
 TARE_HOST_DEVICE int head_bytes(const Cache& cache) {

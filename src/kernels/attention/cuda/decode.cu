@@ -169,10 +169,10 @@ __device__ __forceinline__ void attend_split(const AttentionCall& call, const De
   }
 
   auto* of_warps = reinterpret_cast<State<Slice>*>(dynamic_shared());  // [head][warp]
-  const float mass = reduce_lanes<4>(attention.mass, Sum());
+  const float own_mass = reduce_lanes<4>(attention.mass, Sum());
   if (query < item.heads && lane_id() % 4 == 0) {
     of_warps[query * kWarps + warp_id()].peak = attention.peak;
-    of_warps[query * kWarps + warp_id()].mass = mass;
+    of_warps[query * kWarps + warp_id()].mass = own_mass;
   }
 #pragma unroll
   for (int which = 0; which < 2; ++which) {
@@ -182,11 +182,12 @@ __device__ __forceinline__ void attend_split(const AttentionCall& call, const De
   }
   __syncthreads();
 
-  const int size = call.keys.head_size;
+  const int size = call.head_size();
   const auto write = [&](int head, int at, const Merged& merged) {
     const int element = item.slice * Slice + at;
     if (element >= size) return;
-    store(call.out, row(), (item.first_head + head) * size + element, merged.sum / merged.mass);
+    const float mass = merged.mass + sink_weight(call, item.first_head + head, merged.peak);
+    store(call.out, row(), (item.first_head + head) * size + element, merged.sum / mass);
   };
   State<Slice>* states =
       work.states +
@@ -245,7 +246,7 @@ void decode(dev::Cuda& device, const AttentionCall& call, int rows) {
   constexpr int kSlices = HeadSize / kSlice;
   constexpr int kBytes = sizeof(State<kSlice>);
   Gpu& gpu = device.gpu;
-  const int group = group_of(call);
+  const int group = call.group();
   const int tasks = kSlices * call.keys.heads * ceil_div(group, kWarpQueries);
   const int most_splits = std::min(kMostSplits, ceil_div(kBlocksPerToken<Coded>, tasks));
   const int64_t states = int64_t{kSlices} * call.keys.heads * group * most_splits;
@@ -274,6 +275,11 @@ int64_t page_bytes(dev::Cuda& /*device*/, const Cache& cache) {
 }
 
 void attention(dev::Cuda& device, const AttentionCall& call) {
+  if (call.keys.is_latent) {
+    return with_type(call.keys.dtype, [&]<class T>(T) {
+      decode<T, kMaxLatentSize, false>(device, call, call.queries.count);
+    });
+  }
   const int prefilled = can_prefill(device, call) ? call.prefill_rows : 0;
   if (const int rows = call.queries.count - prefilled; rows > 0) {
     with_type_and_size(call.keys, [&]<class T, int HeadSize>() {

@@ -83,6 +83,7 @@ __device__ __forceinline__ void attend_span(const AttentionCall& call, const Pre
   for (TileVisit<Tile::kTokens> visit(span);; stage = Tile::after(stage)) {
     if (!loader.brings_keys()) meet_for_tile<Wgmma>();
     loader.load_next();
+    if (call.cap > 0) queries.apply(Cap(call));
     if (visit.start < seen_by_all || visit.start + Tile::kTokens > span.position) {
       queries.mask(call.window, visit);
     }
@@ -99,7 +100,7 @@ __device__ __forceinline__ void attend_span(const AttentionCall& call, const Pre
   for (int half = 0; half < 2; ++half) {
     const OwnQuery own(call, task, span, half);
     const int skipped = task.slice * Tile::kSlice;
-    queries.write(half, call.out, own.row, own.column + skipped,
+    queries.write(half, call, own.row, own.column + skipped,
                   own.is_in_span ? call.keys.head_size - skipped : 0);
   }
 }
@@ -155,7 +156,7 @@ __global__ void __launch_bounds__(kPrefillWarps* kWarp, 1)
 template <class T, int HeadSize>
 __global__ void __launch_bounds__(kPrefillWarps* kWarp, 1) attend_runs(AttentionCall call) {
   wait_for_inputs();
-  const int group = group_of(call);
+  const int group = call.group();
   const int run_warps = group * kQueryTileTokens / kWarpQueries;
   const int task = static_cast<int>(blockIdx.x) * kPrefillWarps + warp_id();
   if (task >= call.tile_count * run_warps) return;
@@ -183,7 +184,9 @@ __global__ void __launch_bounds__(kPrefillWarps* kWarp, 1) attend_runs(Attention
 #pragma unroll
   for (int which = 0; which < 2; ++which) {
     const int query = first + attention.summed_query(which);
-    const float scale = 1 / attention.of_summed_query(which, mass);
+    const float sunk = sink_weight(call, kv_head * group + query % group,
+                                   attention.of_summed_query(which, attention.peak));
+    const float scale = 1 / (attention.of_summed_query(which, mass) + sunk);
     attention.for_each_sum(which, [&](int at, float sum) {
       const int element = attention.first_value + at;
       if (query >= run.count * group || element >= call.keys.head_size) return;
@@ -201,7 +204,7 @@ bool can_prefill(const dev::Cuda& device, const AttentionCall& call) {
 
 void prefill(dev::Cuda& device, const AttentionCall& call) {
   Gpu& gpu = device.gpu;
-  const int group = group_of(call);
+  const int group = call.group();
   with_type_and_size(call.keys, [&]<class T, int HeadSize>() {
     if constexpr (sizeof(T) > 2 || HeadSize > kMaxTiledHeadSize) {
       const int warps = call.tile_count * group * kQueryTileTokens / kWarpQueries;

@@ -71,6 +71,11 @@ class QueryFragment {
     }
   }
 
+  __device__ __forceinline__ void apply(const Cap& cap) {
+#pragma unroll
+    for (int i = 0; i < Tile::kTokens / 2; ++i) cap.apply(scores_[i / 4][i % 4]);
+  }
+
   /// Hides what a query does not see. Of each page, a lane has eight tokens from l % 4 * 8 on.
   __device__ __forceinline__ void mask(int window, const TileVisit<Tile::kTokens>& visit) {
 #pragma unroll
@@ -120,9 +125,12 @@ class QueryFragment {
   }
 
   /// Writes the first `count` results of a query, an even number, from that column of `row` on.
-  __device__ __forceinline__ void write(int half, const Rows& out, int row, int column,
+  __device__ __forceinline__ void write(int half, const AttentionCall& call, int row, int column,
                                         int count) const {
-    const float scale = 1 / reduce_lanes<4>(masses_[half], Sum());
+    const Rows& out = call.out;
+    const float sunk =
+        count > 0 ? sink_weight(call, column / call.keys.head_size, peaks_[half]) : 0;
+    const float scale = 1 / (reduce_lanes<4>(masses_[half], Sum()) + sunk);
     const int own = lane_id() % 4 * 2;
     const auto write_as = [&](auto* to, const auto& pair) {
 #pragma unroll

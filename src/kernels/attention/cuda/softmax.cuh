@@ -12,6 +12,26 @@ constexpr float kLog2E = 1.4426950408889634F;
 
 constexpr int kWarpQueries = 8;
 
+/// Puts scores under the call's cap, before they are scaled.
+class Cap {
+ public:
+  __device__ explicit Cap(const AttentionCall& call)
+      : bound_(quotient(call.cap, call.scale)), rate_(quotient(2 * kLog2E, bound_)) {}
+
+  __device__ __forceinline__ void apply(float& score) const {
+    score = bound_ - quotient(2 * bound_, power_of_2(score * rate_) + 1);
+  }
+
+ private:
+  float bound_;
+  float rate_;
+};
+
+/// The weight of a head's sink, beside scores of that peak.
+__device__ __forceinline__ float sink_weight(const AttentionCall& call, int head, float peak) {
+  return call.sinks != nullptr ? exp2f(call.sinks[head] * kLog2E - peak) : 0;
+}
+
 /// How many of a head's values one warp sums. Those of larger heads would not fit its
 /// registers, so each slice of them has a warp of its own, which finds the scores again.
 template <int HeadSize>
@@ -23,6 +43,7 @@ constexpr int kSliceSize = HeadSize < 128 ? HeadSize : 128;
 template <class T, int HeadSize, bool Coded>
 struct WarpAttention {
   static constexpr int kSlice = kSliceSize<HeadSize>;
+  static constexpr bool kIsLatent = HeadSize == kMaxLatentSize;
 
   int first_value;  ///< Of its slice.
   Fragment<T> queries[HeadSize / 32] = {};
@@ -35,7 +56,7 @@ struct WarpAttention {
 
   __device__ __forceinline__ void set_query(const AttentionCall& call, int row, int head,
                                             int position) {
-    const int size = call.keys.head_size;
+    const int size = kIsLatent ? call.head_size() : call.keys.head_size;
     const T* query = call.queries.row<T>(row) + head * size;
 #pragma unroll
     for (int chunk = 0; chunk < HeadSize / 32; ++chunk) {
@@ -63,7 +84,7 @@ struct WarpAttention {
     float scores[kPageTokens / 8][4] = {};
 #pragma unroll
     for (int i = 0; i < HeadSize / 8; ++i) {
-      const Fragment<T> piece = keys[i * kWarp + lane_id()];
+      const Fragment<T> piece = key_piece(call.keys.head_size, keys, values, i);
       multiply_add(scores[i % 4], queries[i / 4], {}, piece);
     }
 
@@ -73,7 +94,7 @@ struct WarpAttention {
     float own[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) own[i] = scores[i / 2][i % 2];
-    exponentiate(call.scale, position, own);
+    exponentiate(call, position, own);
     const auto weights = Fragment<T>::of([&](int i) { return narrow<T>(own[i]); });
 
     // A slot that was never written may hold a NaN, which a weight of zero would not hide.
@@ -82,7 +103,8 @@ struct WarpAttention {
       return bit_cast<T>(static_cast<Bits>(position(i) < written ? -1 : 0));
     });
     const auto piece = [&](int i) {
-      Fragment<T> fragment = values[(first_value + element_of(i)) * 4 + lane_id() % 4];
+      Fragment<T> fragment =
+          value_piece(call.keys.head_size, keys, values, first_value + element_of(i));
 #pragma unroll
       for (int word = 0; word < Fragment<T>::kWords; ++word)
         fragment.words[word] &= live.words[word];
@@ -121,15 +143,45 @@ struct WarpAttention {
     return Coded ? piece / 4 * 32 + lane_id() / 4 * 4 + piece % 4 : piece * 8 + lane_id() / 4;
   }
 
+  /// Piece `i` of a page's keys. A latent's second half is gathered from among the values.
+  __device__ __forceinline__ static Fragment<T> key_piece(int half, const Fragment<T>* keys,
+                                                          const Fragment<T>* values, int i) {
+    const int first = i / 4 * 32 - half;
+    if (!kIsLatent || first < 0) return keys[i * kWarp + lane_id()];
+    if (first >= half) return {};
+    return Fragment<T>::of([&](int j) {
+      return reinterpret_cast<const T*>(
+          values)[value_index(i % 4 * 8 + lane_id() / 4, first + lane_id() % 4 * 8 + j)];
+    });
+  }
+
+  /// This lane's tokens of one element of the values. A latent's first half is among the keys.
+  __device__ __forceinline__ static Fragment<T> value_piece(int half, const Fragment<T>* keys,
+                                                            const Fragment<T>* values,
+                                                            int element) {
+    if (!kIsLatent) return values[element * 4 + lane_id() % 4];
+    if (element >= 2 * half) return {};
+    if (element >= half) return values[(element - half) * 4 + lane_id() % 4];
+    return Fragment<T>::of([&](int j) {
+      return reinterpret_cast<const T*>(
+          keys)[key_index(token_in_fragment(lane_id() % 4, j), element)];
+    });
+  }
+
   /// Turns this lane's scores of a page into weights, and rescales what came before.
   template <class Position>
-  __device__ __forceinline__ void exponentiate(float scale, const Position& position,
+  __device__ __forceinline__ void exponentiate(const AttentionCall& call, const Position& position,
                                                float (&own)[8]) {
+    if (call.cap > 0) {
+      const Cap cap(call);
+#pragma unroll
+      for (float& score : own) cap.apply(score);
+    }
     float highest = peak;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const bool seen = position(i) >= first && position(i) < end;
-      own[i] = seen ? own[i] * (scale * kLog2E) : -INFINITY;
+      own[i] = seen ? own[i] * (call.scale * kLog2E) : -INFINITY;
       highest = fmaxf(highest, own[i]);
     }
     highest = reduce_lanes<4>(highest, Max());
@@ -177,7 +229,7 @@ struct WarpAttention {
 #pragma unroll
     for (int i = 0; i < 8; ++i) own[i] = scores[i % 4][i / 4] + offsets[0];
     exponentiate(
-        call.scale, [&](int i) { return index * kPageTokens + quad + i; }, own);
+        call, [&](int i) { return index * kPageTokens + quad + i; }, own);
     const auto weights =
         kv::Levels::of([&](int i) { return narrow<BFloat16>(own[i] * widen(value_scales[i])); });
 #pragma unroll

@@ -14,19 +14,29 @@ void route_row(const RouteCall& call, int row) {
   const int chosen = call.topk.width / 2;
   std::array<uint64_t, kMaxExperts> priorities;
   std::array<int, kMaxExperts> order;
-  for (int i = 0; i < experts; ++i) priorities[i] = priority_of(scores[i], i);
+  std::array<float, kMaxExperts> merits;
+  for (int i = 0; i < experts; ++i) merits[i] = call.merit(scores[i], i);
+  if (const int groups = call.rule.groups; groups > call.rule.chosen_groups) {
+    for (int i = 0; i < groups; ++i)
+      priorities[i] = priority_of(call.merit_of_group(merits.data(), i), i);
+    for (int i = 0; i < groups; ++i) {
+      if (rank_among(priorities.data(), groups, priorities[i]) < call.rule.chosen_groups) continue;
+      std::fill_n(&merits[i * experts / groups], experts / groups, -INFINITY);
+    }
+  }
+  for (int i = 0; i < experts; ++i) priorities[i] = priority_of(merits[i], i);
   std::iota(order.begin(), order.begin() + experts, 0);
   std::partial_sort(order.begin(), order.begin() + chosen, order.begin() + experts,
                     [&](int a, int b) { return priorities[a] > priorities[b]; });
 
-  const auto odds = [&](int expert) { return std::exp(scores[expert] - scores[order[0]]); };
-  float total = 0;
-  for (int i = 0; i < (call.normalises ? chosen : experts); ++i) total += odds(order[i]);
+  const auto odds = [&](int expert) { return call.odds(scores[expert], scores[order[0]]); };
+  float sum = 0;
+  for (int i = 0; i < call.summed(); ++i) sum += odds(order[i]);
   float* topk = call.topk.row(row);
   for (int i = 0; i < chosen; ++i) {
     const float scale = call.expert_scales != nullptr ? call.expert_scales[order[i]] : 1;
     topk[i] = static_cast<float>(order[i]);
-    topk[chosen + i] = odds(order[i]) / total * scale;
+    topk[chosen + i] = odds(order[i]) / call.total(sum) * scale;
   }
 }
 
@@ -78,6 +88,13 @@ WorkTiles::WorkTiles(const MatmulArguments& call, int most_rows) {
 
 void route(dev::Cpu& device, const RouteCall& call) {
   device.pool.run(call.scores.count, [&](int row, int) { route_row(call, row); });
+}
+
+void add_expert_biases(dev::Cpu& device, const ExpertBiasCall& call) {
+  device.pool.run(call.x.count, [&](int pair, int) {
+    const float* x = call.x.row(pair);
+    std::transform(x, x + call.x.width, call.bias_of(pair), call.out.row(pair), std::plus());
+  });
 }
 
 void combine_experts(dev::Cpu& device, const CombineCall& call) {

@@ -9,6 +9,7 @@ constexpr int kThreads = 256;
 /// A block takes a row, and a thread an expert, whose rank is the number that go before it.
 __global__ void __launch_bounds__(kMaxExperts) choose_experts(RouteCall call) {
   __shared__ uint64_t priorities[kMaxExperts];
+  __shared__ float merits[kMaxExperts];
   __shared__ float highest;
   admit_next_kernel();
   wait_for_inputs();
@@ -18,16 +19,25 @@ __global__ void __launch_bounds__(kMaxExperts) choose_experts(RouteCall call) {
   const int expert = thread_id();
   const bool exists = expert < experts;
   const float score = exists ? call.scores.row(row)[expert] : 0;
-  const uint64_t priority = exists ? priority_of(score, expert) : 0;
+  float merit = exists ? call.merit(score, expert) : 0;
+  if (const int groups = call.rule.groups; groups > call.rule.chosen_groups) {
+    merits[expert] = merit;
+    __syncthreads();
+    if (expert < groups)
+      priorities[expert] = priority_of(call.merit_of_group(merits, expert), expert);
+    __syncthreads();
+    const uint64_t own = priorities[exists ? expert / (experts / groups) : 0];
+    if (rank_among(priorities, groups, own) >= call.rule.chosen_groups) merit = -INFINITY;
+    __syncthreads();
+  }
+  const uint64_t priority = exists ? priority_of(merit, expert) : 0;
   priorities[expert] = priority;
   __syncthreads();
-  int rank = 0;
-#pragma unroll 8
-  for (int i = 0; i < experts; ++i) rank += priorities[i] > priority ? 1 : 0;
+  const int rank = rank_among(priorities, experts, priority);
   if (rank == 0) highest = score;
   __syncthreads();
-  const float odds = rank < (call.normalises ? chosen : experts) ? expf(score - highest) : 0;
-  const float total = reduce_block(odds, Sum());
+  const float odds = rank < call.summed() ? call.odds(score, highest) : 0;
+  const float total = call.total(reduce_block(odds, Sum()));
   if (rank >= chosen) return;
   const float scale = call.expert_scales != nullptr ? call.expert_scales[expert] : 1;
   call.topk.row(row)[rank] = static_cast<float>(expert);
@@ -96,6 +106,15 @@ __global__ void __launch_bounds__(kMaxExperts)
   if (chosen >= 0) grouping.pairs[atomicAdd(&next[chosen], 1)] = {routing.row_in(x, pair), pair};
 }
 
+__global__ void add_biases(ExpertBiasCall call) {
+  admit_next_kernel();
+  wait_for_inputs();
+  const int pair = static_cast<int>(blockIdx.x);
+  const int column = static_cast<int>(blockIdx.y) * kThreads + thread_id();
+  if (column >= call.x.width) return;
+  call.out.row(pair)[column] = call.x.row(pair)[column] + call.bias_of(pair)[column];
+}
+
 __global__ void combine_pairs(CombineCall call) {
   admit_next_kernel();
   wait_for_inputs();
@@ -136,6 +155,11 @@ Grouping group_by_expert(dev::Cuda& device, const MatmulArguments& call, int wor
 
 void route(dev::Cuda& device, const RouteCall& call) {
   launch(device.gpu, choose_experts, call.scores.count, round_up(call.scores.width, kWarp), 0,
+         call);
+}
+
+void add_expert_biases(dev::Cuda& device, const ExpertBiasCall& call) {
+  launch(device.gpu, add_biases, dim3(call.x.count, ceil_div(call.x.width, kThreads)), kThreads, 0,
          call);
 }
 

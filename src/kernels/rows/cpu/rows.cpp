@@ -86,6 +86,24 @@ void elementwise(dev::Cpu& device, const ElementwiseCall& call) {
   });
 }
 
+void clamped_gate(dev::Cpu& device, const ClampedGateCall& call) {
+  device.pool.run(call.out.count, [&](int row, int) HWY_ATTR {
+    const Floats limit = splat(call.limit);
+    const auto capped = [&](Floats x)
+                            HWY_ATTR { return hn::IfThenElse(hn::Gt(x, limit), limit, x); };
+    for (int i = 0; i < call.out.width; i += kLanes) {
+      const int left = call.out.width - i;
+      const float* pairs = call.x.row(row) + int64_t{2} * i;
+      const Floats lower = load(pairs, 2 * left);
+      const Floats upper = 2 * left > kLanes ? load(pairs + kLanes, 2 * left - kLanes) : lower;
+      const Floats gate = capped(hn::ConcatEven(kFloats, upper, lower));
+      const Floats negated = capped(hn::Neg(capped(hn::ConcatOdd(kFloats, upper, lower))));
+      const Floats opened = times_sigmoid(gate, hn::Mul(gate, splat(call.sharpness)));
+      store(hn::Mul(opened, hn::Sub(splat(1), negated)), call.out.row(row) + i, left);
+    }
+  });
+}
+
 void reduce(dev::Cpu& device, const ReduceCall& call) {
   device.pool.run(call.x.count, [&](int row, int) HWY_ATTR {
     Floats so_far = splat(call.identity());
@@ -145,6 +163,7 @@ namespace tare {
 
 HWY_EXPORT(norm_rope);
 HWY_EXPORT(elementwise);
+HWY_EXPORT(clamped_gate);
 HWY_EXPORT(reduce);
 HWY_EXPORT(layer_norm);
 HWY_EXPORT(pool);
@@ -155,6 +174,25 @@ void cpu::norm_rope(dev::Cpu& device, std::span<const NormRopeCall> calls) {
 
 void cpu::elementwise(dev::Cpu& device, const ElementwiseCall& call) {
   TARE_DISPATCH(elementwise)(device, call);
+}
+
+void cpu::clamped_gate(dev::Cpu& device, const ClampedGateCall& call) {
+  TARE_DISPATCH(clamped_gate)(device, call);
+}
+
+void cpu::join_heads(dev::Cpu& device, const JoinHeadsCall& call) {
+  device.pool.run(call.tokens, [&](int token, int) {
+    for (int number = token * call.heads; number < (token + 1) * call.heads; ++number) {
+      const JoinHeadsCall::Head head = call.head_in(call.out, number);
+      float* to = call.out.row(head.row) + head.first;
+      float* end = to + head.size;
+      for (const Rows& part : {call.a, call.b}) {
+        const auto [row, first, size] = call.head_in(part, number);
+        to = std::copy_n(part.row(row) + first, std::min<int64_t>(size, end - to), to);
+      }
+      std::fill(to, end, 0);
+    }
+  });
 }
 
 void cpu::reduce(dev::Cpu& device, const ReduceCall& call) { TARE_DISPATCH(reduce)(device, call); }

@@ -22,6 +22,35 @@ __global__ void combine_elements(ElementwiseCall call) {
   }
 }
 
+__global__ void gate_pairs(ClampedGateCall call) {
+  admit_next_kernel();
+  wait_for_inputs();
+  const int row = static_cast<int>(blockIdx.x);
+  const int column = static_cast<int>(blockIdx.y) * kThreads + thread_id();
+  if (column >= call.out.width) return;
+  const auto capped = [&](float x) { return x > call.limit ? call.limit : x; };
+  const float gate = capped(call.x.row(row)[2 * column]);
+  const float value = -capped(-capped(call.x.row(row)[2 * column + 1]));
+  store(call.out, row, column,
+        gate * activate(Activation::kSigmoid, call.sharpness * gate) * (value + 1));
+}
+
+/// A block takes one head.
+__global__ void copy_heads(JoinHeadsCall call) {
+  admit_next_kernel();
+  wait_for_inputs();
+  const int number = static_cast<int>(blockIdx.x);
+  const JoinHeadsCall::Head a = call.head_in(call.a, number);
+  const JoinHeadsCall::Head b = call.head_in(call.b, number);
+  const JoinHeadsCall::Head out = call.head_in(call.out, number);
+  for (int i = thread_id(); i < out.size; i += block_threads()) {
+    const float value = i < a.size            ? call.a.row(a.row)[a.first + i]
+                        : i < a.size + b.size ? call.b.row(b.row)[b.first + i - a.size]
+                                              : 0;
+    store(call.out, out.row, out.first + i, value);
+  }
+}
+
 /// A block is one warp, and takes one row.
 __global__ void reduce_rows(ReduceCall call) {
   admit_next_kernel();
@@ -139,6 +168,15 @@ __global__ void process_heads(const __grid_constant__ NormRopeCalls all) {
 void elementwise(dev::Cuda& device, const ElementwiseCall& call) {
   const dim3 blocks(call.out.count, std::min(ceil_div(call.out.width, kThreads), 64));
   launch(device.gpu, combine_elements, blocks, kThreads, 0, call);
+}
+
+void clamped_gate(dev::Cuda& device, const ClampedGateCall& call) {
+  launch(device.gpu, gate_pairs, dim3(call.out.count, ceil_div(call.out.width, kThreads)), kThreads,
+         0, call);
+}
+
+void join_heads(dev::Cuda& device, const JoinHeadsCall& call) {
+  launch(device.gpu, copy_heads, call.tokens * call.heads, 4 * kWarp, 0, call);
 }
 
 void reduce(dev::Cuda& device, const ReduceCall& call) {

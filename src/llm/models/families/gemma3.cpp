@@ -1,5 +1,6 @@
 // Gemma 3's text model: a norm before and after each block, and runs of local layers, which have a
-// window and a rope of their own, between global ones.
+// window and a rope of their own, between global ones. Gemma 2 has one rope, and caps its scores
+// where Gemma 3 normalises its heads.
 #include <cmath>
 
 #include "llm/models/decoder.h"
@@ -22,16 +23,19 @@ Ropes read_ropes(const Config& config, int head_size) {
           read_rope(config, global, config.number("rope_theta", kRopeThetas), head_size)};
 }
 
+template <int Version>
 Model build(const Config& config, WeightStore& weights) {
   if (config.flag("use_bidirectional_attention")) {
     config.refuse("use_bidirectional_attention", "only causal attention works");
   }
-  if (config.has("attn_logit_softcapping")) {
+  if (Version == 3 && config.has("attn_logit_softcapping")) {
     config.refuse("attn_logit_softcapping", "Gemma 3 does not cap attention scores");
   }
   Decoder decoder(config, weights, /*norm_offset=*/1);
   Graph& graph = decoder.graph();
-  const Ropes ropes = read_ropes(config, decoder.sizes().head_size);
+  const int size = decoder.sizes().head_size;
+  const Ropes ropes = Version == 2 ? Ropes{read_rope(config, size), read_rope(config, size)}
+                                   : read_ropes(config, size);
   const std::vector<int> windows = read_windows(config, read_window(config), [&](int layer) {
     return (layer + 1) % config.integer("sliding_window_pattern", {1, kMaxLayers}) != 0;
   });
@@ -42,7 +46,8 @@ Model build(const Config& config, WeightStore& weights) {
       .scale = 1 / std::sqrt(config.number("query_pre_attn_scalar", {1e-6, 1e9})),
       .input_bias = bias,
       .output_bias = bias,
-      .head_norms = true,
+      .head_norms = Version == 3,
+      .cap = config.find_number("attn_logit_softcapping", {1e-6, 1e9}).value_or(0),
   };
 
   Value x = graph.scale(decoder.embed(), std::sqrt(static_cast<float>(decoder.sizes().hidden)));
@@ -67,6 +72,18 @@ Model build(const Config& config, WeightStore& weights) {
 
 }  // namespace
 
+extern const Family kGemma2 = {
+    .model_type = "gemma2",
+    .defaults = R"({
+      "vocab_size": 256000, "hidden_size": 2304, "intermediate_size": 9216,
+      "num_hidden_layers": 26, "num_attention_heads": 8, "num_key_value_heads": 4,
+      "head_dim": 256, "hidden_activation": "gelu_pytorch_tanh", "max_position_embeddings": 8192,
+      "rms_norm_eps": 1e-6, "tie_word_embeddings": true, "query_pre_attn_scalar": 256,
+      "sliding_window": 4096, "sliding_window_pattern": 2, "final_logit_softcapping": 30,
+      "attn_logit_softcapping": 50})",
+    .build = build<2>,
+};
+
 extern const Family kGemma3 = {
     .model_type = "gemma3_text",
     .multimodal_type = "gemma3",
@@ -77,7 +94,7 @@ extern const Family kGemma3 = {
       "max_position_embeddings": 131072, "rms_norm_eps": 1e-6, "tie_word_embeddings": true,
       "query_pre_attn_scalar": 256, "sliding_window": 4096, "sliding_window_pattern": 6,
       "rope_theta": 1000000, "rope_local_base_freq": 10000})",
-    .build = build,
+    .build = build<3>,
 };
 
 }  // namespace tare

@@ -101,7 +101,7 @@ class Gemma4 {
                      {.activation = activation_, .size = layer.intermediate});
     if (!mixture_) return dense;
     MixtureBlock block = *mixture_;
-    block.routing.expert_scales =
+    block.routing.per_expert =
         read_floats(weights_.get({name + ".router.per_expert_scale", {block.experts}, 1}));
     Mixture mixture(graph_, weights_, name, block);
     const Value scaled = graph_.rms_norm(

@@ -6,13 +6,18 @@ namespace tare {
 Model build_llama(const Config& config, WeightStore& weights, const LlamaOptions& options) {
   Decoder decoder(config, weights);
   TokenGraph& graph = decoder.graph();
-  const Rope rope = read_rope(config, decoder.sizes().head_size, options.rope);
+  Rope rope = read_rope(config, decoder.sizes().head_size, options.rope);
   const MlpBlock mlp{read_activation(config, "hidden_act"), options.mlp_bias,
                      options.attention.is_fused};
   AttentionBlock attention = options.attention;
 
   Value x = decoder.embed();
   const Value rope_table = decoder.rope_table(rope);
+  if (options.query_growth != 0) {
+    rope.scaling.growth = options.query_growth;
+    rope.scaling.growth_period = options.growth_period;
+    attention.query_table = decoder.rope_table(rope);
+  }
   for (int i = 0; i < decoder.sizes().layers; ++i) {
     const std::string layer = layer_name(i);
     attention.window = options.windows.empty() ? 0 : options.windows[i];
@@ -24,8 +29,8 @@ Model build_llama(const Config& config, WeightStore& weights, const LlamaOptions
 
     y = decoder.norm(x, layer + ".post_attention_layernorm");
     const MixtureBlock* mixture = options.mixture ? options.mixture(i) : nullptr;
-    x = graph.add(x, mixture != nullptr ? Mixture(graph, weights, layer, *mixture)(y)
-                                        : decoder.mlp(y, layer + ".mlp", mlp));
+    x = mixture != nullptr ? add_mixture(decoder, weights, x, y, layer, *mixture)
+                           : graph.add(x, decoder.mlp(y, layer + ".mlp", mlp));
   }
   decoder.logits(x);
   return decoder.finish();

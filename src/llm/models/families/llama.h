@@ -19,6 +19,9 @@ struct LlamaOptions {
   std::function<const MixtureBlock*(int layer)> mixture = {};
   std::vector<int> rotates = {};  ///< The same: zero for a layer without rope.
   RopeOptions rope = {};
+  /// As in RopeScaling, for the queries alone.
+  float query_growth = 0;
+  int growth_period = 1;
 };
 
 Model build_llama(const Config& config, WeightStore& weights, const LlamaOptions& options);

@@ -83,16 +83,11 @@ Model build_dense(const Config& config, WeightStore& weights) {
 /// Beside its chosen experts, each token has a shared one, whose weight is a sigmoid.
 Model build_moe(const Config& config, WeightStore& weights) {
   Decoder decoder(config, weights, 1);
-  TokenGraph& graph = decoder.graph();
-  const MixtureBlock mixture = read_mixture(config, "num_experts", "moe_intermediate_size");
-  const int size = config.integer("shared_expert_intermediate_size", {1, 1 << 20});
+  MixtureBlock mixture = read_mixture(config, "num_experts", "moe_intermediate_size");
+  mixture.shared_size = config.integer("shared_expert_intermediate_size", {1, 1 << 20});
+  mixture.gates_shared = true;
   return build_layers(config, weights, decoder, [&](Value x, Value y, const std::string& layer) {
-    const std::string name = layer + ".mlp.shared_expert";
-    const Value score = graph.broadcast(decoder.linear(y, name + "_gate", 1), size);
-    Value shared = decoder.gated(y, name, {.activation = mixture.activation, .size = size});
-    shared = graph.multiply(graph.activate(score, Activation::kSigmoid), shared);
-    x = graph.add(x, decoder.linear(shared, name + ".down_proj", decoder.sizes().hidden));
-    return graph.add(x, Mixture(graph, weights, layer, mixture)(y));
+    return add_mixture(decoder, weights, x, y, layer, mixture);
   });
 }
 
