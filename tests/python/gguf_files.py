@@ -60,7 +60,8 @@ def write_gguf(path, metadata, tensors, **options):
     metadata = dict(metadata)
     writer = gguf.GGUFWriter(path, metadata.pop("general.architecture"), **options)
     for key, value in metadata.items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        kind = gguf.GGUFValueType.get_type([] if isinstance(value, bytes) else value)
+        writer.add_key_value(key, value, kind)
     for name, tensor in tensors.items():
         data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
         writer.add_tensor(name, np.ascontiguousarray(data), raw_dtype=kind)

@@ -1,6 +1,7 @@
 """Small checkpoints with random weights, written and run by transformers."""
 
 import json
+import statistics
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -60,3 +61,8 @@ def logits_of(model, tokens):
 
 def relative_error(found, expected):
     return float(torch.linalg.norm(torch.as_tensor(found) - expected) / torch.linalg.norm(expected))
+
+
+def typical_error(found, expected):
+    """That of the median token, since rounding may send a few to other experts."""
+    return statistics.median(relative_error(*pair) for pair in zip(found, expected, strict=True))

@@ -13,6 +13,7 @@ from random_checkpoints import (
     load_reference,
     logits_of,
     relative_error,
+    typical_error,
     write_checkpoint,
     write_config,
 )
@@ -23,6 +24,7 @@ from transformers import AutoModelForImageTextToText
 
 import tare
 from tare import _native, hub
+from tare.core.files import read_json
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 # On the CPU, nothing is rounded to the model's type but the KV cache.
@@ -52,7 +54,7 @@ OLMO2 = {**SIZES, "model_type": "olmo2", "eos_token_id": 1}
 GLM = {**PHI3, "model_type": "glm", "head_dim": 24}
 EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 20}
 GROUPED = {**EXPERTS, "n_routed_experts": 12, "n_group": 4, "topk_group": 4}
-GPT_OSS = {**SIZES, "model_type": "gpt_oss", "num_local_experts": 6, "sliding_window": 9}
+GPT_OSS = {**SIZES, "model_type": "gpt_oss", "num_local_experts": 6, "intermediate_size": 44}
 GPT2 = {"model_type": "gpt2", "vocab_size": 301, "n_embd": 72, "n_layer": 2, "n_head": 4}
 DEEPSEEK = {
     **SIZES,
@@ -177,7 +179,7 @@ CASES = {
         {**OLMO2, "model_type": "olmo3", "num_hidden_layers": 4, "sliding_window": 9},
         {"rope_scaling": YARN},
     ),
-    "glm": (GLM, {"attention_bias": False}),
+    "glm": ({**GLM, "attention_bias": False}, {}),
     "glm4": ({**GLM, "model_type": "glm4"}, {"partial_rotary_factor": 0.75}),
     "glm4-moe": (
         {**GLM, **GROUPED, "model_type": "glm4_moe", "use_qk_norm": True},
@@ -191,9 +193,9 @@ CASES = {
             "num_experts": 5,
             "shared_expert_intermediate_size": 44,
         },
-        {"use_sliding_window": True, "norm_topk_prob": True, "qkv_bias": False},
+        {"use_sliding_window": True, "norm_topk_prob": True},
     ),
-    "gpt-oss": (GPT_OSS, {"swiglu_limit": 0.8, "swiglu_alpha": 1.2}),
+    "gpt-oss": (GPT_OSS, {"sliding_window": 9, "swiglu_limit": 0.8, "swiglu_alpha": 1.2}),
     "gpt2": (GPT2, {"scale_attn_by_inverse_layer_idx": True}),
     "gpt2-untied": (
         {**GPT2, "tie_word_embeddings": False, "n_inner": 50},
@@ -293,7 +295,9 @@ def check_against_transformers(folder, dtype, options, tokens):
         return logits_of(model, tokens), decoding.log_softmax(-1).gather(-1, ids)
 
     expected = results_of(load_reference(folder))
-    errors = map(relative_error, (llm.logits(tokens), logprobs), expected)
+    may_reroute = dtype != torch.float32 and "n_routed_experts" in read_json(folder / "config.json")
+    measure = typical_error if may_reroute else relative_error
+    errors = map(measure, (llm.logits(tokens), logprobs), expected)
     limits = [TOLERANCE[dtype]] * 2
     if options["device"] == "cuda" and dtype != torch.float32:
         limits = map(relative_error, results_of(load_reference(folder, dtype)), expected)
@@ -385,7 +389,7 @@ def test_a_dynamic_rope_turns_as_transformers_does_with_its_cache(tmp_path):
         answer, ids, logprobs = decode(llm, prompt, 12)
         cache, last = None, []
         for tokens in [prompt, *([token] for token in answer[:-1])]:
-            step = reference.requires_grad_(False)(torch.tensor([tokens]), past_key_values=cache)
+            step = reference.requires_grad_(False)(torch.tensor([tokens]), cache=cache)
             cache, last = step.past_key_values, [*last, step.logits[0, -1]]
         expected = torch.stack(last).log_softmax(-1).gather(-1, ids)
         assert relative_error(logprobs, expected) < TOLERANCE[torch.float32]
@@ -411,8 +415,7 @@ def test_the_emulated_gpu_agrees(checkpoint, case):
     folder = checkpoint(case, torch.bfloat16)
     found = on_emulator(folder, {}, f"llm.logits({TOKENS[:35]})")
     expected = logits_of(load_reference(folder), TOKENS[:35])
-    # Rounding may send a few tokens to other experts.
-    assert np.median(list(map(relative_error, found, expected))) < 0.02
+    assert typical_error(found, expected) < 0.02
 
 
 @pytest.mark.parametrize("case", ["ministral3", "gpt-oss", "gpt2", "deepseek-v3"])

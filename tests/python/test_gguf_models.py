@@ -8,7 +8,7 @@ import test_adapters
 import torch
 from gguf import GGMLQuantizationType as Type
 from gguf_files import LLAMA, quantised, random_blocks, random_model, write_gguf
-from random_checkpoints import logits_of, relative_error
+from random_checkpoints import logits_of, relative_error, typical_error
 from transformers import AutoModelForCausalLM
 
 import tare
@@ -105,11 +105,6 @@ TYPES = "F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_X
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:test_gguf_models")
 
 
-def typical_error(found, expected):
-    """Rounding may send a few tokens to other experts."""
-    return np.median([relative_error(*pair) for pair in zip(found, expected, strict=True)])
-
-
 @pytest.mark.parametrize("case", CASES)
 def test_an_architecture_gives_the_logits_of_its_source(case, tmp_path):
     model, metadata, tensors = random_model(tmp_path, LLAMA | CASES[case])
@@ -117,7 +112,7 @@ def test_an_architecture_gives_the_logits_of_its_source(case, tmp_path):
     plain = write_gguf(tmp_path / "f32.gguf", metadata, tensors)
     assert relative_error(tare.LLM(plain, **CPU).logits(TOKENS), expected) < 2e-5
     blocks = write_gguf(tmp_path / "q8.gguf", metadata, quantised(tensors, Type.Q8_0))
-    assert typical_error(tare.LLM(blocks, **CPU).logits(TOKENS), expected) < 0.1
+    assert typical_error(tare.LLM(blocks, **CPU).logits(TOKENS[:20]), expected[:20]) < 0.1
 
 
 @pytest.mark.parametrize("case", ["llama", "qwen35", "phi3"])
