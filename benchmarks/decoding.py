@@ -75,6 +75,19 @@ def _shape(kind: str, hidden: int, inner: int, heads: tuple[int, int], **rest: A
     return json.dumps({"model_type": kind, "vocab_size": 8192, **sizes, **counts, **rest})
 
 
+def _granite4(
+    hidden: int, inner: int, heads: tuple[int, int], layers: list[str], **rest: Any
+) -> str:
+    usual = {"shared_intermediate_size": inner, "num_local_experts": 0, "mamba_d_state": 128}
+    usual |= {
+        "residual_multiplier": 0.22,
+        "attention_multiplier": 1 / 64,
+        "num_hidden_layers": len(layers),
+    }
+    return _shape("granitemoehybrid", hidden, inner, heads, layer_types=layers, **usual | rest)
+
+
+_GRANITE_PERIOD = [*5 * ["mamba"], "attention", *4 * ["mamba"]]
 SHAPES = {
     "SmolLM3-3B": _shape("smollm3", 2048, 11008, (16, 4)),
     "Phi-3.5-mini": _shape("phi3", 3072, 8192, (32, 32)),
@@ -88,6 +101,27 @@ SHAPES = {
     "Qwen3.5-9B": _shape("qwen3_5_text", 4096, 12288, (16, 4)),
     "Qwen3.5-35B-A3B": _shape(
         "qwen3_5_moe_text", 2048, 512, (16, 2), num_hidden_layers=8, num_experts=32
+    ),
+    "Qwen3-Next-80B-A3B": _shape(
+        "qwen3_next", 2048, 5120, (16, 2), num_hidden_layers=8, num_experts=32
+    ),
+    "Granite-3.3-8B": _shape("granite", 4096, 12800, (32, 8)),
+    "Granite-4.0-350M": _granite4(
+        1024, 2048, (16, 4), ["attention"] * 28, position_embedding_type="rope"
+    ),
+    "Granite-4.0-H-350M": _granite4(
+        768, 2048, (12, 4), 4 * [*7 * ["mamba"], "attention"], mamba_n_heads=48
+    ),
+    "Granite-4.0-H-Micro": _granite4(2048, 8192, (32, 8), _GRANITE_PERIOD, mamba_n_heads=64),
+    "Granite-4.0-H-Tiny": _granite4(
+        1536,
+        1024,
+        (12, 4),
+        _GRANITE_PERIOD,
+        mamba_n_heads=48,
+        intermediate_size=512,
+        num_local_experts=32,
+        num_experts_per_tok=6,
     ),
 }
 

@@ -2,7 +2,9 @@
 // through a file, or over any link. docs/formats/prefix.md specifies the stream.
 //
 // Only whole pages travel, and never the one with the prompt's last token, which an engine must
-// read itself. Coding runs on the caller's thread. An engine must outlive what is made from it.
+// read itself. Recurrent layers send their state at the end of the last page, so such a prefix
+// serves only prompts that begin with all of it. Coding runs on the caller's thread. An engine must
+// outlive what is made from it.
 #pragma once
 
 #include <cstddef>
@@ -23,7 +25,7 @@ namespace tare {
 struct PrefixReport {
   int tokens = 0;              ///< Those whose keys and values are in the stream.
   std::int64_t bytes = 0;      ///< Of the stream.
-  std::int64_t raw_bytes = 0;  ///< Of those keys and values, uncoded.
+  std::int64_t raw_bytes = 0;  ///< Of those keys and values, and any states, uncoded.
   KvProfile profile = KvProfile::kRaw;
 };
 

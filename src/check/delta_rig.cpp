@@ -25,6 +25,7 @@ std::vector<double> DeltaLayer::convolved(int token, int first, int size, bool i
   std::vector<double> out(size);
   double squares = 1e-6;
   for (int i = 0; i < size; ++i) {
+    if (shape.is_mamba) out[i] = parameters[shape.parameters() - shape.channels() + first + i];
     for (int tap = 0; tap < shape.taps; ++tap) {
       const int at = token - shape.taps + 1 + tap;
       if (at < 0) continue;
@@ -38,7 +39,7 @@ std::vector<double> DeltaLayer::convolved(int token, int first, int size, bool i
 }
 
 std::vector<double> DeltaLayer::expected() const {
-  const auto [key_heads, heads, keys, values, taps, is_tiled] = shape;
+  const auto [key_heads, heads, keys, values, taps, is_tiled, is_mamba] = shape;
   const int tokens = static_cast<int>(inputs.size()) / width;
   const auto rates = std::span(parameters).subspan(size_t{1} * taps * shape.channels());
   std::vector<std::vector<double>> columns(shape.value_width(), std::vector<double>(keys));
@@ -47,26 +48,31 @@ std::vector<double> DeltaLayer::expected() const {
     const int token = i / heads;
     const int head = i % heads;
     const int key_first = (is_tiled ? head % key_heads : head / (heads / key_heads)) * keys;
-    const auto query = convolved(token, key_first, keys, true);
-    const auto key = convolved(token, shape.key_width() + key_first, keys, true);
-    auto value = convolved(token, 2 * shape.key_width() + head * values, values, false);
+    const int keys_first = is_mamba ? shape.value_width() : shape.key_width();
+    const int queries_first = is_mamba ? keys_first + shape.key_width() : 0;
+    const int values_first = is_mamba ? 0 : 2 * shape.key_width();
+    const auto query = convolved(token, queries_first + key_first, keys, !is_mamba);
+    const auto key = convolved(token, keys_first + key_first, keys, !is_mamba);
+    auto value = convolved(token, values_first + head * values, values, false);
     const float* rest = &inputs[token * width + shape.channels()];
-    const double strength = 1 / (1 + std::exp(-rest[head]));
-    const double decay =
-        std::pow(1 + std::exp(double{rest[heads + head]} + rates[heads + head]), -rates[head]);
+    const double step = std::log1p(std::exp(double{rest[heads + head]} + rates[heads + head]));
+    const double strength = is_mamba ? step : 1 / (1 + std::exp(-rest[head]));
+    const double decay = std::exp(-rates[head] * step);
+    const double query_scale = is_mamba ? 1 : 1 / std::sqrt(keys);
     double squares = 0;
     for (int j = 0; j < values; ++j) {
       std::vector<double>& column = columns[head * values + j];
-      double missing = std::exchange(value[j], 0);
-      for (int k = 0; k < keys; ++k) missing -= key[k] * (column[k] *= decay);
+      double missing = std::exchange(value[j], is_mamba ? rates[2 * heads + head] * value[j] : 0);
+      for (double& element : column) element *= decay;
+      for (int k = 0; k < keys && !is_mamba; ++k) missing -= key[k] * column[k];
       for (int k = 0; k < keys; ++k) {
-        value[j] += query[k] / std::sqrt(keys) * (column[k] += key[k] * strength * missing);
+        value[j] += query[k] * query_scale * (column[k] += key[k] * strength * missing);
       }
       squares += value[j] * value[j];
     }
     for (int j = 0; j < values; ++j) {
-      out.push_back(value[j] / std::sqrt(squares / values + kDeltaEpsilon) * rates[2 * heads + j] *
-                    activated(Activation::kSilu, rest[2 * heads + head * values + j]));
+      if (!is_mamba) value[j] *= rates[2 * heads + j] / std::sqrt(squares / values + kDeltaEpsilon);
+      out.push_back(value[j] * activated(Activation::kSilu, rest[2 * heads + head * values + j]));
     }
   }
   return out;
@@ -98,7 +104,7 @@ std::vector<float> DeltaRig::run(const DeltaLayer& layer, float* states,
                  {shape, (*in).slice_columns(0, shape.channels()), after_mixed(0, heads),
                   after_mixed(heads, heads), after_mixed(2 * heads, shape.value_width()), *out,
                   on_device(layer.parameters), Activation::kSilu, kDeltaEpsilon, states,
-                  shape.state_bytes() / 4, on_device(spans), static_cast<int>(spans.size())});
+                  shape.state_bytes() / 4, on_device(spans), static_cast<int>(spans.size()), rows});
   return out.download();
 }
 

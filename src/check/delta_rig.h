@@ -1,4 +1,4 @@
-// The gated delta rule, on a device and by the textbook.
+// The gated delta rule and Mamba-2, on a device and by the textbook.
 #pragma once
 
 #include <vector>
@@ -30,7 +30,8 @@ class DeltaRig : public Rig {
   /// Three slots that hold NaNs, as a failed request may leave them.
   float* dirty_slots(const DeltaLayer& layer);
 
-  /// Runs the spans in one launch, and returns their rows. Tokens from `wrong` on are NaNs.
+  /// Runs the spans in one call, as prompts, and returns their rows. Tokens from `wrong` on are
+  /// NaNs.
   std::vector<float> run(const DeltaLayer& layer, float* states, std::vector<SequenceSpan> spans,
                          int wrong = 1000);
 };

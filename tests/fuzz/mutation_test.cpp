@@ -32,7 +32,7 @@ void mutate(std::string& text, std::mt19937& random) {
   }
 }
 
-void mutate_corpus(const char* name, bool (*target)(std::string_view)) {
+void mutate_corpus(const std::string& name, bool (*target)(std::string_view)) {
   constexpr int kRounds = 3000;
   int seeds = 0;
   for (const auto& entry :
@@ -78,7 +78,12 @@ TEST(Mutations, OfQuantisedCheckpointsAreReadOrRefused) { mutate_corpus("quantis
 
 TEST(Mutations, OfRecordsAreDiagnosedOrRefused) { mutate_corpus("record", records); }
 
-TEST(Mutations, OfKvStreamsAreReadOrRefused) { mutate_corpus(TARE_GOLDEN "/prefixes", prefix); }
+TEST(Mutations, OfKvStreamsAreReadOrRefused) {
+  // Version 1 is only verified, so only the others reach the decoders.
+  for (const char* folder : {"/prefixes", "/prefixes-2", "/recurrent-prefixes"}) {
+    mutate_corpus(std::string(TARE_GOLDEN) + folder, prefix);
+  }
+}
 
 TEST(Mutations, OfConfigurationsAreBuiltOrRefused) { mutate_corpus("config", config); }
 

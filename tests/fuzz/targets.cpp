@@ -249,16 +249,20 @@ bool prefix(std::string_view input) {
   }
   int next = 0;
   int end = 0;
+  bool has_states = false;
   const auto on_header = [&](const tare::prefix::Header& header) {
     int64_t channels = 0;
     for (const auto& layer : header.identity.layers) channels += layer.channels();
-    if (channels > 4096) fail("no engine has this shape");
+    if (channels > 4096 || header.identity.state_bytes() > 1 << 20)
+      fail("no engine has this shape");
     next = header.first_page;
     end = header.pages();
+    has_states = !header.identity.states.empty();
   };
   const auto on_run = [&](const tare::prefix::Run& run) {
     require(run.extent.first == next);
     next = run.extent.end();
+    require(run.extent.has_states == (has_states && next == end));
   };
   return accepts([&] {
     tare::prefix::Reader reader({"fuzz", on_header, on_run});

@@ -41,12 +41,14 @@ class Ranks : public OnTarget {
 
   /// Calls `use` with rank 0's engine.
   static void lead(const RandomModel& model, int size, const std::function<void(Engine&)>& use,
-                   double timeout = 100, KvFormat kv = KvFormat::kExact) {
+                   double timeout = 100, KvFormat kv = KvFormat::kExact,
+                   Draft draft = Draft::kAuto) {
     const auto transports = comm::open_threads(size);
     const auto options_of = [&](int rank) {
       EngineOptions options = options_for(transports[rank]);
       options.rank_timeout = timeout;
       options.kv = kv;
+      options.draft = draft;
       return options;
     };
     std::vector<std::jthread> followers;
@@ -169,6 +171,29 @@ TEST_P(Ranks, EachKeepRecurrentStateAndItsSnapshots) {
   });
 }
 
+TEST_P(Ranks, DraftWithTheirOwnShardsAndChangeNoBit) {
+  const Request request{.prompt = random_tokens(on_gpu() ? 3 : 40, 1),
+                        .max_tokens = on_gpu() ? 4 : 40,
+                        .sampling = {.temperature = 0},
+                        .logprobs = 0};
+  for (const RandomModel& model :
+       {shape_of("llama", true), mixture_of(5), RandomModel{tiny_mamba_shape()}}) {
+    std::vector<Output> outputs;
+    for (const Draft draft : {Draft::kNone, Draft::kSelf}) {
+      const auto use = [&](Engine& engine) {
+        outputs.push_back(engine.generate(request));
+        EXPECT_EQ(engine.info().draft_bytes > 0, draft == Draft::kSelf);
+      };
+      lead(model, 2, use, 100, KvFormat::kExact, draft);
+    }
+    ASSERT_EQ(outputs[1].tokens, outputs[0].tokens) << outputs[1].error;
+    EXPECT_EQ(outputs[1].logprobs.back().chosen.logprob, outputs[0].logprobs.back().chosen.logprob);
+    // Drafts from anything but the sum of both shards would seldom be right.
+    EXPECT_GE(outputs[1].usage.accepted_tokens, *request.max_tokens / 4);
+    if (on_gpu()) break;
+  }
+}
+
 TEST_P(Ranks, AllFailIfTheirModelsDifferOrOneCannotLoad) {
   for (const bool differs : {true, false}) {
     const auto transports = comm::open_threads(2);
@@ -181,7 +206,12 @@ TEST_P(Ranks, AllFailIfTheirModelsDifferOrOneCannotLoad) {
     EXPECT_TRUE(fails_with([&] { Engine(shape_of("llama", false), options_for(transports[0])); },
                            {"rank 1", why}));
   }
-  EngineOptions options = options_for(comm::open_threads(2)[0]);
+  const auto transports = comm::open_threads(2);
+  const std::jthread follower([&] {
+    EXPECT_TRUE(fails_with([&] { follow(shape_of("llama", true), options_for(transports[1])); },
+                           {"draft self"}));
+  });
+  EngineOptions options = options_for(transports[0]);
   options.draft = Draft::kSelf;
   EXPECT_TRUE(fails_with([&] { Engine(shape_of("llama", true), options); }, {"draft self"}));
 }

@@ -8,6 +8,7 @@
 
 #include "kernels/matmul/matmul.h"
 #include "llm/tiny_model.h"
+#include "support/errors.h"
 
 namespace tare {
 namespace {
@@ -31,8 +32,9 @@ void take(Engine& engine, const Stream& stream) {
   into.finish();
 }
 
-Engine engine_on(Device device, KvFormat kv, int64_t kv_bytes = 0) {
-  return Engine(RandomModel{tiny_shape(0, 1)},
+Engine engine_on(Device device, KvFormat kv, int64_t kv_bytes = 0,
+                 const std::string& shape = tiny_shape(0, 1)) {
+  return Engine(RandomModel{shape},
                 {.device = {.device = device, .threads = 1, .deterministic = true},
                  .kv_bytes = kv_bytes,
                  .kv = kv});
@@ -51,17 +53,21 @@ class Prefixes : public testing::TestWithParam<Device> {
 
 TEST_P(Prefixes, PassThroughTheCpuAndChangeNoBit) {
   const Request request{.prompt = random_tokens(66, 1), .max_tokens = 1, .logprobs = 0};
-  for (const KvFormat kv : {KvFormat::kExact, KvFormat::kInt4}) {
-    Engine source = engine_on(GetParam(), kv);
+  for (const auto& [kv, shape] : {std::pair{KvFormat::kExact, tiny_shape(0, 1)},
+                                  {KvFormat::kInt4, tiny_shape(0, 1)},
+                                  {KvFormat::kExact, tiny_mamba_shape()},
+                                  {KvFormat::kInt4, tiny_recurrent_shape()}}) {
+    SCOPED_TRACE(shape);
+    Engine source = engine_on(GetParam(), kv, 0, shape);
     const float expected = source.generate(request).logprobs.at(0).chosen.logprob;
     const Stream stream = stream_of(source, request.prompt);
 
-    Engine cpu = engine_on(Device::kCpu, kv);
+    Engine cpu = engine_on(Device::kCpu, kv, 0, shape);
     take(cpu, stream);
     EXPECT_EQ(stream_of(cpu, request.prompt), stream);
     EXPECT_NEAR(cpu.generate(request).logprobs.at(0).chosen.logprob, expected, 0.02);
 
-    Engine target = engine_on(GetParam(), kv);
+    Engine target = engine_on(GetParam(), kv, 0, shape);
     take(target, stream);
     const Output output = target.generate(request);
     EXPECT_EQ(output.usage.cached_tokens, 64);
@@ -103,6 +109,32 @@ TEST(PrefixStreams, HoldEveryLayerOfAModelWithWindows) {
       EXPECT_EQ(stream_of(target, request.prompt), stream);
     }
   }
+}
+
+TEST(PrefixStreams, HoldTheSameStateWhateverTheSenderHasCached) {
+  const RandomModel model{tiny_mamba_shape()};
+  const EngineOptions options{.device = {.device = Device::kCpu, .threads = 1}};
+  const std::vector<Token> prompt = random_tokens(100, 1);
+  Engine fresh(model, options);
+  const Stream stream = stream_of(fresh, prompt);
+  // A shorter prompt leaves an earlier snapshot, and a longer one the pages with a later snapshot.
+  for (const int known : {40, 100}) {
+    Engine source(model, options);
+    source.generate({.prompt = random_tokens(known, 1), .max_tokens = 1});
+    EXPECT_EQ(stream_of(source, prompt), stream) << known;
+  }
+  Engine longer(model, options);
+  longer.generate({.prompt = prompt, .max_tokens = 1});
+  EXPECT_EQ(stream_of(longer, random_tokens(70, 1)), stream_of(fresh, random_tokens(70, 1)));
+
+  // With memory for one state, a sender needs no snapshot, but a receiver does.
+  EngineOptions least = options;
+  least.max_context = 128;
+  least.kv_bytes = 128 * fresh.info().kv_bytes_per_token;
+  Engine cramped(model, least);
+  EXPECT_EQ(stream_of(cramped, prompt), stream);
+  EXPECT_TRUE(fails_with([&] { take(cramped, stream); }, {"no room now for the recurrent state"}));
+  EXPECT_EQ(cramped.generate({.prompt = prompt, .max_tokens = 1}).tokens.size(), 1);
 }
 
 TEST(PrefixImports, GiveWayToRequests) {

@@ -297,9 +297,7 @@ TEST_P(SameTokens, InEachFamilyWithItsOwnKindOfLayer) {
   }
 }
 
-TEST_P(SameTokens, WithRecurrentLayersUnderDraftsChunksPreemptionAndTheCache) {
-  // The emulator is slow, so it leaves the experts to their own tests.
-  const std::string shape = tiny_recurrent_shape(GetParam() == Device::kCpu);
+void check_drafts_chunks_preemption_and_cache(const std::string& shape, EngineOptions options) {
   Engine plain(
       RandomModel{shape},
       {.device = options.device, .max_sequences = 1, .prefix_cache = false, .draft = Draft::kNone});
@@ -326,6 +324,16 @@ TEST_P(SameTokens, WithRecurrentLayersUnderDraftsChunksPreemptionAndTheCache) {
     EXPECT_EQ(answers_of(loop, {longer}), expected_longer);
     EXPECT_EQ(loop.stats().cached_tokens - stats.cached_tokens, 2 * kPageTokens);
   }
+}
+
+TEST_P(SameTokens, WithRecurrentLayersUnderDraftsChunksPreemptionAndTheCache) {
+  // The emulator is slow, so it leaves the experts to their own tests.
+  check_drafts_chunks_preemption_and_cache(tiny_recurrent_shape(GetParam() == Device::kCpu),
+                                           options);
+}
+
+TEST_P(SameTokens, WithMambaUnderDraftsChunksPreemptionAndTheCache) {
+  check_drafts_chunks_preemption_and_cache(tiny_mamba_shape(), options);
 }
 
 TEST_P(SameTokens, RecurrentLayersAndSharedExpertsGiveTheLogitsOfTheCpu) {

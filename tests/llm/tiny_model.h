@@ -45,6 +45,18 @@ inline std::string tiny_recurrent_shape(bool has_experts = false) {
       has_experts ? "_moe" : "", kTinyVocabulary);
 }
 
+/// A layer of Mamba-2, whose matrices are padded on both sides, and then one with attention.
+inline std::string tiny_mamba_shape() {
+  return fmt::format(
+      R"({{"model_type": "granitemoehybrid", "vocab_size": {}, "hidden_size": 40,
+           "shared_intermediate_size": 64, "num_local_experts": 0, "num_hidden_layers": 2,
+           "layer_types": ["mamba", "attention"], "num_attention_heads": 2,
+           "num_key_value_heads": 1, "head_dim": 32, "attention_multiplier": 0.2,
+           "mamba_n_heads": 2, "mamba_d_state": 36, "initializer_range": 0.1,
+           "max_position_embeddings": 128}})",
+      kTinyVocabulary);
+}
+
 inline std::vector<Token> random_tokens(int count, unsigned seed) {
   std::mt19937 random(seed);
   std::vector<Token> tokens(count);

@@ -14,6 +14,9 @@ ARCHITECTURES = {
     "qwen3_moe": "qwen3moe",
     "qwen3_5_text": "qwen35",
     "qwen3_5_moe_text": "qwen35moe",
+    "qwen3_next": "qwen3next",
+    "granitemoeshared": "granitemoe",
+    "granitemoehybrid": "granitehybrid",
     "gemma3_text": "gemma3",
     "gemma4_text": "gemma4",
 }
@@ -37,11 +40,11 @@ KEYS = {
     "expert_count": "num_experts num_local_experts",
     "expert_used_count": "num_experts_per_tok top_k_experts",
     "expert_feed_forward_length": "moe_intermediate_size",
-    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
-    "ssm.conv_kernel": "linear_conv_kernel_dim",
-    "ssm.state_size": "linear_key_head_dim",
-    "ssm.group_count": "linear_num_key_heads",
-    "ssm.time_step_rank": "linear_num_value_heads",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size shared_intermediate_size",
+    "ssm.conv_kernel": "linear_conv_kernel_dim mamba_d_conv",
+    "ssm.state_size": "linear_key_head_dim mamba_d_state",
+    "ssm.group_count": "linear_num_key_heads mamba_n_groups",
+    "ssm.time_step_rank": "linear_num_value_heads mamba_n_heads",
 }
 # Names that the gguf package's own table lacks, or has for another family.
 RENAMED = {
@@ -91,11 +94,12 @@ def random_model(folder, config):
 
 
 def quantised(tensors, kind):
-    """Routers stay as they are, as do tensors whose rows are not whole blocks."""
+    """Routers and norms stay as they are, as do tensors whose rows are not whole blocks."""
     block = gguf.GGML_QUANT_SIZES[kind][0]
 
     def fits(name, array):
-        return array.ndim > 1 and array.shape[-1] % max(block, 32) == 0 and "gate_inp" not in name
+        is_kept = "gate_inp" in name or "_norm" in name
+        return array.ndim > 1 and array.shape[-1] % max(block, 32) == 0 and not is_kept
 
     return {
         name: (gguf.quantize(array, kind), kind) if fits(name, array) else array
@@ -153,24 +157,45 @@ def _tensors(model, settings, architecture):
         elif "experts.gate_up_proj" in name and architecture != "gemma4":
             for part, half in zip(("gate", "up"), np.split(array, 2, 1), strict=True):
                 yield f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight", half
+        elif "shared_mlp" in name:
+            parts = ["gate", "up"] if "input_linear" in name else ["down"]
+            ending = "_shexp" if settings["num_local_experts"] else ""
+            for part, rows in zip(parts, np.split(array, len(parts)), strict=True):
+                yield f"blk.{name.split('.')[2]}.ffn_{part}{ending}.weight", rows
+        elif "in_proj_qkvz" in name and ".0." not in name:  # Older files have it whole.
+            yield from _channels_and_gates(f"blk.{name.split('.')[2]}", array, settings)
         else:
             yield names.get_name(name, (".weight", ".bias")), array
 
 
+def _channels_and_gates(block, array, settings):
+    heads = array.reshape(settings["linear_num_key_heads"], -1, array.shape[1])
+    size = settings["linear_key_head_dim"]
+    parts = np.split(heads, [size, 2 * size, size + heads.shape[1] // 2], 1)
+    *channels, gates = (part.reshape(-1, array.shape[1]) for part in parts)
+    yield f"{block}.attn_qkv.weight", np.concatenate(channels)
+    yield f"{block}.attn_gate.weight", gates
+
+
 def _converted(name, array, settings, architecture):
-    if architecture in ("llama", "smollm3", "granitemoe") and re.search(r"\.[qk]_proj", name):
+    if re.match("llama|smollm3|granite", architecture) and re.search(r"\.[qk]_proj", name):
         heads = settings["num_attention_heads" if ".q_" in name else "num_key_value_heads"]
         halves = array.reshape(heads, 2, -1, *array.shape[1:])
         return halves.swapaxes(1, 2).reshape(array.shape)
-    if architecture in ("gemma3", "qwen35", "qwen35moe") and re.search(r"(?<!attn\.)norm\.w", name):
+    if re.match("gemma3|qwen35|qwen3next", architecture) and re.search(r"(?<!attn\.)norm\.w", name):
         return array + 1
     if "shared_expert_gate" in name:
         return array.squeeze()
-    if "linear_attn" not in name or ".norm." in name:
+    array = -np.exp(array) if "A_log" in name else array
+    if re.search(r"mamba\.(A_log|D)$", name):
+        return array[:, None]
+    if "mamba.norm" in name:
+        return array.reshape(settings["mamba_n_groups"], -1)
+    array = array.squeeze() if "conv1d" in name else array
+    if "linear_attn" not in name or ".norm." in name or architecture == "qwen3next":
         return array
     keys = settings["linear_num_key_heads"]
     first = 2 * keys * settings["linear_key_head_dim"] if re.search("qkv|conv", name) else 0
-    array = -np.exp(array) if "A_log" in name else array.squeeze()
     axis = 1 if "out_proj" in name else 0
     return _swapped(array, axis, keys, settings["linear_num_value_heads"] // keys, first)
 
@@ -181,7 +206,9 @@ def _add_rope(model, settings, keys, tensors):
     keys["rope.freq_base"] = float(rope["rope_theta"])
     if "sliding_attention" in ropes:
         keys["rope.freq_base_swa"] = float(ropes["sliding_attention"]["rope_theta"])
-    rotary = model.model.rotary_emb
+    if (rotary := model.model.rotary_emb) is None:
+        keys["rope.scaling.finetuned"] = False
+        return
     frequencies = getattr(rotary, "full_attention_inv_freq", None)
     frequencies = rotary.inv_freq if frequencies is None else frequencies
     pairs = len(frequencies)
@@ -205,7 +232,11 @@ def _add_layers(model, settings, architecture, keys):
         keys["attention.sliding_window"] = settings["sliding_window"] or 0
     if architecture == "smollm3":
         keys["attention.rope_pattern"] = [bool(flag) for flag in settings["no_rope_layers"]]
-    if architecture.startswith("qwen35"):
+    if architecture == "granitehybrid":
+        keys["ssm.inner_size"] = settings["mamba_expand"] * settings["hidden_size"]
+        heads = settings["num_key_value_heads"]
+        keys["attention.head_count_kv"] = [heads * (kind == "full_attention") for kind in types]
+    if architecture.startswith(("qwen35", "qwen3next")):
         heads = settings["linear_num_value_heads"]
         keys["ssm.inner_size"] = heads * settings["linear_value_head_dim"]
         keys["attention.recurrent_layers"] = [kind == "linear_attention" for kind in types]

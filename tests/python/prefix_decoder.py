@@ -1,6 +1,7 @@
 """A second decoder of KV streams. It follows docs/formats/prefix.md, and uses none of Tare."""
 
 import json
+import math
 import struct
 from types import SimpleNamespace
 
@@ -62,7 +63,7 @@ def floats(data, dtype):
 
 
 def read_header(body):
-    fields, header = Fields(body), SimpleNamespace(layers=[])
+    fields, header = Fields(body), SimpleNamespace(layers=[], states=[])
     header.model, header.codebooks = fields.number(8), fields.number(8)
     for _ in range(fields.number(2)):
         layer = SimpleNamespace()
@@ -72,6 +73,11 @@ def read_header(body):
     header.profile, header.salt = fields.number(1), fields.take(fields.number(2))
     header.first_page = fields.number(4)
     header.tokens = np.frombuffer(fields.take(4 * fields.number(4)), "<i4").tolist()
+    if not fields.at_end():
+        must(count := fields.number(2))
+        for _ in range(count):
+            sizes = list(map(fields.number, (2, 2, 2, 2, 4)))
+            header.states.append(SimpleNamespace(matrix_shape=sizes[:3], window_shape=sizes[3:]))
     must(fields.at_end())
     return header
 
@@ -123,6 +129,21 @@ def coded_head(fields, layer, is_keys):
     return (zeros + scales * levels.reshape(32, even)).T[: layer.size]
 
 
+def plain_form(fields, coding, size):
+    if coding == 0:
+        return fields.take(size)
+    must(coding == 1)
+    return b"".join(chunk(fields.take(fields.number(4)), each, b"") for each in pieces(size))
+
+
+def read_state(fields, state):
+    sizes = math.prod(state.matrix_shape), math.prod(state.window_shape)
+    values = floats(plain_form(fields, fields.number(1), 4 * sum(sizes)), 0)
+    must(fields.at_end())
+    state.matrices = values[: sizes[0]].reshape(state.matrix_shape)
+    state.window = values[sizes[0] :].reshape(state.window_shape)
+
+
 def block(fields, layer, is_keys, first, pages):
     """[channel, token]."""
     coding = fields.number(1)
@@ -133,12 +154,7 @@ def block(fields, layer, is_keys, first, pages):
         head = layer.size * 32 * WIDTHS[layer.dtype]
     else:
         head = even * (32 if layer.format == FP8 else 16) + (3 * even if is_keys else 64)
-    size = head * layer.heads * pages
-    if coding == 0:
-        plain = fields.take(size)
-    else:
-        must(coding == 1)
-        plain = b"".join(chunk(fields.take(fields.number(4)), each, b"") for each in pieces(size))
+    plain = plain_form(fields, coding, head * layer.heads * pages)
     if is_exact:
         values = floats(plain, layer.dtype)
     else:
@@ -148,7 +164,7 @@ def block(fields, layer, is_keys, first, pages):
 
 
 def decode(stream):
-    """The header, and an array [layer, keys or values, channel, token]."""
+    """The header with any states, and an array [layer, keys or values, channel, token]."""
     bodies = records(stream)
     header = read_header(next(bodies))
     is_exact = all(layer.format == EXACT for layer in header.layers)
@@ -161,5 +177,7 @@ def decode(stream):
             runs[-1].append([block(fields, layer, keys, first, pages) for keys in (True, False)])
             must(fields.at_end())
         first += pages
+    for state in header.states if runs else []:
+        read_state(Fields(next(bodies)), state)
     must(next(bodies, None) is None)
     return header, np.concatenate(runs, axis=-1)

@@ -3,6 +3,7 @@
 import json
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 # No size is a multiple of a tile's.
@@ -45,6 +46,13 @@ def write_checkpoint(
             if name.endswith("layer_scalar"):
                 buffer.uniform_(0.6, 1.2, generator=generator)
     model.to(dtype).save_pretrained(folder, **save_options)
+
+
+def lengthen_memory(folder):
+    """Recurrent heads that forget as fast as transformers' own would hide a lost state."""
+    tensors = load_file(folder / "model.safetensors")
+    tensors |= {name: each - 4 for name, each in tensors.items() if name.endswith("A_log")}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def load_reference(folder, dtype=torch.float32):

@@ -213,7 +213,12 @@ def test_a_forced_call_of_a_random_model_is_valid(family, llm):
 
 @pytest.mark.skipif("TARE_LARGE_TESTS" not in os.environ, reason="downloads 6 GB")
 @pytest.mark.parametrize(
-    "name", ["ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"]
+    "name",
+    [
+        "ibm-granite/granite-3.1-1b-a400m-instruct",
+        "ibm-granite/granite-4.0-350m",
+        "HuggingFaceTB/SmolLM2-1.7B-Instruct",
+    ],
 )
 def test_a_real_model_finishes_a_tool_loop(name):
     city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}

@@ -31,6 +31,20 @@ QWEN3_5 = {
     "linear_key_head_dim": 20,
     "linear_value_head_dim": 16,
 }
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.5,
+    "attention_multiplier": 0.4,
+    "logits_scaling": 2.0,
+}
+HYBRID = {
+    **GRANITE,
+    "model_type": "granitemoehybrid",
+    "layer_types": ["mamba", "attention"],
+    "shared_intermediate_size": 64,
+    "mamba_n_heads": 4,
+    "mamba_d_state": 16,
+}
 GEMMA4 = {
     "model_type": "gemma4_text",
     "num_hidden_layers": 4,
@@ -47,12 +61,21 @@ CASES = {
     "mistral": {"model_type": "mistral", "head_dim": 24, "sliding_window": None},
     "mixtral": {"model_type": "mixtral", **EXPERTS},
     "smollm3": {"model_type": "smollm3", "no_rope_layers": [0, 1], **SMALL_IDS},
-    "granitemoe": {
-        "model_type": "granitemoe",
-        "embedding_multiplier": 3.0,
-        "residual_multiplier": 0.5,
-        "attention_multiplier": 0.4,
-        "logits_scaling": 2.0,
+    "granite": {"model_type": "granite", **GRANITE},
+    "granitemoe": {"model_type": "granitemoe", **GRANITE, **EXPERTS},
+    "granitemoe-shared": {
+        "model_type": "granitemoeshared",
+        "shared_intermediate_size": 32,
+        **GRANITE,
+        **EXPERTS,
+    },
+    "granitehybrid": {**HYBRID, "num_local_experts": 0, "num_experts_per_tok": 0},
+    "granitehybrid-experts": {
+        **HYBRID,
+        "position_embedding_type": "rope",
+        "attention_bias": True,
+        "mamba_n_groups": 2,
+        "mamba_conv_bias": False,
         **EXPERTS,
     },
     "qwen2": {"model_type": "qwen2", "rope_scaling": YARN},
@@ -62,6 +85,12 @@ CASES = {
     "qwen35moe": {
         **QWEN3_5,
         "model_type": "qwen3_5_moe_text",
+        "shared_expert_intermediate_size": 64,
+        **QWEN_EXPERTS,
+    },
+    "qwen3next": {
+        **QWEN3_5,
+        "model_type": "qwen3_next",
         "shared_expert_intermediate_size": 64,
         **QWEN_EXPERTS,
     },

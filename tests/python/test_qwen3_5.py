@@ -1,4 +1,4 @@
-"""Qwen3.5, dense and MoE, on checkpoints that transformers writes."""
+"""Qwen3.5, dense and MoE, and Qwen3-Next, on checkpoints that transformers writes."""
 
 import functools
 import json
@@ -10,6 +10,7 @@ import torch
 from converted_decoder import write_decoded
 from random_checkpoints import (
     SIZES,
+    lengthen_memory,
     load_reference,
     logits_of,
     relative_error,
@@ -57,6 +58,15 @@ CASES = {
         "shared_expert_intermediate_size": 40,
     },
 }
+CASES["next"] = CASES["moe"] | {"model_type": "qwen3_next"}
+CASES["next-options"] = CASES["next"] | {
+    "intermediate_size": 50,
+    "norm_topk_prob": False,
+    "decoder_sparse_step": 2,
+    "mlp_only_layers": [3],
+    "partial_rotary_factor": 0.5,
+    "full_attention_interval": 2,
+}
 CPU = {"device": "cpu", "threads": 1}
 
 
@@ -66,10 +76,7 @@ def checkpoint(tmp_path_factory):
     def make(case, dtype=torch.float32):
         folder = tmp_path_factory.mktemp(case)
         write_checkpoint(folder, CASES[case], dtype)
-        # Heads that forget as fast as transformers' own would hide a lost state.
-        tensors = load_file(folder / "model.safetensors")
-        tensors |= {name: each - 4 for name, each in tensors.items() if name.endswith("A_log")}
-        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+        lengthen_memory(folder)
         return folder
 
     return make
@@ -128,7 +135,7 @@ def test_a_lossy_cache_is_close_and_gives_the_same_tokens_from_a_snapshot(checkp
     assert 0 < relative_error(llm.logits(TOKENS), exact) < 0.1
 
 
-@pytest.mark.parametrize("case", ["dense", "moe"])
+@pytest.mark.parametrize("case", ["dense", "moe", "next"])
 def test_it_converts(checkpoint, tmp_path, case):
     small = {"calibration_tokens": 256, "held_out_tokens": 128, **CPU}
     tare.convert(checkpoint(case), tmp_path / "out", "sparse", **small)
@@ -136,7 +143,7 @@ def test_it_converts(checkpoint, tmp_path, case):
     assert relative_error(cpu_logits(tmp_path / "out"), logits_of(decoded, TOKENS)) < 0.01
 
 
-def test_it_runs_and_is_served_but_its_prefixes_are_not_saved(checkpoint, pieces_folder, tmp_path):
+def test_it_runs_and_is_served(checkpoint, pieces_folder, tmp_path):
     folder = shutil.copytree(checkpoint("moe"), tmp_path / "model")
     shutil.copytree(pieces_folder, folder, dirs_exist_ok=True)
     flags = ["--raw", "--temperature", 0, "--max-tokens", 12, "--threads", 1, "--json"]
@@ -146,8 +153,6 @@ def test_it_runs_and_is_served_but_its_prefixes_are_not_saved(checkpoint, pieces
         reply = client.completions.create(model="m", prompt="a cab", temperature=0, max_tokens=12)
     assert reply.usage.completion_tokens == 12
     assert reply.choices[0].text == text
-    with pytest.raises(tare.TareError, match="recurrent layers"):
-        llm.save_prefix(TOKENS, tmp_path / "prefix")
 
 
 @pytest.mark.parametrize(

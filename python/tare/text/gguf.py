@@ -190,7 +190,7 @@ class _Vocabulary:
                 + ", ".join(_SPLITTINGS)
             )
         # llama.cpp's converter takes Granite's for Refact's, which splits digits apart.
-        is_granite = (self._architecture, name) == ("granitemoe", "refact")
+        is_granite = str(self._architecture).startswith("granite") and name == "refact"
         how = _SPLITTINGS["gpt-2" if is_granite else name]
         tokenizer = Tokenizer(BPE(self._ids, self._listed_merges(), ignore_merges=how.whole_words))
         if how.composes:

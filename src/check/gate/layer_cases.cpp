@@ -265,6 +265,14 @@ Cases delta_cases(const Subject& subject) {
   return {{"delta rule", [=] {
              check_delta(subject, {1, 2, 37, 19, 3}, 70);
              check_delta(subject, {2, 4, 8, 8, 2, true}, 3);
+             check_delta(subject,
+                         {.key_heads = 1,
+                          .value_heads = 2,
+                          .key_size = 9,
+                          .value_size = 40,
+                          .taps = 4,
+                          .is_mamba = true},
+                         19);
              check_delta(subject, {1, 1, 128, 128, 4}, subject.is_thorough ? 150 : 3);
            }}};
 }

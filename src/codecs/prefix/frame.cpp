@@ -24,7 +24,7 @@ float bits_for(const Frame& frame, Part part) {
 }
 
 bool may_quantise(const Frame& frame) {
-  return is_lossy(frame.header.profile) && frame.header.identity.is_exact();
+  return is_lossy(frame.header.profile) && frame.header.identity.is_exact() && !frame.is_state();
 }
 
 }  // namespace
@@ -32,26 +32,25 @@ bool may_quantise(const Frame& frame) {
 ConstBytes FrameCoder::encode(const Frame& frame, ConstBytes plain) {
   coded_.resize(std::max(coded_.size(), frame.most_bytes() + archive::kMaxStoredBytes));
   FieldWriter out{coded_.data()};
-  const size_t keys = frame.block(Part::kKeys).bytes();
-  encode_block(frame, Part::kKeys, plain.first(keys), out);
-  encode_block(frame, Part::kValues, plain.subspan(keys), out);
+  if (frame.is_state()) {
+    encode_exact(frame, DType::kF32, plain, out);
+  } else {
+    const size_t keys = frame.block(Part::kKeys).bytes();
+    encode_block(frame, Part::kKeys, plain.first(keys), out);
+    encode_block(frame, Part::kValues, plain.subspan(keys), out);
+  }
   return {coded_.data(), out.next};
 }
 
 void FrameCoder::decode(const Frame& frame, ConstBytes coded, Bytes plain) {
   FieldReader in(coded);
-  const size_t keys = frame.block(Part::kKeys).bytes();
-  decode_block(frame, Part::kKeys, in, plain.first(keys));
-  decode_block(frame, Part::kValues, in, plain.subspan(keys));
+  const size_t first = frame.is_state() ? plain.size() : frame.block(Part::kKeys).bytes();
+  decode_block(frame, Part::kKeys, in, plain.first(first));
+  if (!frame.is_state()) decode_block(frame, Part::kValues, in, plain.subspan(first));
   require(in.left() == 0, "bytes follow a frame's values");
 }
 
 void FrameCoder::encode_block(const Frame& frame, Part part, ConstBytes plain, FieldWriter& out) {
-  if (frame.header.profile == KvProfile::kRaw) {
-    out.put(Coding::kRaw);
-    out.put_bytes(plain);
-    return;
-  }
   const Block block = frame.block(part);
   if (may_quantise(frame)) {
     FieldWriter attempt = out;
@@ -63,6 +62,15 @@ void FrameCoder::encode_block(const Frame& frame, Part part, ConstBytes plain, F
   }
   // A cache's codes are bytes with nothing to them but their counts, as FP8 numbers are.
   const DType dtype = block.format() == KvFormat::kExact ? block.layer.dtype : DType::kF8E4M3;
+  encode_exact(frame, dtype, plain, out);
+}
+
+void FrameCoder::encode_exact(const Frame& frame, DType dtype, ConstBytes plain, FieldWriter& out) {
+  if (frame.header.profile == KvProfile::kRaw) {
+    out.put(Coding::kRaw);
+    out.put_bytes(plain);
+    return;
+  }
   out.put(Coding::kChunks);
   for (size_t first = 0; first < plain.size(); first += kChunkBytes) {
     const ConstBytes chunk = plain.subspan(first, std::min(kChunkBytes, plain.size() - first));

@@ -53,7 +53,25 @@ Layer take_layer(FieldReader& in) {
   return layer;
 }
 
+StateShape take_state_shape(FieldReader& in) {
+  StateShape state{.heads = in.take<uint16_t>(),
+                   .rows = in.take<uint16_t>(),
+                   .columns = in.take<uint16_t>(),
+                   .window = in.take<uint16_t>(),
+                   .channels = in.take<int32_t>()};
+  require(std::min({state.heads, state.rows, state.columns, state.channels}) > 0 &&
+              std::max(state.rows, state.columns) <= 1024 && state.window < kTokensInPage,
+          "a recurrent layer has an impossible shape");
+  return state;
+}
+
 }  // namespace
+
+size_t Identity::state_bytes() const {
+  size_t bytes = 0;
+  for (const StateShape& state : states) bytes += state.bytes();
+  return bytes;
+}
 
 bool Identity::is_exact() const {
   return std::ranges::all_of(layers,
@@ -61,7 +79,8 @@ bool Identity::is_exact() const {
 }
 
 std::vector<uint8_t> write_header(const Header& header) {
-  size_t room = 64 + header.salt.size() + 4 * header.tokens.size();
+  const std::vector<StateShape>& states = header.identity.states;
+  size_t room = 64 + header.salt.size() + 4 * header.tokens.size() + 12 * states.size();
   for (const Layer& layer : header.identity.layers) room += 8 + 4 * layer.frequencies.size();
   std::vector<uint8_t> bytes(room);
   FieldWriter out{bytes.data()};
@@ -79,6 +98,11 @@ std::vector<uint8_t> write_header(const Header& header) {
   put_list<uint16_t>(header.salt, out);
   out.put<uint32_t>(header.first_page);
   put_list<uint32_t>(header.tokens, out);
+  if (!states.empty()) out.put<uint16_t>(states.size());
+  for (const auto& [heads, rows, columns, window, channels] : states) {
+    for (const int size : {heads, rows, columns, window}) out.put<uint16_t>(size);
+    out.put<int32_t>(channels);
+  }
   bytes.resize(out.next - bytes.data());
   return bytes;
 }
@@ -99,13 +123,19 @@ Header read_header(ConstBytes bytes) {
               first_page <= header.tokens.size() / kTokensInPage,
           "its tokens do not fill its pages");
   header.first_page = static_cast<int>(first_page);
-  require(in.left() == 0, "bytes follow its tokens");
+  if (in.left() == 0) return header;
+  for (int left = in.take<uint16_t>(); left > 0; --left) {
+    header.identity.states.push_back(take_state_shape(in));
+  }
+  require(!header.identity.states.empty() && in.left() == 0,
+          "bytes follow its header's last field");
   return header;
 }
 
 Extent run_at(const Header& header, int page) {
   const int most = page == 0 && !header.identity.is_exact() ? 1 : kPagesInRun;
-  return {page, std::min(most, header.pages() - page)};
+  const int left = header.pages() - page;
+  return {page, std::min(most, left), left > 0 && left <= most && !header.identity.states.empty()};
 }
 
 size_t Block::bytes() const {
@@ -116,7 +146,7 @@ size_t Block::bytes() const {
 }
 
 Run::Run(const Identity& identity, Extent pages) : extent(pages) {
-  size_t size = 0;
+  size_t size = extent.has_states ? identity.state_bytes() : 0;
   for (const Layer& layer : identity.layers) {
     size += Block{layer, Part::kKeys, extent}.bytes() + Block{layer, Part::kValues, extent}.bytes();
   }

@@ -35,13 +35,29 @@ struct Layer {
   [[nodiscard]] int channels() const { return heads * head_size; }
 };
 
+/// A recurrent layer's state, in F32: a matrix for each head, and then its convolution's window.
+struct StateShape {
+  int heads = 0;
+  int rows = 0;
+  int columns = 0;
+  int window = 0;  ///< In tokens.
+  int channels = 0;
+
+  bool operator==(const StateShape&) const = default;
+  [[nodiscard]] size_t bytes() const {
+    return size_t{4} * heads * rows * columns + size_t{4} * window * channels;
+  }
+};
+
 /// Two engines can use each other's keys and values if this is equal.
 struct Identity {
   uint64_t model = 0;      ///< A digest of its weights and configuration.
   uint64_t codebooks = 0;  ///< And one of those, if the cache has any.
   std::vector<Layer> layers;
+  std::vector<StateShape> states = {};
 
   [[nodiscard]] bool is_exact() const;
+  [[nodiscard]] size_t state_bytes() const;
 };
 
 struct Header {
@@ -62,6 +78,7 @@ Header read_header(ConstBytes bytes);
 struct Extent {
   int first = 0;
   int pages = 0;
+  bool has_states = false;  ///< Whether the recurrent states at their end come with them.
 
   [[nodiscard]] int end() const { return first + pages; }
 };
@@ -85,6 +102,7 @@ struct Block {
 };
 
 /// The blocks of a run in the plain form: for each layer its keys, and then its values.
+/// Any states follow those.
 struct Run {
   Run(const Identity& identity, Extent pages);
 

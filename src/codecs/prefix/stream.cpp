@@ -37,7 +37,7 @@ Writer::Writer(Header header) : header_(std::move(header)) {
 void Writer::add(const Run& run) {
   if (std::exchange(taken_, false)) bytes_.clear();
   FieldReader plain(run.bytes);
-  for (size_t layer = 0; layer < header_.identity.layers.size(); ++layer) {
+  for (size_t layer = 0; layer < Frame::count_in(header_.identity, run.extent); ++layer) {
     const Frame frame{header_, layer, run.extent};
     add_record(coder_.encode(frame, plain.take(frame.plain_bytes())));
   }
@@ -113,6 +113,7 @@ void Reader::take_preamble(FieldReader in) {
 void Reader::take_body(ConstBytes body) {
   if (!header_) {
     header_ = read_header(body);
+    require(has_digest() || header_->identity.states.empty(), "version 1 has no recurrent layers");
     options_.on_header(*header_);
     run_.emplace(header_->identity, run_at(*header_, header_->first_page));
     return;
@@ -120,7 +121,7 @@ void Reader::take_body(ConstBytes body) {
   const size_t size = frame().plain_bytes();
   if (has_digest()) coder_.decode(frame(), body, Bytes(run_->bytes).subspan(filled_, size));
   filled_ += size;
-  if (++layer_ < header_->identity.layers.size()) return;
+  if (++layer_ < Frame::count_in(header_->identity, run_->extent)) return;
   const Extent next = run_at(*header_, run_->extent.end());
   options_.on_run(std::move(*run_));
   run_.emplace(header_->identity, next);

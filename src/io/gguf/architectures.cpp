@@ -74,6 +74,10 @@ class Translation {
     return metadata_.find_number(prefix_ + std::string(key), kNumbers);
   }
 
+  [[nodiscard]] std::optional<bool> find_flag(std::string_view key) const {
+    return metadata_.find_flag(prefix_ + std::string(key));
+  }
+
   [[nodiscard]] double epsilon(std::string_view key) const {
     return metadata_.number(prefix_ + std::string(key), {0, 1});
   }
@@ -178,12 +182,53 @@ void add_smollm3(Translation& model) {
   model.config["no_rope_layers"] = model.by_flags("attention.rope_pattern", 1, 0);
 }
 
-void add_granite(Translation& model) {
+void add_granite_factors(Translation& model) {
   model.copy({{"attention.scale", "attention_multiplier"},
               {"embedding_scale", "embedding_multiplier"},
               {"residual_scale", "residual_multiplier"},
-              {"logit_scale", "logits_scaling"}},
+              {"logit_scale", "logits_scaling"},
+              {"expert_shared_feed_forward_length", "shared_intermediate_size"}},
              model.config);
+}
+
+/// Granite's files use this key to say whether there is any rope.
+constexpr std::string_view kGraniteRotates = "rope.scaling.finetuned";
+
+/// A hybrid model that has no layer of Mamba-2 is written as one of the other two kinds.
+void add_granite(Translation& model) {
+  add_granite_factors(model);
+  if (!model.find_flag(kGraniteRotates).value_or(true)) {
+    model.refuse(kGraniteRotates, "only a hybrid Granite works without rope");
+  }
+  if (model.config.contains("num_experts")) model.config["model_type"] = "granitemoeshared";
+}
+
+/// A layer without KV heads is one of Mamba-2.
+void add_granite_hybrid(Translation& model) {
+  add_granite_factors(model);
+  json& config = model.config;
+  model.copy({{"ssm.conv_kernel", "mamba_d_conv"},
+              {"ssm.state_size", "mamba_d_state"},
+              {"ssm.group_count", "mamba_n_groups"},
+              {"ssm.time_step_rank", "mamba_n_heads"}},
+             config);
+  config["mamba_expand"] = static_cast<double>(model.size("ssm.inner_size")) / model.hidden;
+  config["num_local_experts"] = model.find_size("expert_count", kSizesOrZero).value_or(0);
+  if (model.find_flag(kGraniteRotates).value_or(true)) config["position_embedding_type"] = "rope";
+  for (int i = 0; i < model.layers; ++i) {
+    const int kv_heads = model.of_layer("attention.head_count_kv", i).value_or(model.heads);
+    const auto has_bias = [&](const char* module) {
+      return model.has_tensor(fmt::format("blk.{}.{}.bias", i, module));
+    };
+    config["layer_types"].push_back(kv_heads > 0 ? "attention" : "mamba");
+    if (kv_heads > 0) {
+      config["num_key_value_heads"] = kv_heads;
+      config["attention_bias"] = has_bias("attn_output");
+    } else {
+      config["mamba_conv_bias"] = has_bias("ssm_conv1d");
+      config["mamba_proj_bias"] = has_bias("ssm_in");
+    }
+  }
 }
 
 void add_qwen3_moe(Translation& model) { model.config["norm_topk_prob"] = true; }
@@ -201,6 +246,11 @@ void add_qwen35(Translation& model) {
   config["linear_tiled_heads"] = true;
   config["layer_types"] =
       model.by_flags("attention.recurrent_layers", "linear_attention", "full_attention");
+}
+
+void add_qwen3_next(Translation& model) {
+  add_qwen35(model);
+  model.config["linear_tiled_heads"] = false;
 }
 
 void add_gemma(Translation& model) {
@@ -285,12 +335,15 @@ struct Architecture {
 constexpr auto kArchitectures = std::to_array<Architecture>({
     {"llama", "llama", kPairsRope, add_llama},
     {"smollm3", "smollm3", kPairsRope, add_smollm3},
+    {"granite", "granite", kPairsRope | kGraniteNames, add_granite},
     {"granitemoe", "granitemoe", kPairsRope | kGraniteNames, add_granite},
+    {"granitehybrid", "granitemoehybrid", kPairsRope | kGraniteNames, add_granite_hybrid},
     {"qwen2", "qwen2"},
     {"qwen3", "qwen3"},
     {"qwen3moe", "qwen3_moe", 0, add_qwen3_moe},
     {"qwen35", "qwen3_5_text", kShiftsNorms | kQwen35Names, add_qwen35},
     {"qwen35moe", "qwen3_5_moe_text", kShiftsNorms | kQwen35Names, add_qwen35},
+    {"qwen3next", "qwen3_next", kShiftsNorms | kQwen35Names, add_qwen3_next},
     {"gemma3", "gemma3_text", kShiftsNorms | kGemmaNames, add_gemma3},
     {"gemma4", "gemma4_text", kGemmaNames | kGemma4Names, add_gemma4},
     {"phi3", "phi3", kFusesProjections},

@@ -65,6 +65,8 @@ constexpr auto kLayerNames = std::to_array<Name>({
     {"attn_gate.", "linear_attn.in_proj_z.", kQwen35Names},
     {"ssm_alpha.", "linear_attn.in_proj_a.", kQwen35Names},
     {"ssm_beta.", "linear_attn.in_proj_b.", kQwen35Names},
+    {"ssm_in.", "linear_attn.in_proj_qkvz.", kQwen35Names},
+    {"ssm_ba.", "linear_attn.in_proj_ba.", kQwen35Names},
     {"ssm_conv1d.", "linear_attn.conv1d.", kQwen35Names},
     {"ssm_a", "linear_attn.A_log", kQwen35Names},
     {"ssm_dt.bias", "linear_attn.dt_bias", kQwen35Names},
@@ -76,6 +78,16 @@ constexpr auto kLayerNames = std::to_array<Name>({
     {"ffn_down_shexp.", "mlp.shared_expert.down_proj.", kQwen35Names},
 
     {"ffn_gate_inp.weight", "block_sparse_moe.router.layer.weight", kGraniteNames},
+    {"ffn_gate_shexp.", "mlp.gate_proj.", kGraniteNames},
+    {"ffn_up_shexp.", "mlp.up_proj.", kGraniteNames},
+    {"ffn_down_shexp.", "mlp.down_proj.", kGraniteNames},
+    {"ssm_in.", "mamba.in_proj.", kGraniteNames},
+    {"ssm_conv1d.", "mamba.conv1d.", kGraniteNames},
+    {"ssm_a", "mamba.A_log", kGraniteNames},
+    {"ssm_d", "mamba.D", kGraniteNames},
+    {"ssm_dt.bias", "mamba.dt_bias", kGraniteNames},
+    {"ssm_norm.", "mamba.norm.", kGraniteNames},
+    {"ssm_out.", "mamba.out_proj.", kGraniteNames},
 
     {"attn_q.", "attention.self.query.", kBertNames},
     {"attn_k.", "attention.self.key.", kBertNames},
@@ -179,9 +191,14 @@ class Restorer {
     if ((settings_.traits & kShiftsNorms) != 0 && has("norm.weight") && !has(".linear_attn.")) {
       return map(tensor, [](float weight) { return weight - 1; });
     }
+    // The converter makes matrices of these vectors.
+    if ((has(".mamba.A_log") || has(".mamba.D") || has(".mamba.norm.")) &&
+        tensor.encoding.is_plain()) {
+      tensor.shape = {tensor.elements()};
+    }
     if (has(".A_log")) return map(tensor, [](float rate) { return std::log(-rate); });
     // The converter drops dimensions of 1.
-    if (has(".conv1d.") && tensor.encoding.is_plain())
+    if (has(".conv1d.weight") && tensor.encoding.is_plain())
       tensor.shape.insert(tensor.shape.end() - 1, 1);
     if (has(".shared_expert_gate.") || has("classifier.weight") || has("token_type_"))
       return flatten(std::move(tensor));

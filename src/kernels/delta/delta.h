@@ -5,9 +5,14 @@
 //
 //   change = strength * (value - decay * key S),  S = decay * S + key^T change,  result = query S.
 //
-// The result is normalised and gated. A head's state is S and a ring of its latest inputs, which
-// are both the convolution's window and a journal. Tokens that may yet be taken back enter the ring
-// alone, and the next step replays those that stayed, so there is never anything to undo.
+// The result is normalised and gated. Mamba-2 is the same rule without the correction. Its C, B
+// and x are the query, key and value, its convolution has a bias, and nothing is normalised:
+//
+//   change = strength * value,  S = decay * S + key^T change,  result = query S + skip * value.
+//
+// A head's state is S and a ring of its latest inputs, which are both the convolution's window and
+// a journal. Tokens that may yet be taken back enter the ring alone, and the next step replays
+// those that stayed, so there is never anything to undo.
 #pragma once
 
 #include <cmath>
@@ -27,6 +32,9 @@ constexpr int kMaxTentative = 8;
 constexpr int kDeltaBlock = 32;
 
 struct DeltaShape {
+  /// What a head takes of a token, in the order of a ring's row. The first three are convolved.
+  enum Part : uint8_t { kQuery, kKey, kValue, kStrength, kDecay };
+
   int key_heads = 0;  ///< Each serves equally many value heads.
   int value_heads = 0;
   int key_size = 0;
@@ -34,11 +42,24 @@ struct DeltaShape {
   int taps = 0;  ///< Of the convolution.
   /// Whether the value heads take the key heads in turn, as in GGUF, rather than in runs.
   bool is_tiled = false;
+  bool is_mamba = false;
 
   [[nodiscard]] TARE_HOST_DEVICE int key_width() const { return key_heads * key_size; }
   [[nodiscard]] TARE_HOST_DEVICE int value_width() const { return value_heads * value_size; }
   [[nodiscard]] TARE_HOST_DEVICE int channels() const { return 2 * key_width() + value_width(); }
-  [[nodiscard]] int parameters() const { return taps * channels() + 2 * value_heads + value_size; }
+  [[nodiscard]] int parameters() const {
+    return taps * channels() + 2 * value_heads + (is_mamba ? value_heads + channels() : value_size);
+  }
+  [[nodiscard]] TARE_HOST_DEVICE int size(int part) const {
+    return part < kValue ? key_size : part == kValue ? value_size : 1;
+  }
+  /// Where a value head's query, key or value begins among the channels.
+  [[nodiscard]] TARE_HOST_DEVICE int channel(int part, int head) const {
+    if (part == kValue) return (is_mamba ? 0 : 2 * key_width()) + head * value_size;
+    const int key_head = is_tiled ? head % key_heads : head / (value_heads / key_heads);
+    const int first = is_mamba ? channels() - (part + 1) * key_width() : part * key_width();
+    return first + key_head * key_size;
+  }
 
   // Of one value head's state, in floats. Heads that share keys each remember them, so that no two
   // tasks touch the same memory, and a layer is one launch.
@@ -49,6 +70,10 @@ struct DeltaShape {
   [[nodiscard]] TARE_HOST_DEVICE int ring_width() const { return 2 * key_size + value_size + 2; }
   [[nodiscard]] TARE_HOST_DEVICE int head_size() const {
     return matrix_size() + round_up(ring_rows() * ring_width(), kDeltaBlock);
+  }
+  [[nodiscard]] TARE_HOST_DEVICE int index_in_ring(int part, int position) const {
+    const int column = part <= kValue ? part * key_size : ring_width() - 1 - (kDecay - part);
+    return matrix_size() + position % ring_rows() * ring_width() + column;
   }
 
   /// What a step reads of a sequence's state, all but a few rows of the rings.
@@ -71,13 +96,14 @@ struct SequenceSpan {
 
 struct DeltaCall {
   DeltaShape shape;
-  Rows mixed;      ///< All queries, then all keys, then all values, before the convolution.
-  Rows strengths;  ///< One a value head, before a sigmoid.
+  /// All queries, all keys and all values, before the convolution. Mamba-2 has them in reverse.
+  Rows mixed;
+  Rows strengths;  ///< One a value head, before a sigmoid. Mamba-2 takes the decay's softplus.
   Rows decays;     ///< One a value head: decay = exp(-rate * softplus(this + bias)).
-  Rows gates;      ///< The norm of the result is multiplied by silu of these.
+  Rows gates;      ///< The result is multiplied by silu of these.
   Rows out;
   /// The convolution's weights as [tap][channel], oldest tap first; each value head's rate; each
-  /// one's bias; the norm's weights.
+  /// one's bias. Then the norm's weights, or Mamba-2's skips and then its convolution's bias.
   const float* parameters = nullptr;
   Activation activation = Activation::kSilu;  ///< After the convolution.
   float epsilon = 0;                          ///< Of the norm.
@@ -91,15 +117,10 @@ struct DeltaCall {
 /// One value head in one span: the work of a task or a block.
 class DeltaHead {
  public:
-  /// What a head takes of a token, in the order of a ring's row. The first three are convolved.
-  enum Part : uint8_t { kQuery, kKey, kValue, kStrength, kDecay };
-
   TARE_HOST_DEVICE DeltaHead(const DeltaCall& call, int span_index, int head)
       : call(call), shape(call.shape), span(call.spans[span_index]), index(head) {}
 
-  [[nodiscard]] TARE_HOST_DEVICE int size(int part) const {
-    return part < kValue ? shape.key_size : part == kValue ? shape.value_size : 1;
-  }
+  [[nodiscard]] TARE_HOST_DEVICE int size(int part) const { return shape.size(part); }
   [[nodiscard]] TARE_HOST_DEVICE int row(int position) const {
     return span.first_row + position - span.position;
   }
@@ -110,8 +131,9 @@ class DeltaHead {
   /// From this step's rows, or from the ring if the token came earlier.
   [[nodiscard]] TARE_HOST_DEVICE const float* input(int part, int position) const {
     if (position < span.position) return in_ring(span.source, part, position);
-    if (part <= kValue) return call.mixed.row(row(position)) + channel(part);
-    return (part == kStrength ? call.strengths : call.decays).row(row(position)) + index;
+    if (part <= DeltaShape::kValue) return call.mixed.row(row(position)) + channel(part);
+    return (part == DeltaShape::kStrength ? call.strengths : call.decays).row(row(position)) +
+           index;
   }
   /// The first token that the convolution of the one at `position` reads.
   [[nodiscard]] TARE_HOST_DEVICE int window_start(int position) const {
@@ -124,19 +146,28 @@ class DeltaHead {
   [[nodiscard]] TARE_HOST_DEVICE const float* norm_weights() const {
     return rates() + int64_t{2} * shape.value_heads;
   }
+  /// Of the convolution. Null if it has none.
+  [[nodiscard]] TARE_HOST_DEVICE const float* bias(int part) const {
+    return shape.is_mamba ? rates() + int64_t{3} * shape.value_heads + channel(part) : nullptr;
+  }
+  [[nodiscard]] TARE_HOST_DEVICE float skip() const {
+    return shape.is_mamba ? rates()[2 * shape.value_heads + index] : 0;
+  }
 
   /// The factor of a query or key whose elements' squares have that sum.
   [[nodiscard]] TARE_HOST_DEVICE float unit_scale(int part, float squares) const {
+    if (shape.is_mamba) return 1;
     const float length = sqrtf(squares + 1e-6F);
-    return 1 / (part == kQuery ? length * sqrtf(static_cast<float>(shape.key_size)) : length);
+    return 1 / (part == DeltaShape::kQuery ? length * sqrtf(static_cast<float>(shape.key_size))
+                                           : length);
   }
   [[nodiscard]] TARE_HOST_DEVICE float strength(int position) const {
-    return 1 / (1 + expf(-*input(kStrength, position)));
+    return shape.is_mamba ? time_step(position)
+                          : 1 / (1 + expf(-*input(DeltaShape::kStrength, position)));
   }
   /// Never a denormal, on which processors are slow.
   [[nodiscard]] TARE_HOST_DEVICE float decay(int position) const {
-    const float x = *input(kDecay, position) + rates()[shape.value_heads + index];
-    const float exponent = rates()[index] * (x > 20 ? x : log1pf(expf(x)));
+    const float exponent = rates()[index] * time_step(position);
     return exponent > 60 ? 0 : expf(-exponent);
   }
 
@@ -151,7 +182,7 @@ class DeltaHead {
   /// does its share. The source's own ring must no longer be needed.
   TARE_HOST_DEVICE void remember(int slot, int held, int end, int thread, int threads) const {
     for (int position = window_start(held); position < end; ++position) {
-      for (int part = kQuery; part <= kDecay; ++part) {
+      for (int part = DeltaShape::kQuery; part <= DeltaShape::kDecay; ++part) {
         const float* from = input(part, position);
         float* to = in_ring(slot, part, position);
         const int count = from == to ? 0 : size(part);
@@ -166,23 +197,21 @@ class DeltaHead {
   const int index;
 
  private:
-  [[nodiscard]] TARE_HOST_DEVICE int channel(int part) const {
-    const int key_head =
-        shape.is_tiled ? index % shape.key_heads : index / (shape.value_heads / shape.key_heads);
-    const int head = part == kValue ? index : key_head;
-    return part * shape.key_width() + head * size(part);
+  [[nodiscard]] TARE_HOST_DEVICE int channel(int part) const { return shape.channel(part, index); }
+  [[nodiscard]] TARE_HOST_DEVICE float time_step(int position) const {
+    const float x = *input(DeltaShape::kDecay, position) + rates()[shape.value_heads + index];
+    return x > 20 ? x : log1pf(expf(x));
   }
   [[nodiscard]] TARE_HOST_DEVICE const float* rates() const {
     return call.parameters + int64_t{shape.taps} * shape.channels();
   }
   [[nodiscard]] TARE_HOST_DEVICE float* in_ring(int slot, int part, int position) const {
-    const int column =
-        part <= kValue ? part * shape.key_size : shape.ring_width() - 1 - (kDecay - part);
-    return matrix(slot) +
-           (shape.matrix_size() + position % shape.ring_rows() * shape.ring_width() + column);
+    return matrix(slot) + shape.index_in_ring(part, position);
   }
 };
 
 TARE_KERNEL(void, delta, const DeltaCall& call);
+/// Where the device keeps an element of a head's matrix. The matrix's padding must be zeros.
+TARE_KERNEL(int, index_in_state, const DeltaShape& shape, int row, int column);
 
 }  // namespace tare

@@ -19,6 +19,8 @@ class Tap {
   virtual void see(const PageList& list) = 0;
   /// The first block that it has yet to see.
   [[nodiscard]] virtual int next_block() const = 0;
+  /// A number of tokens that no chunk may pass without ending there, or zero.
+  [[nodiscard]] virtual int pause_at() const = 0;
 };
 
 /// Pages that belong to no sequence. The engine recalls them when nothing else can run.

@@ -11,7 +11,8 @@ constexpr kv::Part kParts[] = {kv::Part::kKeys, kv::Part::kValues};
 }  // namespace
 
 PageConverter::PageConverter(dev::Device& device, const KvStore& store)
-    : device_(device), store_(store) {
+    : device_(device), store_(store), states_(device, store.states()) {
+  identity_.states = states_.shapes();
   for (int layer = 0; layer < store.layers(); ++layer) {
     const CodedCache coded = store.coded(layer);
     const std::byte* start = store.is_coded(layer) ? store.copy(0) : store.page(0);
@@ -47,6 +48,9 @@ void PageConverter::download(int block, const PageTable& table, PageImages& imag
   if (block == 0 && !images.copy.empty()) {
     device_.download(images.copy, store_.copy(table.first_copy));
   }
+  if (images.extent.has_states && block + 1 == images.extent.end()) {
+    device_.download(images.state, store_.states().slot(table.state_slot));
+  }
 }
 
 void PageConverter::upload(const PageImages& images, const PageTable& table, int skipped) const {
@@ -61,6 +65,7 @@ void PageConverter::upload(const PageImages& images, const PageTable& table, int
   if (!images.copy.empty() && skipped == 0) {
     device_.upload(store_.copy(table.first_copy), images.copy);
   }
+  if (extent.has_states) device_.upload(store_.states().slot(table.state_slot), images.state);
 }
 
 template <class Exact, class Coded>
@@ -108,6 +113,10 @@ prefix::Run PageConverter::to_plain(const PageImages& images) const {
         out = own;
       },
       [&](const kv::Head& head, int head_size) { prefix::put_coded_head(head, head_size, out); });
+  if (run.extent.has_states) {
+    states_.to_plain(images.state, run.extent.end() * kPageTokens,
+                     std::span(run.bytes).last(identity_.state_bytes()));
+  }
   return run;
 }
 
@@ -124,12 +133,17 @@ PageImages PageConverter::from_plain(const prefix::Run& run) const {
         }
       },
       [&](const kv::Head& head, int head_size) { prefix::take_coded_head(in, head_size, head); });
+  if (run.extent.has_states) {
+    states_.from_plain(in.take(identity_.state_bytes()), run.extent.end() * kPageTokens,
+                       images.state);
+  }
   return images;
 }
 
 PageImages PageConverter::blank(prefix::Extent extent) const {
   return {extent, std::vector<std::byte>(extent.pages * block_bytes()),
-          std::vector<std::byte>(extent.first == 0 ? store_.copy_bytes() : 0)};
+          std::vector<std::byte>(extent.first == 0 ? store_.copy_bytes() : 0),
+          std::vector<std::byte>(extent.has_states ? store_.states().slot_bytes() : 0)};
 }
 
 }  // namespace tare

@@ -8,6 +8,7 @@
 
 #include "codecs/prefix/header.h"
 #include "llm/kv/kv_store.h"
+#include "llm/kv/state_images.h"
 
 namespace tare {
 
@@ -17,13 +18,15 @@ static_assert(prefix::kTokensInPage == kPageTokens);
 struct PageImages {
   prefix::Extent extent;
   std::vector<std::byte> pages;
-  std::vector<std::byte> copy;  ///< With a lossy cache, the exact copy of a first page.
+  std::vector<std::byte> copy;   ///< With a lossy cache, the exact copy of a first page.
+  std::vector<std::byte> state;  ///< If the extent has states, their slot.
 };
 
 /// Where a sequence's pages are in the store.
 struct PageTable {
   std::span<const int32_t> pages;  ///< [block][table]. Negative where it has none.
   int32_t first_copy = -1;
+  int state_slot = -1;  ///< Of the state at the end of a run that has states.
 };
 
 class PageConverter {
@@ -31,7 +34,7 @@ class PageConverter {
   /// `store` has been reserved. Like the next two, this is for the thread that uses the device.
   PageConverter(dev::Device& device, const KvStore& store);
 
-  /// Fills in the images of one block.
+  /// Fills in the images of one block, and with the run's last any states.
   void download(int block, const PageTable& table, PageImages& images) const;
   /// It leaves the table's first `skipped` blocks as they are, and drops what that has no page for.
   void upload(const PageImages& images, const PageTable& table, int skipped) const;
@@ -64,6 +67,7 @@ class PageConverter {
 
   dev::Device& device_;
   const KvStore& store_;
+  StateConverter states_;
   prefix::Identity identity_;
   std::vector<OffloadPlan> placements_;  ///< For each layer's keys, and then its values.
 };

@@ -67,6 +67,12 @@ void StatePool::add_snapshot(StateHold& hold, int position, int end, int landmar
   hold.taking_lasts = lasts;
 }
 
+int StatePool::reserve_snapshot(StateHold& hold, int tokens) {
+  StateUse use;
+  add_snapshot(hold, tokens - 1, tokens, tokens, use);
+  return use.snapshot;
+}
+
 void StatePool::publish(StateHold& hold, uint64_t page) {
   if (!hold.restores) let_go_of_source(hold);
   const int slot = std::exchange(hold.taking, -1);

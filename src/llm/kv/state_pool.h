@@ -33,6 +33,9 @@ struct StateHold {
   int taking_at = 0;
   bool taking_lasts = false;
   uint64_t passing = 0;  ///< The page of a snapshot that its next one replaces.
+
+  /// The slot that has its `settled` tokens, between steps.
+  [[nodiscard]] int current() const { return restores ? source : slot; }
 };
 
 /// A snapshot is known by the serial of the cached page that it ends. Serials are never used twice,
@@ -55,7 +58,11 @@ class StatePool {
   StateUse use(StateHold& hold, int position, int end, int sure);
   /// Adds a snapshot to that segment, if it ends a page and there is room.
   void add_snapshot(StateHold& hold, int position, int end, int landmark, StateUse& use);
-  /// After that step. `page` ends its snapshot, or is zero if drafts before that were rejected.
+  /// A slot for a lasting snapshot of so many tokens, which the caller fills. Negative if there is
+  /// no room.
+  int reserve_snapshot(StateHold& hold, int tokens);
+  /// After that step or filling. `page` ends its snapshot, or is zero if drafts before that were
+  /// rejected.
   void publish(StateHold& hold, uint64_t page);
   void release(StateHold& hold);
 

@@ -26,12 +26,14 @@ class StateStore {
     for (const Node& node : nodes) {
       const auto* delta = node.op.as<op::Delta>();
       if (delta == nullptr) continue;
+      shapes_.push_back(delta->shape);
       offsets_.push_back(slot_bytes_);
       slot_bytes_ += delta->shape.state_bytes();
       step_bytes_ += delta->shape.matrix_bytes();
     }
   }
 
+  [[nodiscard]] const std::vector<DeltaShape>& shapes() const { return shapes_; }
   /// Zero if no layer is recurrent.
   [[nodiscard]] int64_t slot_bytes() const { return slot_bytes_; }
   /// How many of those a step reads.
@@ -43,8 +45,10 @@ class StateStore {
 
   /// A layer's part of slot 0.
   [[nodiscard]] float* states(int layer) const { return memory_.as<float>() + offsets_[layer] / 4; }
+  [[nodiscard]] std::byte* slot(int index) const { return memory_.as() + index * slot_bytes_; }
 
  private:
+  std::vector<DeltaShape> shapes_;
   std::vector<int64_t> offsets_;
   int64_t slot_bytes_ = 0;
   int64_t step_bytes_ = 0;

@@ -10,15 +10,34 @@ namespace tare {
 
 extern const Family kLlama, kMistral, kMinistral, kQwen2, kQwen3, kQwen35, kQwen35Moe, kGemma3;
 extern const Family kMixtral, kQwen3Moe, kGraniteMoe;
+extern const Family kGranite, kGraniteMoeShared, kGraniteMoeHybrid, kQwen3Next;
 extern const Family kGemma4, kGemma4Unified, kPhi3, kSmolLm3;
 extern const Family kBert, kRoberta, kXlmRoberta;
 
 namespace {
 
-constexpr std::array kFamilies = {&kLlama,      &kMistral,   &kMinistral,     &kQwen2,   &kQwen3,
-                                  &kQwen35,     &kQwen35Moe, &kGemma3,        &kMixtral, &kQwen3Moe,
-                                  &kGraniteMoe, &kGemma4,    &kGemma4Unified, &kPhi3,    &kSmolLm3,
-                                  &kBert,       &kRoberta,   &kXlmRoberta};
+constexpr std::array kFamilies = {&kLlama,
+                                  &kMistral,
+                                  &kMinistral,
+                                  &kQwen2,
+                                  &kQwen3,
+                                  &kQwen35,
+                                  &kQwen35Moe,
+                                  &kGemma3,
+                                  &kMixtral,
+                                  &kQwen3Moe,
+                                  &kGraniteMoe,
+                                  &kGemma4,
+                                  &kGemma4Unified,
+                                  &kPhi3,
+                                  &kSmolLm3,
+                                  &kBert,
+                                  &kRoberta,
+                                  &kXlmRoberta,
+                                  &kGranite,
+                                  &kGraniteMoeShared,
+                                  &kGraniteMoeHybrid,
+                                  &kQwen3Next};
 
 const Family& find_family(const Config& config) {
   const std::string type = config.text("model_type");

@@ -1,5 +1,6 @@
 #include "llm/models/mixture.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/error.h"
@@ -14,6 +15,11 @@ MixtureBlock read_mixture(const Config& config, std::string_view count_key,
           .intermediate = config.integer(size_key, {1, 1 << 20}),
           .routing = {.chosen = config.integer("num_experts_per_tok", {1, experts})},
           .activation = read_activation(config, "hidden_act")};
+}
+
+bool has_experts(const Config& config, int layer) {
+  return (layer + 1) % config.integer("decoder_sparse_step", {1, kMaxLayers}) == 0 &&
+         std::ranges::count(config.integers("mlp_only_layers"), layer) == 0;
 }
 
 Mixture::Mixture(TokenGraph& graph, WeightStore& weights, std::string layer, MixtureBlock block)

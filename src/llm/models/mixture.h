@@ -38,6 +38,9 @@ struct MixtureBlock {
 MixtureBlock read_mixture(const Config& config, std::string_view count_key,
                           std::string_view size_key);
 
+/// Whether Qwen's `mlp_only_layers` and `decoder_sparse_step` leave a layer its mixture.
+bool has_experts(const Config& config, int layer);
+
 /// Adds mixtures to a graph.
 class Mixture {
  public:

@@ -87,6 +87,12 @@ Value TokenGraph::delta(Value mixed, Value strengths, Value decays, Value gates,
       {rule, {mixed, strengths, decays, gates}, {type(gates)}, {}, std::move(parameters)});
 }
 
+Value TokenGraph::scale_columns(Value x, std::vector<float> factors) {
+  if (std::ssize(factors) != width(x))
+    fail("{} factors cannot scale a width of {}", factors.size(), width(x));
+  return multiply(x, append({op::Constant{}, {}, {type(x)}, {}, std::move(factors)}));
+}
+
 Value TokenGraph::keep_outputs(Value x) {
   if (type(x).outputs_only) return x;
   return append({op::KeepOutputs{}, {x}, {{shape(x), DType::kF32, true}}});

@@ -35,9 +35,11 @@ class TokenGraph : public Graph {
   Value attention(Value queries, Value keys, Value values, const AttentionOptions& options);
   /// Attends to the cache of an earlier attention, and in the same way.
   Value attention_like(Value earlier, Value queries);
-  /// A recurrent layer: the gated delta rule, with a state of its own in each sequence.
+  /// A recurrent layer: the gated delta rule or Mamba-2, with a state of its own in each sequence.
   Value delta(Value mixed, Value strengths, Value decays, Value gates, op::Delta rule,
               std::vector<float> parameters);
+  /// Multiplies each column by its own factor.
+  Value scale_columns(Value x, std::vector<float> factors);
   /// Drops the rows of the tokens whose result nobody asked for.
   Value keep_outputs(Value x);
   /// In place of that: one row for each text. A step must then hold its texts whole.

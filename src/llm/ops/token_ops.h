@@ -54,7 +54,8 @@ struct Attention {
   [[nodiscard]] int64_t state_bytes(const Batch& batch) const;
 };
 
-/// The gated delta rule. Its inputs are those of a DeltaCall, and its vector the parameters.
+/// The gated delta rule, or Mamba-2. Its inputs are those of a DeltaCall, and its vector the
+/// parameters.
 struct Delta {
   static constexpr KernelTraits kTraits{.rounds = true};
   DeltaShape shape;
@@ -63,7 +64,8 @@ struct Delta {
   int layer = 0;  ///< Among the recurrent ones.
 
   static int column_group() { return 0; }
-  static Steps steps(const PlanNode& /*node*/) {
+  [[nodiscard]] Steps steps(const PlanNode& /*node*/) const {
+    if (shape.is_mamba) return {"convolve", "state space", "gate"};
     return {"convolve", "delta rule", "norm", "gate"};
   }
   void launch(Launcher& at) const;

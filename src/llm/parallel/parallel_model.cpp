@@ -24,7 +24,6 @@ std::shared_ptr<comm::Transport> checked_ranks(const EngineOptions& options) {
   if (!options.ranks || options.ranks->traits().device != Device::kCpu) {
     fail("the option ranks needs a transport on the host, such as MPI's");
   }
-  if (options.draft == Draft::kSelf) fail("draft self does not work across ranks; use ngram");
   if (options.kv == KvFormat::kPq) fail("kv pq does not work across ranks; use int4");
   return options.ranks;
 }
@@ -119,6 +118,10 @@ void ParallelModel::load(Model model, EngineOptions options) {
   for (size_t rank = 0; rank < models.size(); ++rank) {
     if (models[rank] != models[0]) fail("rank {} has another model or KV format than rank 0", rank);
   }
+  const int drafts = options.draft == Draft::kSelf ? 1 : 0;
+  if (std::ranges::count(of_all_ranks(drafts), drafts) != control_.size()) {
+    fail("draft self must be asked of all ranks, or of none");
+  }
   // Ranks on the same cores must not each take them all.
   const uint64_t cores = identity_of_cores();
   const int sharers = std::ranges::count(of_all_ranks(cores), cores);
@@ -191,12 +194,13 @@ void ParallelModel::connect(const EngineOptions& options) {
   exchange_.connect(*on_gpu_);
 }
 
-std::span<const SampledToken> ParallelModel::step(std::span<const Segment> segments) try {
+std::span<const SampledToken> ParallelModel::lead(Order order,
+                                                  std::span<const Segment> segments) try {
   const std::scoped_lock lock(mutex_);
   if (is_dismissed_) fail(ErrorKind::kSystem, "the process is ending");
   has_failed_ = true;  // Until the ranks are known to be in step again.
-  announce(Order::kStep, segments);
-  const std::span<const SampledToken> sampled = own_->step(segments);
+  announce(order, segments);
+  const std::span<const SampledToken> sampled = obey(order, segments);
   has_failed_ = false;
   return sampled;
 } catch (const OutOfMemory& error) {
@@ -259,7 +263,7 @@ void ParallelModel::follow() {
                           head[14],
                           {head[15], head[16]}});
     }
-    own_->step(segments);
+    obey(static_cast<Order>(words_[1]), segments);
   }
 }
 

@@ -24,14 +24,19 @@ class ParallelModel final : public Stepper {
   [[nodiscard]] const LoopOptions& loop_options() const { return loop_options_; }
 
   // For rank 0.
-  std::span<const SampledToken> step(std::span<const Segment> segments) override;
+  std::span<const SampledToken> step(std::span<const Segment> segments) override {
+    return lead(Order::kStep, segments);
+  }
+  std::span<const SampledToken> draft(std::span<const Segment> segments) override {
+    return lead(Order::kDraft, segments);
+  }
   void read_outputs(int first, std::span<float> into) override { own_->read_outputs(first, into); }
 
   /// For the others.
   void follow();
 
  private:
-  enum class Order : int32_t { kWait, kStep, kStop };
+  enum class Order : int32_t { kWait, kStep, kDraft, kStop };
 
   template <class T>
   std::vector<T> of_all_ranks(const T& own);
@@ -40,6 +45,11 @@ class ParallelModel final : public Stepper {
   void load(Model model, EngineOptions options);
   void settle_limits();
   void connect(const EngineOptions& options);
+  /// Has all ranks take a step of the model, or of its draft graph.
+  std::span<const SampledToken> lead(Order order, std::span<const Segment> segments);
+  std::span<const SampledToken> obey(Order order, std::span<const Segment> segments) {
+    return order == Order::kDraft ? own_->draft(segments) : own_->step(segments);
+  }
   void announce(Order order, std::span<const Segment> segments);
   /// Makes `words_` rank 0's.
   void broadcast();

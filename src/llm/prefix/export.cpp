@@ -64,12 +64,16 @@ class RunTap final : public Tap {
 
   void see(const PageList& list) override {
     while (run_.extent.pages > 0 && next_ < list.shared) {
-      converter_.download(next_++, table_of(list), run_);
+      converter_.download(next_++, table_of(list, list.state.current()), run_);
       if (next_ < run_.extent.end()) continue;
       outlet_->push(std::exchange(run_, converter_.blank(run_at(header_, next_))));
     }
   }
   [[nodiscard]] int next_block() const override { return next_; }
+  /// It then sees the last block while the sequence's state is the one at that block's end.
+  [[nodiscard]] int pause_at() const override {
+    return header_.identity.states.empty() ? 0 : header_.pages() * kPageTokens;
+  }
 
  private:
   const PageConverter& converter_;

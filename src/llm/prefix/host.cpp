@@ -33,9 +33,6 @@ PrefixHost& PrefixHost::of(Engine& engine) {
 void PrefixHost::prepare() {
   const std::scoped_lock lock(mutex_);
   if (identity_.model != 0) return;
-  if (model_.kv().states().slot_bytes() > 0) {
-    fail("this model has recurrent layers (Gated DeltaNet), whose state cannot be saved or sent");
-  }
   if (model_.loop_options().pool.cached_pages == 0) {
     fail("prefixes move through the prefix cache, which is turned off");
   }

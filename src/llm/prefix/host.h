@@ -41,8 +41,8 @@ class PrefixHost {
   std::optional<PageConverter> converter_;
 };
 
-inline PageTable table_of(const PageList& list) {
-  return {list.pages, list.copies.empty() ? -1 : list.copies[0]};
+inline PageTable table_of(const PageList& list, int state_slot) {
+  return {list.pages, list.copies.empty() ? -1 : list.copies[0], state_slot};
 }
 
 /// The whole pages before a prompt's last token.

@@ -21,7 +21,7 @@ std::string_view cache_name(const prefix::Identity& identity) {
 
 void require_alike(const prefix::Identity& theirs, const prefix::Identity& ours,
                    std::string_view origin) {
-  if (theirs.model != ours.model) {
+  if (theirs.model != ours.model || theirs.states != ours.states) {
     fail("{} is from another model: the weights or the configuration differ", origin);
   }
   if (cache_name(theirs) != cache_name(ours)) {
@@ -57,6 +57,7 @@ struct PrefixImport::State {
     Task task([this](PagePool& pool, Loans& loans) {
       pool.fit_length(loan->list, static_cast<int>(tokens.size()) + kSpareTokens);
       pool.adopt(loan->list, {tokens, *key});
+      pool.states().release(loan->list.state);  // Nothing will go on from that snapshot.
       arrived = held = loan->list.shared;
       const int pages = pages_for(static_cast<int>(tokens.size()));
       if (pages == held) return pool.release(loan->list);
@@ -106,8 +107,16 @@ struct PrefixImport::State {
     report.raw_bytes += std::ssize(run.bytes);
     if (run.extent.end() <= held || !reader.has_digest()) return;
     const PageConverter& converter = host.converter();
-    Task task([&converter, loan = loan, images = converter.from_plain(run)](PagePool&, Loans&) {
-      if (!loan->recalled) converter.upload(images, table_of(loan->list), loan->list.shared);
+    Task task([&converter, loan = loan, origin = origin, images = converter.from_plain(run)](
+                  PagePool& pool, Loans&) {
+      if (loan->recalled) return;
+      PageList& list = loan->list;
+      int slot = -1;
+      if (images.extent.has_states) {
+        slot = pool.states().reserve_snapshot(list.state, images.extent.end() * kPageTokens);
+        if (slot < 0) fail("the KV cache has no room now for the recurrent state of {}", origin);
+      }
+      converter.upload(images, table_of(list, slot), list.shared);
     });
     uploads.push_back(host.loop().send(std::move(task)));
     await_uploads(kDecodedBytesAhead / run.bytes.size() + 1);

@@ -109,6 +109,7 @@ void Sequence::adopt_cached(PagePool& pool) {
 }
 
 int Sequence::open_pages(int count, PagePool& pool) {
+  if (tap_ && tap_->pause_at() > computed_) count = std::min(count, tap_->pause_at() - computed_);
   const int end = pool.states().chunk_end(pages_.state, computed_, computed_ + count, landmark());
   return pool.open(pages_, end) - computed_;
 }

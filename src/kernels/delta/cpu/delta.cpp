@@ -14,7 +14,7 @@ HWY_BEFORE_NAMESPACE();
 namespace tare::HWY_NAMESPACE {
 namespace {
 
-using enum DeltaHead::Part;
+using enum DeltaShape::Part;
 
 constexpr int kChunkTokens = 16;
 constexpr int kPanelVectors = kDeltaBlock / kLanes;
@@ -25,6 +25,7 @@ struct Prepared {
   alignas(64) float parts[kValue + 1][kMaxDeltaHeadSize];
   float strength;
   float decay;
+  float skip;
 };
 
 void prepare(const DeltaHead& head, int position, Prepared& token) {
@@ -37,10 +38,11 @@ void prepare(const DeltaHead& head, int position, Prepared& token) {
       weights[back] = head.tap(part, back);
     }
     const int size = head.size(part);
+    const float* bias = head.bias(part);
     float* out = token.parts[part];
     Floats squares = splat(0);
     for (int i = 0; i < round_up(size, kDeltaBlock); i += kLanes) {
-      Floats sum = splat(0);
+      Floats sum = bias != nullptr && i < size ? load(bias + i, size - i) : splat(0);
       for (int back = 0; back < taps && i < size; ++back) {
         sum = hn::MulAdd(load(inputs[back] + i, size - i), load(weights[back] + i, size - i), sum);
       }
@@ -54,6 +56,7 @@ void prepare(const DeltaHead& head, int position, Prepared& token) {
   }
   token.strength = head.strength(position);
   token.decay = head.decay(position);
+  token.skip = head.skip();
 }
 
 /// Asks at once for all that `prepare` would wait for piece by piece.
@@ -67,8 +70,9 @@ HWY_INLINE void fetch_ahead(const DeltaHead& head) {
   }
 }
 
-/// One token's rule on the panel that begins at `column`. Each of its two passes fetches half of
-/// the `next` panel.
+/// One token's rule on the panel that begins at `column`. Its passes fetch the `next` panel
+/// between them. Mamba-2 has only the second.
+template <bool IsMamba>
 void apply(Prepared& token, float* panel, const float* next, int rows, int column) {
   const float* query = token.parts[kQuery];
   const float* key = token.parts[kKey];
@@ -79,7 +83,7 @@ void apply(Prepared& token, float* panel, const float* next, int rows, int colum
 
   for (Floats& sum : sums) sum = splat(0);
   const float* from = panel;
-  for (int row = 0; row < rows; ++row) {
+  for (int row = 0; row < rows && !IsMamba; ++row) {
     prefetch(next, int64_t{row} * kCacheLine, kCacheLine);
     const Floats weight = splat(key[row]);
     for (Floats& sum : sums) {
@@ -88,12 +92,13 @@ void apply(Prepared& token, float* panel, const float* next, int rows, int colum
     }
   }
   for (ptrdiff_t i = 0; i < kPanelVectors; ++i) {
-    const Floats missing = hn::NegMulAdd(decay, sums[i], load(value + i * kLanes));
-    changes[i] = hn::Mul(missing, splat(token.strength));
-    sums[i] = splat(0);
+    const Floats given = load(value + i * kLanes);
+    changes[i] = hn::Mul(hn::NegMulAdd(decay, sums[i], given), splat(token.strength));
+    sums[i] = IsMamba ? hn::Mul(given, splat(token.skip)) : splat(0);
   }
   for (int row = 0; row < rows; ++row) {
-    prefetch(next, int64_t{rows + row} * kCacheLine, kCacheLine);
+    prefetch(next, int64_t{IsMamba ? 2 * row : rows + row} * kCacheLine,
+             (IsMamba ? 2 : 1) * kCacheLine);
     const Floats weight = splat(key[row]);
     const Floats asked = splat(query[row]);
     for (int i = 0; i < kPanelVectors; ++i, panel += kLanes) {
@@ -110,7 +115,8 @@ void finish(const DeltaHead& head, int position, float* result) {
   const int64_t first = int64_t{head.index} * size;
   const float* gates = head.call.gates.row(head.row(position)) + first;
   float* out = head.call.out.row(head.row(position)) + first;
-  normalise({head.norm_weights(), head.call.epsilon}, size, result, result);
+  if (!head.shape.is_mamba)
+    normalise({head.norm_weights(), head.call.epsilon}, size, result, result);
   for (int i = 0; i < size; i += kLanes) {
     const Floats gate = activate(Activation::kSilu, load(gates + i, size - i));
     store(hn::Mul(load(result + i), gate), out + i, size - i);
@@ -122,13 +128,14 @@ void run_chunk(const DeltaHead& head, int first, int end, float* matrix) {
   const auto tokens = std::span(room).first(end - first);
   for (int at = first; at < end; ++at) prepare(head, at, tokens[at - first]);
   const int rows = head.shape.key_size;
+  const auto rule = head.shape.is_mamba ? apply<true> : apply<false>;
   for (int column = 0; column < head.shape.value_size; column += kDeltaBlock) {
     float* panel = matrix + int64_t{column} * rows;
     // After its last panel, a thread usually takes the next head.
     const bool is_last = column + kDeltaBlock >= head.shape.value_size;
     const float* next = is_last ? head.matrix(head.span.source) + head.shape.head_size()
                                 : panel + int64_t{kDeltaBlock} * rows;
-    for (Prepared& token : tokens) apply(token, panel, next, rows, column);
+    for (Prepared& token : tokens) rule(token, panel, next, rows, column);
   }
   for (int at = std::max(first, head.span.position); at < end; ++at) {
     finish(head, at, tokens[at - first].parts[kValue]);
@@ -179,6 +186,10 @@ namespace tare {
 HWY_EXPORT(delta);
 
 void cpu::delta(dev::Cpu& device, const DeltaCall& call) { TARE_DISPATCH(delta)(device, call); }
+
+int cpu::index_in_state(dev::Cpu& /*device*/, const DeltaShape& shape, int row, int column) {
+  return (column / kDeltaBlock * shape.key_size + row) * kDeltaBlock + column % kDeltaBlock;
+}
 
 }  // namespace tare
 #endif

@@ -45,7 +45,8 @@ __device__ __forceinline__ void run_span(const DeltaHead& head) {
     }
     __syncthreads();
     for (int i = 0; i < count; ++i) {
-      const Quad result = share.apply(tokens[i]);
+      const Quad result =
+          head.shape.is_mamba ? share.apply<true>(tokens[i]) : share.apply<false>(tokens[i]);
       __syncwarp();
       if (lane_id() % kSharers == 0) share.value_of(tokens[i]) = result;
     }
@@ -125,21 +126,22 @@ __device__ __forceinline__ void fetch_chunk(const DeltaHead& head, const RowWind
                                             int end, Prepared* to) {
   constexpr int kPartQuads = kMaxDeltaHeadSize / 4;
   constexpr int kOwnQuads = kDeltaBlock / 4;
-  const int own = DeltaHead::kValue * kPartQuads + static_cast<int>(blockIdx.y) * kOwnQuads;
+  const int own = DeltaShape::kValue * kPartQuads + static_cast<int>(blockIdx.y) * kOwnQuads;
   const int last = lane_id() < kOwnQuads ? own + lane_id() : sizeof(Prepared) / sizeof(Quad) - 1;
   for (int i = warp_id(); i < min(kChunkTokens, end - at); i += kScanThreads / kWarp) {
     const auto copy = [&](int quad) {
       copy_async(reinterpret_cast<Quad*>(to + i) + quad,
                  reinterpret_cast<const Quad*>(&window.token(head, at + i)) + quad);
     };
-    copy(DeltaHead::kQuery * kPartQuads + lane_id());
-    copy(DeltaHead::kKey * kPartQuads + lane_id());
+    copy(DeltaShape::kQuery * kPartQuads + lane_id());
+    copy(DeltaShape::kKey * kPartQuads + lane_id());
     if (lane_id() <= kOwnQuads) copy(last);
   }
   commit_copies();
 }
 
 /// The recurrence over a span's tokens in the window. Their results replace their values.
+template <bool IsMamba>
 __device__ __forceinline__ void scan_span(const DeltaHead& head, const RowWindow& window) {
   const SequenceSpan& span = head.span;
   const int first = span.position + max(window.first - span.first_row, 0);
@@ -167,7 +169,7 @@ __device__ __forceinline__ void scan_span(const DeltaHead& head, const RowWindow
       const int stop = head.chunk_end(at, chunk_end - at);
 #pragma unroll 4
       for (; at < stop; ++at) {
-        const auto result = share.apply(chunk[at - chunk_start]);
+        const auto result = share.apply<IsMamba>(chunk[at - chunk_start]);
         if (lane_id() % kSharers == 0) share.value_of(window.token(head, at)) = result;
       }
     }
@@ -181,6 +183,7 @@ __device__ __forceinline__ void scan_span(const DeltaHead& head, const RowWindow
 
 /// Block (x, y, z) takes columns y of head x, in every gridDim.z-th span of the window from z
 /// on.
+template <bool IsMamba>
 __global__ void __launch_bounds__(kScanThreads, 1)
     scan_columns(const __grid_constant__ DeltaCall call, RowWindow window) {
   admit_next_kernel();
@@ -189,7 +192,7 @@ __global__ void __launch_bounds__(kScanThreads, 1)
        index < call.span_count && call.spans[index].first_row < window.end;
        index += static_cast<int>(gridDim.z)) {
     const DeltaHead head(call, index, static_cast<int>(blockIdx.x));
-    if (is_parallel(call, head.span)) scan_span(head, window);
+    if (is_parallel(call, head.span)) scan_span<IsMamba>(head, window);
   }
 }
 
@@ -208,9 +211,9 @@ void run_in_parallel(dev::Cuda& device, const DeltaCall& call) {
     window.first = std::exchange(window.end, std::min(window.end + rows, call.mixed.count));
     std::swap(window.entering, window.leaving);
     const dim3 tokens(window.end - window.first, ceil_div(heads, kTokenWarps));
-    launch(gpu, run_tokens<true>, dim3(tokens.x, tokens.y, DeltaHead::kValue + 1),
+    launch(gpu, run_tokens<true>, dim3(tokens.x, tokens.y, DeltaShape::kValue + 1),
            kTokenWarps * kWarp, 0, call, window);
-    launch(gpu, scan_columns,
+    launch(gpu, call.shape.is_mamba ? scan_columns<true> : scan_columns<false>,
            dim3(heads, ceil_div(call.shape.value_size, kDeltaBlock),
                 std::min(call.span_count, kMostScans)),
            kScanThreads, 2 * kChunkTokens * sizeof(Prepared), call, window);
@@ -229,6 +232,14 @@ void delta(dev::Cuda& device, const DeltaCall& call) {
   }
   const int threads = round_up(call.shape.value_size, kDeltaBlock) / 4 * kSharers;
   launch(device.gpu, run_head, dim3(call.shape.value_heads, call.span_count), threads, 0, rest);
+}
+
+/// As in MatrixShard::with_memory.
+int index_in_state(dev::Cuda& /*device*/, const DeltaShape& shape, int row, int column) {
+  const int row_of_share = row / kDeltaBlock * 4 + row % 4;
+  const int sharer = row % kDeltaBlock / 4;
+  return row_of_share * round_up(shape.value_size, kDeltaBlock) * kSharers +
+         (column / 4 * kSharers + sharer) * 4 + column % 4;
 }
 
 }  // namespace tare::cuda

@@ -22,9 +22,10 @@ using Quad = Floats<4>;
 
 /// A token as the rule takes it, padded with zeros. Its result replaces its value.
 struct Prepared {
-  Quad parts[DeltaHead::kValue + 1][kMaxDeltaHeadSize / 4];
+  Quad parts[DeltaShape::kValue + 1][kMaxDeltaHeadSize / 4];
   float strength;
   float decay;
+  float skip;
 
   __device__ float& element(int part, int i) { return parts[part][i / 4].at[i % 4]; }
 };
@@ -46,22 +47,28 @@ struct MatrixShard {
 
   /// The thread's columns of a token's value.
   __device__ __forceinline__ Row& value_of(Prepared& token) const {
-    return *reinterpret_cast<Row*>(&token.element(DeltaHead::kValue, first_column));
+    return *reinterpret_cast<Row*>(&token.element(DeltaShape::kValue, first_column));
   }
 
   /// Takes in a token, and returns the thread's columns of its result.
+  template <bool IsMamba>
   __device__ __forceinline__ Row apply(Prepared& token) {
     const Row value = value_of(token);
     const float decay = token.decay;
-    Row changes = times(token.parts[DeltaHead::kKey]);
+    Row changes = IsMamba ? Row{} : times(token.parts[DeltaShape::kKey]);
 #pragma unroll
     for (int i = 0; i < Columns; ++i) {
       changes.at[i] = fmaf(-decay, changes.at[i], value.at[i]) * token.strength;
     }
-    for_each(token.parts[DeltaHead::kKey], [&](float weight, float& element, int column) {
+    for_each(token.parts[DeltaShape::kKey], [&](float weight, float& element, int column) {
       element = fmaf(decay, element, weight * changes.at[column]);
     });
-    return times(token.parts[DeltaHead::kQuery]);
+    Row result = times(token.parts[DeltaShape::kQuery]);
+    if constexpr (IsMamba) {
+#pragma unroll
+      for (int i = 0; i < Columns; ++i) result.at[i] = fmaf(token.skip, value.at[i], result.at[i]);
+    }
+    return result;
   }
 
  private:
@@ -105,7 +112,13 @@ struct MatrixShard {
 /// A warp convolves one part of a token.
 __device__ __forceinline__ void prepare(const DeltaHead& head, int position, int part,
                                         Prepared& token) {
-  float sums[kElementsALane] = {};
+  const float* bias = head.bias(part);
+  float sums[kElementsALane];
+#pragma unroll
+  for (int i = 0; i < kElementsALane; ++i) {
+    const int element = i * kWarp + lane_id();
+    sums[i] = bias != nullptr && element < head.size(part) ? bias[element] : 0;
+  }
 #pragma unroll 4
   for (int at = head.window_start(position); at <= position; ++at) {
     const float* input = head.input(part, at);
@@ -123,11 +136,12 @@ __device__ __forceinline__ void prepare(const DeltaHead& head, int position, int
     squares = fmaf(sum, sum, squares);
   }
   float scale = 1;
-  if (part != DeltaHead::kValue) {
+  if (part != DeltaShape::kValue) {
     scale = head.unit_scale(part, reduce_lanes(squares, Sum()));
   } else if (lane_id() == 0) {
     token.strength = head.strength(position);
     token.decay = head.decay(position);
+    token.skip = head.skip();
   }
 #pragma unroll
   for (int i = 0; i < kElementsALane; ++i) {
@@ -140,7 +154,7 @@ __device__ __forceinline__ void finish(const DeltaHead& head, int position, Prep
   const int size = head.shape.value_size;
   float squares = 0;
   for (int i = lane_id(); i < size; i += kWarp) {
-    const float result = token.element(DeltaHead::kValue, i);
+    const float result = token.element(DeltaShape::kValue, i);
     squares = fmaf(result, result, squares);
   }
   const float scale = inverse_root_mean(reduce_lanes(squares, Sum()), size, head.call.epsilon);
@@ -148,8 +162,9 @@ __device__ __forceinline__ void finish(const DeltaHead& head, int position, Prep
   for (int i = lane_id(); i < size; i += kWarp) {
     const int column = head.index * size + i;
     const float gate = activate(Activation::kSilu, head.call.gates.row(row)[column]);
-    store(head.call.out, row, column,
-          token.element(DeltaHead::kValue, i) * scale * head.norm_weights()[i] * gate);
+    float result = token.element(DeltaShape::kValue, i);
+    if (!head.shape.is_mamba) result = result * scale * head.norm_weights()[i];
+    store(head.call.out, row, column, result * gate);
   }
 }
 

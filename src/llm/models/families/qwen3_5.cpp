@@ -1,37 +1,16 @@
 // Qwen3.5, dense and MoE: Gated DeltaNet in most layers, and in the others Qwen3's attention, with
 // a gate on its result and a part of each head rotated. For text, its three axes of rope are alike.
-#include <algorithm>
+#include <set>
 
-#include "core/error.h"
-#include "core/files/untrusted_text.h"
 #include "llm/models/family.h"
-#include "llm/models/gated_delta.h"
 #include "llm/models/mixture.h"
+#include "llm/models/recurrent.h"
 
 namespace tare {
 namespace {
 
 /// Adds to `x` what the second half of a layer makes of `y`, its norm.
 using FeedForward = std::function<Value(Value x, Value y, const std::string& layer)>;
-
-/// For each layer, whether it has attention.
-std::vector<bool> read_attending(const Config& config, int layers) {
-  const char* key = config.has("layer_types") ? "layer_types" : "full_attention_interval";
-  std::vector<bool> attends;
-  for (const std::string& type : config.texts("layer_types")) {
-    if (type != "full_attention" && type != "linear_attention") {
-      config.refuse(key, quote(type) + " in it is neither full_attention nor linear_attention");
-    }
-    attends.push_back(type == "full_attention");
-  }
-  for (int layer = 1; layer <= layers && !config.has("layer_types"); ++layer) {
-    attends.push_back(layer % config.integer(key, {1, kMaxLayers}) == 0);
-  }
-  if (std::ssize(attends) != layers || std::ranges::count(attends, true) == 0) {
-    config.refuse(key, fmt::format("the model has {} layers, and some must attend", layers));
-  }
-  return attends;
-}
 
 /// Each head of q_proj is followed by its gate.
 Value gated_attention(Decoder& decoder, Value x, const std::string& name,
@@ -81,12 +60,22 @@ Model build_dense(const Config& config, WeightStore& weights) {
 }
 
 /// Beside its chosen experts, each token has a shared one, whose weight is a sigmoid.
+/// Qwen3-Next has the options of Qwen3-MoE too, which Qwen3.5 ignores.
+template <bool IsNext>
 Model build_moe(const Config& config, WeightStore& weights) {
   Decoder decoder(config, weights, 1);
   TokenGraph& graph = decoder.graph();
-  const MixtureBlock mixture = read_mixture(config, "num_experts", "moe_intermediate_size");
+  MixtureBlock mixture = read_mixture(config, "num_experts", "moe_intermediate_size");
+  mixture.routing.normalises = !IsNext || config.flag("norm_topk_prob");
+  std::set<std::string> dense_layers;
+  for (int i = 0; IsNext && i < decoder.sizes().layers; ++i) {
+    if (!has_experts(config, i)) dense_layers.insert(layer_name(i));
+  }
   const int size = config.integer("shared_expert_intermediate_size", {1, 1 << 20});
   return build_layers(config, weights, decoder, [&](Value x, Value y, const std::string& layer) {
+    if (dense_layers.contains(layer)) {
+      return graph.add(x, decoder.mlp(y, layer + ".mlp", {mixture.activation}));
+    }
     const std::string name = layer + ".mlp.shared_expert";
     const Value score = graph.broadcast(decoder.linear(y, name + "_gate", 1), size);
     Value shared = decoder.gated(y, name, {.activation = mixture.activation, .size = size});
@@ -123,7 +112,22 @@ extern const Family kQwen35Moe = {
       "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
       "linear_num_key_heads": 16, "linear_num_value_heads": 32, "moe_intermediate_size": 512,
       "shared_expert_intermediate_size": 512, "num_experts": 256, "num_experts_per_tok": 8})",
-    .build = build_moe,
+    .build = build_moe<false>,
+};
+
+// The forerunner of Qwen3.5's MoE.
+extern const Family kQwen3Next = {
+    .model_type = "qwen3_next",
+    .defaults = R"({
+      "vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 5632,
+      "num_hidden_layers": 48, "num_attention_heads": 16, "num_key_value_heads": 2,
+      "head_dim": 256, "hidden_act": "silu", "max_position_embeddings": 32768,
+      "rms_norm_eps": 1e-6, "partial_rotary_factor": 0.25, "full_attention_interval": 4,
+      "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+      "linear_num_key_heads": 16, "linear_num_value_heads": 32, "moe_intermediate_size": 512,
+      "shared_expert_intermediate_size": 512, "num_experts": 512, "num_experts_per_tok": 10,
+      "norm_topk_prob": true, "decoder_sparse_step": 1})",
+    .build = build_moe<true>,
 };
 
 }  // namespace tare

@@ -1,6 +1,4 @@
 // Qwen3-MoE: Qwen3 with a mixture of experts for most MLPs, or for all.
-#include <algorithm>
-
 #include "llm/models/families/llama.h"
 
 namespace tare {
@@ -9,11 +7,8 @@ namespace {
 Model build(const Config& config, WeightStore& weights) {
   MixtureBlock mixture = read_mixture(config, "num_experts", "moe_intermediate_size");
   mixture.routing.normalises = config.flag("norm_topk_prob");
-  const std::vector<int> dense_layers = config.integers("mlp_only_layers");
-  const int step = config.integer("decoder_sparse_step", {1, kMaxLayers});
   const auto mixture_in = [&](int layer) {
-    const bool is_dense = std::ranges::count(dense_layers, layer) > 0 || (layer + 1) % step != 0;
-    return is_dense ? nullptr : &mixture;
+    return has_experts(config, layer) ? &mixture : nullptr;
   };
   const auto window = config.flag("use_sliding_window") ? read_window(config) : std::nullopt;
   const bool bias = config.flag("attention_bias");

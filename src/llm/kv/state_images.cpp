@@ -1,0 +1,59 @@
+#include "llm/kv/state_images.h"
+
+#include <cstring>
+
+namespace tare {
+
+StateConverter::StateConverter(dev::Device& device, const StateStore& store) : store_(store) {
+  for (const DeltaShape& shape : store.shapes()) {
+    shapes_.push_back(
+        {shape.value_heads, shape.key_size, shape.value_size, shape.taps - 1, shape.channels()});
+    std::vector<uint16_t>& indices = indices_.emplace_back();
+    for (int row = 0; row < shape.key_size; ++row) {
+      for (int column = 0; column < shape.value_size; ++column) {
+        indices.push_back(kernels::index_in_state(device, shape, row, column));
+      }
+    }
+  }
+}
+
+template <class Visit>
+void StateConverter::for_each_float(int tokens, const Visit& visit) const {
+  size_t in_image = 0;
+  size_t in_plain = 0;
+  for (size_t layer = 0; layer < shapes_.size(); ++layer) {
+    const DeltaShape& shape = store_.shapes()[layer];
+    const int window = shapes_[layer].window;
+    const size_t window_start = in_plain + 4 * indices_[layer].size() * shape.value_heads;
+    for (int head = 0; head < shape.value_heads; ++head) {
+      for (const size_t index : indices_[layer]) {
+        visit(in_image + 4 * index, in_plain);
+        in_plain += 4;
+      }
+      // Heads that share a query and a key each have a copy of them, and the plain form has one.
+      for (int row = 0; row < window; ++row) {
+        for (int part = DeltaShape::kQuery; part <= DeltaShape::kValue; ++part) {
+          const size_t in_ring = shape.index_in_ring(part, tokens - window + row);
+          const size_t in_window = row * shape.channels() + shape.channel(part, head);
+          for (int i = 0; i < shape.size(part); ++i) {
+            visit(in_image + 4 * (in_ring + i), window_start + 4 * (in_window + i));
+          }
+        }
+      }
+      in_image += size_t{4} * shape.head_size();
+    }
+    in_plain += size_t{4} * window * shape.channels();
+  }
+}
+
+void StateConverter::to_plain(std::span<const std::byte> image, int tokens,
+                              prefix::Bytes plain) const {
+  for_each_float(tokens, [=](size_t from, size_t to) { std::memcpy(&plain[to], &image[from], 4); });
+}
+
+void StateConverter::from_plain(prefix::ConstBytes plain, int tokens,
+                                std::span<std::byte> image) const {
+  for_each_float(tokens, [=](size_t to, size_t from) { std::memcpy(&image[to], &plain[from], 4); });
+}
+
+}  // namespace tare
