@@ -9,21 +9,25 @@
 
 namespace tare {
 
-extern const Family kLlama, kMistral, kMinistral, kQwen2, kQwen3, kQwen35, kQwen35Moe, kGemma3;
-extern const Family kMixtral, kQwen3Moe, kGraniteMoe;
-extern const Family kGemma4, kGemma4Unified, kPhi3, kSmolLm3;
-extern const Family kMinistral3, kQwen2Moe, kGemma2, kOlmo2, kOlmo3, kGlm, kGlm4, kGlm4Moe;
-extern const Family kGptOss, kGpt2, kDeepseekV2, kDeepseekV3;
-extern const Family kBert, kRoberta, kXlmRoberta;
+// clang-format off
+extern const Family
+    kLlama, kSmolLm3, kPhi3, kMistral, kMinistral, kMinistral3, kMixtral,
+    kQwen2, kQwen2Moe, kQwen3, kQwen3Moe, kQwen3Next, kQwen35, kQwen35Moe,
+    kGemma2, kGemma3, kGemma4, kGemma4Unified,
+    kGranite, kGraniteMoe, kGraniteMoeShared, kGraniteMoeHybrid,
+    kOlmo2, kOlmo3, kGlm, kGlm4, kGlm4Moe, kDeepseekV2, kDeepseekV3, kGptOss, kGpt2,
+    kBert, kRoberta, kXlmRoberta;
 
 namespace {
 
 constexpr std::array kFamilies = {
-    &kLlama,         &kMistral,    &kMinistral,  &kQwen2,      &kQwen3,      &kQwen35,
-    &kQwen35Moe,     &kGemma3,     &kMixtral,    &kQwen3Moe,   &kGraniteMoe, &kGemma4,
-    &kGemma4Unified, &kPhi3,       &kSmolLm3,    &kMinistral3, &kQwen2Moe,   &kGemma2,
-    &kOlmo2,         &kOlmo3,      &kGlm,        &kGlm4,       &kGlm4Moe,    &kGptOss,
-    &kGpt2,          &kDeepseekV2, &kDeepseekV3, &kBert,       &kRoberta,    &kXlmRoberta};
+    &kLlama, &kSmolLm3, &kPhi3, &kMistral, &kMinistral, &kMinistral3, &kMixtral,
+    &kQwen2, &kQwen2Moe, &kQwen3, &kQwen3Moe, &kQwen3Next, &kQwen35, &kQwen35Moe,
+    &kGemma2, &kGemma3, &kGemma4, &kGemma4Unified,
+    &kGranite, &kGraniteMoe, &kGraniteMoeShared, &kGraniteMoeHybrid,
+    &kOlmo2, &kOlmo3, &kGlm, &kGlm4, &kGlm4Moe, &kDeepseekV2, &kDeepseekV3, &kGptOss, &kGpt2,
+    &kBert, &kRoberta, &kXlmRoberta};
+// clang-format on
 
 const Family& find_family(const Config& config) {
   const std::string type = config.text("model_type");

@@ -1,5 +1,6 @@
 #include "llm/models/mixture.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/error.h"
@@ -46,6 +47,11 @@ Value add_mixture(Decoder& decoder, WeightStore& weights, Value x, Value y,
   }
   const Value chosen = Mixture(graph, weights, layer, block)(y);
   return graph.add(x, block.scale != 1 ? graph.scale(chosen, block.scale) : chosen);
+}
+
+bool has_experts(const Config& config, int layer) {
+  return (layer + 1) % config.integer("decoder_sparse_step", {1, kMaxLayers}) == 0 &&
+         std::ranges::count(config.integers("mlp_only_layers"), layer) == 0;
 }
 
 Mixture::Mixture(TokenGraph& graph, WeightStore& weights, std::string layer, MixtureBlock block)

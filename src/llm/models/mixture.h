@@ -41,6 +41,9 @@ struct MixtureBlock {
 MixtureBlock read_mixture(const Config& config, std::string_view count_key,
                           std::string_view size_key);
 
+/// Whether Qwen's `mlp_only_layers` and `decoder_sparse_step` leave a layer its mixture.
+bool has_experts(const Config& config, int layer);
+
 /// A mixture as DeepSeek has it, with shared experts and a choice among groups. Under a sigmoid,
 /// the router has a bias that bears on the choice alone.
 MixtureBlock read_deepseek_mixture(const Config& config, bool is_sigmoid, bool has_groups);

@@ -46,9 +46,11 @@ class TokenGraph : public Graph {
   Value join_heads(std::vector<Value> parts, int heads, std::vector<int> shape);
   /// For x [heads, width]: each head times the transpose of a matrix of its own.
   Value head_linear(Value x, std::string name, std::vector<TensorSource> matrices);
-  /// A recurrent layer: the gated delta rule, with a state of its own in each sequence.
+  /// A recurrent layer: the gated delta rule or Mamba-2, with a state of its own in each sequence.
   Value delta(Value mixed, Value strengths, Value decays, Value gates, op::Delta rule,
               std::vector<float> parameters);
+  /// Multiplies each column by its own factor.
+  Value scale_columns(Value x, std::vector<float> factors);
   /// Drops the rows of the tokens whose result nobody asked for.
   Value keep_outputs(Value x);
   /// In place of that: one row for each text. A step must then hold its texts whole.

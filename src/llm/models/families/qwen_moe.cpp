@@ -1,6 +1,4 @@
 // Qwen2-MoE and Qwen3-MoE: Qwen with a mixture of experts for most MLPs, or for all.
-#include <algorithm>
-
 #include "llm/models/families/llama.h"
 
 namespace tare {
@@ -12,12 +10,7 @@ Model build_sparse(const Config& config, WeightStore& weights, LlamaOptions opti
   mixture.routing.rule.normalises = config.flag("norm_topk_prob");
   mixture.shared_size = shared_size;
   mixture.gates_shared = true;
-  const std::vector<int> dense_layers = config.integers("mlp_only_layers");
-  const int step = config.integer("decoder_sparse_step", {1, kMaxLayers});
-  options.mixture = [&](int layer) {
-    const bool is_dense = std::ranges::count(dense_layers, layer) > 0 || (layer + 1) % step != 0;
-    return is_dense ? nullptr : &mixture;
-  };
+  options.mixture = [&](int layer) { return has_experts(config, layer) ? &mixture : nullptr; };
   return build_llama(config, weights, options);
 }
 
