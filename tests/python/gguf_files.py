@@ -17,16 +17,23 @@ ARCHITECTURES = {
     "qwen3_next": "qwen3next",
     "granitemoeshared": "granitemoe",
     "granitemoehybrid": "granitehybrid",
+    "qwen2_moe": "qwen2moe",
+    "ministral3": "mistral3",
+    "olmo3": "olmo2",
+    "glm4_moe": "glm4moe",
+    "deepseek_v2": "deepseek2",
+    "deepseek_v3": "deepseek2",
+    "gpt_oss": "gpt-oss",
     "gemma3_text": "gemma3",
     "gemma4_text": "gemma4",
 }
 # GGUF's keys, and the attributes of transformers' configurations that they copy.
 KEYS = {
-    "block_count": "num_hidden_layers",
-    "context_length": "max_position_embeddings",
-    "embedding_length": "hidden_size",
+    "block_count": "num_hidden_layers n_layer",
+    "context_length": "max_position_embeddings n_positions",
+    "embedding_length": "hidden_size n_embd",
     "feed_forward_length": "intermediate_size",
-    "attention.head_count": "num_attention_heads",
+    "attention.head_count": "num_attention_heads n_head",
     "attention.head_count_kv": "num_key_value_heads",
     "attention.key_length": "head_dim",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
@@ -37,7 +44,20 @@ KEYS = {
     "logit_scale": "logits_scaling",
     "final_logit_softcapping": "final_logit_softcapping",
     "embedding_length_per_layer_input": "hidden_size_per_layer_input",
-    "expert_count": "num_experts num_local_experts",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "attention.layer_norm_epsilon": "layer_norm_epsilon",
+    "attention.q_lora_rank": "q_lora_rank",
+    "attention.kv_lora_rank": "kv_lora_rank",
+    "attention.key_length_mla": "qk_head_dim",
+    "attention.value_length": "kv_lora_rank",
+    "attention.value_length_mla": "v_head_dim",
+    "leading_dense_block_count": "first_k_dense_replace",
+    "expert_shared_count": "n_shared_experts",
+    "expert_weights_scale": "routed_scaling_factor",
+    "expert_weights_norm": "norm_topk_prob",
+    "expert_group_count": "n_group",
+    "expert_group_used_count": "topk_group",
+    "expert_count": "num_experts num_local_experts n_routed_experts",
     "expert_used_count": "num_experts_per_tok top_k_experts",
     "expert_feed_forward_length": "moe_intermediate_size",
     "expert_shared_feed_forward_length": "shared_expert_intermediate_size shared_intermediate_size",
@@ -49,7 +69,9 @@ KEYS = {
 # Names that the gguf package's own table lacks, or has for another family.
 RENAMED = {
     r"\.dt_bias$": ".dt_proj.bias",
-    r"(layer_scalar|experts\.\w+_proj)$": r"\1.weight",
+    r"e_score_correction_bias$": "e_score_correction.bias",
+    r"down_proj_bias$": "down_proj.bias",
+    r"(layer_scalar|sinks|experts\.\w+_proj)$": r"\1.weight",
     r"block_sparse_moe\.router(\.layer)?\.weight$": "mlp.gate.weight",
     r"block_sparse_moe\.experts": "mlp.experts",
 }
@@ -88,7 +110,8 @@ def random_model(folder, config):
         if settings.get(name) is not None
     }
     tensors = dict(_tensors(model, settings, architecture))
-    _add_rope(model, settings, keys, tensors)
+    if architecture != "gpt2":
+        _add_rope(model, settings, keys, tensors)
     _add_layers(model, settings, architecture, keys)
     metadata = {f"{architecture}.{key}": value for key, value in keys.items()}
     return model, {"general.architecture": architecture, **metadata}, tensors
@@ -99,7 +122,7 @@ def quantised(tensors, kind):
     block = gguf.GGML_QUANT_SIZES[kind][0]
 
     def fits(name, array):
-        is_kept = "gate_inp" in name or "_norm" in name
+        is_kept = "gate_inp" in name or "_norm" in name or name.endswith(".bias")
         return array.ndim > 1 and array.shape[-1] % max(block, 32) == 0 and not is_kept
 
     return {
@@ -146,7 +169,7 @@ def _swapped(array, axis, outer, inner, first=0):
 
 def _tensors(model, settings, architecture):
     number = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names = gguf.get_tensor_name_map(number, settings["num_hidden_layers"])
+    names = gguf.get_tensor_name_map(number, model.config.num_hidden_layers)
     for name, tensor in model.state_dict().items():
         if name == "lm_head.weight" and settings["tie_word_embeddings"]:
             continue
@@ -155,6 +178,15 @@ def _tensors(model, settings, architecture):
             name = re.sub(pattern, new, name)
         if scale := next((new for old, new in SCALES.items() if name.endswith(old)), None):
             yield f"blk.{name.split('.')[2]}.{scale}", array
+        elif "gate_up_proj" in name and architecture == "gpt-oss":
+            ending = "bias" if name.endswith("bias") else "weight"
+            for first, part in enumerate(("gate", "up")):
+                yield f"blk.{name.split('.')[2]}.ffn_{part}_exps.{ending}", array[:, first::2]
+        elif "kv_b_proj" in name and ".0." not in name:  # Older files have it whole.
+            heads = array.reshape(settings["num_attention_heads"], -1, array.shape[1])
+            keys, values = np.split(heads, [settings["qk_nope_head_dim"]], 1)
+            yield f"blk.{name.split('.')[2]}.attn_k_b.weight", keys.swapaxes(1, 2)
+            yield f"blk.{name.split('.')[2]}.attn_v_b.weight", values
         elif "experts.gate_up_proj" in name and architecture != "gemma4":
             for part, half in zip(("gate", "up"), np.split(array, 2, 1), strict=True):
                 yield f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight", half
@@ -179,11 +211,15 @@ def _channels_and_gates(block, array, settings):
 
 
 def _converted(name, array, settings, architecture):
-    if re.match("llama|smollm3|granite", architecture) and re.search(r"\.[qk]_proj", name):
+    if re.search(r"\.c_\w+\.weight", name) or (architecture == "gpt-oss" and array.ndim == 3):
+        return array.swapaxes(-1, -2)
+    if re.match("llama|mistral3|smollm3|granite", architecture) and re.search(r"\.[qk]_proj", name):
         heads = settings["num_attention_heads" if ".q_" in name else "num_key_value_heads"]
         halves = array.reshape(heads, 2, -1, *array.shape[1:])
         return halves.swapaxes(1, 2).reshape(array.shape)
-    if re.match("gemma3|qwen35|qwen3next", architecture) and re.search(r"(?<!attn\.)norm\.w", name):
+    if re.match("gemma[23]|qwen35|qwen3next", architecture) and re.search(
+        r"(?<!attn\.)norm\.w", name
+    ):
         return array + 1
     if "shared_expert_gate" in name:
         return array.squeeze()
@@ -219,6 +255,10 @@ def _add_rope(model, settings, keys, tensors):
         tensors["rope_freqs.weight"] = (plain / frequencies).clamp(max=1e30).numpy()
     if rope["rope_type"] in ("linear", "yarn"):
         keys |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
+    if "llama_4_scaling_beta" in rope:
+        keys["attention.temperature_scale"] = rope["llama_4_scaling_beta"]
+    if weight := rope.get("mscale_all_dim"):
+        keys["rope.scaling.yarn_log_multiplier"] = weight * (0.1 if "n_group" in settings else 1)
     if rope["rope_type"] in ("yarn", "longrope"):
         keys["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
     if rope["rope_type"] == "longrope":
@@ -229,7 +269,16 @@ def _add_rope(model, settings, keys, tensors):
 
 def _add_layers(model, settings, architecture, keys):
     types = settings.get("layer_types")
-    if architecture in ("phi3", "gemma3", "gemma4"):
+    if settings["model_type"] == "deepseek_v3":
+        keys["expert_gating_func"] = 2
+    if settings["model_type"] in (
+        "phi3",
+        "gemma2",
+        "gemma3_text",
+        "gemma4_text",
+        "olmo3",
+        "gpt_oss",
+    ):
         keys["attention.sliding_window"] = settings["sliding_window"] or 0
     if architecture == "smollm3":
         keys["attention.rope_pattern"] = [bool(flag) for flag in settings["no_rope_layers"]]

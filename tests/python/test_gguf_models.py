@@ -9,6 +9,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from gguf_files import LLAMA, quantised, random_blocks, random_model, write_gguf
 from random_checkpoints import logits_of, relative_error, typical_error
+from test_families import MINISTRAL3_ROPE, config_of
 from transformers import AutoModelForCausalLM
 
 import tare
@@ -118,6 +119,24 @@ CASES = {
         "num_experts": 5,
         "top_k_experts": 2,
         "moe_intermediate_size": 32,
+    },
+    **{
+        case: {**config_of(case), "hidden_size": 64, "n_embd": 64, **changes}
+        for case, changes in {
+            "gemma2": {"query_pre_attn_scalar": 16},
+            "ministral3": {
+                "rope_parameters": MINISTRAL3_ROPE | {"mscale": 1, "mscale_all_dim": 1.0}
+            },
+            "olmo2": {},
+            "olmo3": {},
+            "glm4": {},
+            "glm4-moe": {},
+            "qwen2-moe": {"use_sliding_window": False, "norm_topk_prob": False},
+            "gpt-oss": {"swiglu_limit": 7.0, "swiglu_alpha": 1.702, "intermediate_size": 32},
+            "gpt2": {"scale_attn_by_inverse_layer_idx": False},
+            "deepseek-v2-groups": {"q_lora_rank": None},
+            "deepseek-v3": {"kv_lora_rank": 64, "qk_nope_head_dim": 32},
+        }.items()
     },
     "phi3": {"model_type": "phi3", "sliding_window": 20, **SMALL_IDS},
     "phi4-mini": {

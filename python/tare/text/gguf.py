@@ -46,6 +46,7 @@ def _cased_words(digits: str, ending: str = "") -> str:
 @dataclass(frozen=True)
 class _Splitting:
     pattern: str | None = None  # Or else GPT-2's.
+    earlier: tuple[str, ...] = ()  # Patterns that split the text before that one does.
     lone_digits: bool = False
     composes: bool = False  # To Unicode's NFC.
     whole_words: bool = False  # A word that is a token is not merged from its letters.
@@ -60,11 +61,16 @@ _SPLITTINGS = {
         "llama-bpe llama3 llama-v3": _Splitting(
             _words(r"\p{N}{1,3}"), whole_words=True, adds_bos=True
         ),
-        "smaug-bpe": _Splitting(_words(r"\p{N}{1,3}"), whole_words=True),
+        "smaug-bpe glm4": _Splitting(_words(r"\p{N}{1,3}"), whole_words=True),
         "dbrx": _Splitting(_words(r"\p{N}{1,3}")),
         "qwen2 deepseek-r1-qwen": _Splitting(_words(r"\p{N}"), composes=True),
         "qwen35": _Splitting(_words(r"\p{N}", r"\p{L}\p{M}"), composes=True),
         "tekken pixtral": _Splitting(_cased_words(r"\p{N}"), whole_words=True, adds_bos=True),
+        "deepseek-v3": _Splitting(
+            rf"[!-/:-@\[-`{{-~][A-Za-z]+|[^\r\n\p{{L}}\p{{P}}\p{{S}}]?[\p{{L}}\p{{M}}]+"
+            rf"| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_BLANKS}",
+            earlier=(r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+"),
+        ),
         "gpt-4o": _Splitting(_cased_words(r"\p{N}{1,3}", f"{_CONTRACTION}?")),
     }.items()
     for name in names.split()
@@ -196,7 +202,7 @@ class _Vocabulary:
         if how.composes:
             tokenizer.normalizer = normalizers.NFC()
         steps: list[Any] = [Digits(individual_digits=True)] if how.lone_digits else []
-        steps += [Split(Regex(how.pattern), "isolated")] if how.pattern else []
+        steps += [Split(Regex(each), "isolated") for each in (*how.earlier, how.pattern) if each]
         steps += [ByteLevel(add_prefix_space=False, use_regex=not how.pattern)]
         tokenizer.pre_tokenizer = Sequence(steps)
         tokenizer.decoder = decoders.ByteLevel()

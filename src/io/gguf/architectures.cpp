@@ -50,7 +50,7 @@ class Translation {
               {"mlp_bias", has_tensor("blk.0.ffn_down.bias")},
               {"is_causal", metadata_.find_flag(prefix_ + "attention.causal").value_or(true)},
               {"rope_parameters", rope()}};
-    if (architecture != "bert")
+    if (architecture != "bert" && architecture != "gpt2")
       config["rms_norm_eps"] = epsilon("attention.layer_norm_rms_epsilon");
     if (const auto size = of_layer("feed_forward_length", 0)) config["intermediate_size"] = *size;
     copy({{"expert_count", "num_experts"},
@@ -231,6 +231,102 @@ void add_granite_hybrid(Translation& model) {
   }
 }
 
+/// The file has the weight of YaRN's denominator. Its numerator's is the same in these families.
+void add_mscale(Translation& model, double unit) {
+  if (const auto weight = model.find_number("rope.scaling.yarn_log_multiplier")) {
+    model.config["rope_parameters"].update(
+        {{"mscale", *weight / unit}, {"mscale_all_dim", *weight / unit}});
+  }
+}
+
+void add_mistral3(Translation& model) {
+  const auto growth = model.find_number("attention.temperature_scale");
+  if (!growth) return;
+  model.config["model_type"] = "ministral3";
+  json& rope = model.config["rope_parameters"];
+  rope["llama_4_scaling_beta"] = *growth;
+  rope["original_max_position_embeddings"] = model.size("rope.scaling.original_context_length");
+  add_mscale(model, 1);
+}
+
+void add_olmo(Translation& model) {
+  json& config = model.config;
+  if (!config.contains("sliding_window")) return;
+  config["model_type"] = "olmo3";
+  config["layer_types"] =
+      model.by_flags("attention.sliding_window_pattern", "sliding_attention", "full_attention");
+  const json global = config["rope_parameters"];
+  config["rope_parameters"] = {{"full_attention", global},
+                               {"sliding_attention", {{"rope_theta", global["rope_theta"]}}}};
+}
+
+void add_glm(Translation& model) {
+  model.config["attention_bias"] =
+      model.has_tensor("blk.0.attn_q.bias") || model.has_tensor("blk.0.attn_qkv.bias");
+  model.config["partial_rotary_factor"] = 1;  // Unless the rope's parameters have one.
+}
+
+void add_shared_experts(Translation& model) {
+  json& config = model.config;
+  config.update(
+      {{"n_routed_experts", model.size("expert_count")},
+       {"n_shared_experts", model.find_size("expert_shared_count", kSizesOrZero).value_or(0)},
+       {"first_k_dense_replace",
+        model.find_size("leading_dense_block_count", kSizesOrZero).value_or(0)},
+       {"routed_scaling_factor", model.find_number("expert_weights_scale").value_or(1)},
+       {"norm_topk_prob", model.find_flag("expert_weights_norm").value_or(false)},
+       {"n_group", model.find_size("expert_group_count").value_or(1)},
+       {"topk_group", model.find_size("expert_group_used_count").value_or(1)}});
+}
+
+void add_glm_moe(Translation& model) {
+  add_glm(model);
+  add_shared_experts(model);
+  model.config["use_qk_norm"] = model.has_tensor("blk.0.attn_q_norm.weight");
+}
+
+/// Older files have the sizes of a whole head where newer ones have those of the latent.
+void add_deepseek(Translation& model) {
+  constexpr int kSigmoid = 2;
+  add_shared_experts(model);
+  add_mscale(model, 0.1);
+  json& config = model.config;
+  const auto of_head = [&](const std::string& key) {
+    return model.find_size(key + "_mla").value_or(model.size(key));
+  };
+  const int turned = model.size("rope.dimension_count");
+  if (model.find_size("expert_gating_func") == kSigmoid) config["model_type"] = "deepseek_v3";
+  config["rope_parameters"].erase("partial_rotary_factor");
+  config.update({{"head_dim", turned},
+                 {"qk_rope_head_dim", turned},
+                 {"qk_nope_head_dim", of_head("attention.key_length") - turned},
+                 {"v_head_dim", of_head("attention.value_length")},
+                 {"kv_lora_rank", model.size("attention.kv_lora_rank")},
+                 {"q_lora_rank", nullptr},
+                 {"topk_method", "group_limited_greedy"}});
+  model.copy({{"attention.q_lora_rank", "q_lora_rank"}}, config);
+}
+
+void add_gpt2(Translation& model) {
+  model.config.update({{"n_embd", model.hidden},
+                       {"n_layer", model.layers},
+                       {"n_head", model.heads},
+                       {"n_positions", model.rows_of("position_embd.weight")},
+                       {"n_inner", model.rows_of("blk.0.ffn_up.weight")},
+                       {"layer_norm_epsilon", model.epsilon("attention.layer_norm_epsilon")}});
+}
+
+/// Files that do not say are those of the published models, whose ramp is not truncated.
+void add_gpt_oss(Translation& model) {
+  model.config["rope_parameters"]["truncate"] =
+      model.find_flag("rope.scaling.yarn_truncate").value_or(false);
+}
+
+void add_qwen2_moe(Translation& model) {
+  model.config["qkv_bias"] =
+      model.has_tensor("blk.0.attn_q.bias") || model.has_tensor("blk.0.attn_qkv.bias");
+}
+
 void add_qwen3_moe(Translation& model) { model.config["norm_topk_prob"] = true; }
 
 void add_qwen35(Translation& model) {
@@ -264,6 +360,14 @@ void add_gemma(Translation& model) {
   const json local = {{"rope_theta", model.find_number("rope.freq_base_swa").value_or(10'000)}};
   config["rope_parameters"] = {{"full_attention", config["rope_parameters"]},
                                {"sliding_attention", local}};
+}
+
+/// The file does not give the scale. Only the model of 27B, which has 46 layers, differs from the
+/// usual.
+void add_gemma2(Translation& model) {
+  model.copy({{"attn_logit_softcapping", "attn_logit_softcapping"}}, model.config);
+  model.config["query_pre_attn_scalar"] =
+      model.layers == 46 ? model.hidden / model.heads : model.head_size;
 }
 
 void add_gemma3(Translation& model) {
@@ -347,6 +451,15 @@ constexpr auto kArchitectures = std::to_array<Architecture>({
     {"gemma3", "gemma3_text", kShiftsNorms | kGemmaNames, add_gemma3},
     {"gemma4", "gemma4_text", kGemmaNames | kGemma4Names, add_gemma4},
     {"phi3", "phi3", kFusesProjections},
+    {"gemma2", "gemma2", kShiftsNorms | kGemmaNames, add_gemma2},
+    {"mistral3", "llama", kPairsRope, add_mistral3},
+    {"olmo2", "olmo2", kGemmaNames, add_olmo},
+    {"qwen2moe", "qwen2_moe", kQwen2MoeNames, add_qwen2_moe},
+    {"glm4", "glm4", kGlmNames, add_glm},
+    {"glm4moe", "glm4_moe", kDeepseekNames, add_glm_moe},
+    {"deepseek2", "deepseek_v2", kDeepseekNames, add_deepseek},
+    {"gpt-oss", "gpt_oss", kGptOssNames, add_gpt_oss},
+    {"gpt2", "gpt2", kGpt2Names | kFusesProjections, add_gpt2},
     {"bert", "bert", kBertNames, add_bert},
 });
 
@@ -364,7 +477,8 @@ std::vector<int> end_tokens(const Config& metadata) {
   constexpr int kNormal = 1;
   constexpr auto kSpellings = std::to_array<std::string_view>(
       {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>",
-       "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"});
+       "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>",
+       "<|observation|>"});
   std::vector<int> ids;
   for (const char* name : {"eos", "eot", "eom"}) {
     // Some files have 2^32 - 1 for none.
@@ -373,8 +487,13 @@ std::vector<int> end_tokens(const Config& metadata) {
   }
   const std::vector<std::string> tokens = metadata.texts("tokenizer.ggml.tokens");
   const std::vector<int> types = metadata.integers("tokenizer.ggml.token_type");
+  // In Harmony it ends only one of a turn's messages.
+  const std::string_view spared =
+      metadata.text("general.architecture") == "gpt-oss" ? "<|end|>" : "";
   for (int id = 0; id < std::min(std::ssize(tokens), std::ssize(types)); ++id) {
-    if (types[id] != kNormal && std::ranges::count(kSpellings, tokens[id]) > 0) ids.push_back(id);
+    if (types[id] != kNormal && tokens[id] != spared &&
+        std::ranges::count(kSpellings, tokens[id]) > 0)
+      ids.push_back(id);
   }
   return ids;
 }

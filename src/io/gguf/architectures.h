@@ -9,7 +9,7 @@
 namespace tare::gguf {
 
 /// Sets of architectures whose tensors llama.cpp's converter treats alike.
-enum Trait : uint8_t {
+enum Trait : uint16_t {
   kPairsRope = 1,    ///< The rows of a query or key head are ordered so that rope turns neighbours.
   kShiftsNorms = 2,  ///< The 1 that the model adds to a norm's weights is stored with them.
   kFusesProjections = 4,  ///< As in transformers. `ffn_up` has the rows of the gate too.
@@ -18,6 +18,11 @@ enum Trait : uint8_t {
   kQwen35Names = 32,
   kGraniteNames = 64,
   kBertNames = 128,
+  kGpt2Names = 256,
+  kGptOssNames = 512,
+  kGlmNames = 1024,
+  kDeepseekNames = 2048,
+  kQwen2MoeNames = 4096,
 };
 
 struct Settings {

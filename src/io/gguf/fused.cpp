@@ -54,4 +54,33 @@ TensorMap separate_projections(const File& file, int traits) {
   return tensors;
 }
 
+void interleave_gates(File& file) {
+  constexpr std::string_view kGate = "ffn_gate_exps";
+  for (auto [name, shape] : std::map(file.shapes)) {
+    const size_t at = name.find(kGate);
+    if (at == name.npos) continue;
+    const auto renamed = [&, own = name](const char* module) {
+      return std::string(own).replace(at, kGate.size(), module);
+    };
+    const std::string up = renamed("ffn_up_exps");
+    const std::string both = renamed("ffn_gate_up_exps");
+    if (!file.shapes.contains(up) || file.shapes.at(up) != shape || shape.size() < 2 ||
+        shape[0] * shape[1] > kMaxMatrixSide)
+      continue;
+    const auto rows = static_cast<int>(shape[0] * shape[1]);
+    const auto take = [&](const std::string& part) {
+      TensorSource tensor = std::move(file.tensors.extract(part).mapped());
+      tensor.shape = {rows, tensor.elements() / rows};  // A bias is a column.
+      return tensor;
+    };
+    std::vector<int> order(size_t{2} * rows);
+    for (int i = 0; i < 2 * rows; ++i) order[i] = i % 2 * rows + i / 2;
+    TensorSource& joined = file.tensors[both] =
+        select_rows(stack_rows({take(name), take(up)}), std::move(order), both);
+    shape[1] *= 2;
+    if (joined.encoding.is_plain()) joined.shape = shape;
+    file.shapes[both] = shape;
+  }
+}
+
 }  // namespace tare::gguf

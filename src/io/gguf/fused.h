@@ -9,4 +9,7 @@ namespace tare::gguf {
 /// of the wrong shape is left whole.
 TensorMap separate_projections(const File& file, int traits);
 
+/// gpt-oss has each gate's row beside its value's, and llama.cpp's converter takes them apart.
+void interleave_gates(File& file);
+
 }  // namespace tare::gguf

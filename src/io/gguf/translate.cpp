@@ -32,6 +32,10 @@ constexpr auto kModelNames = std::to_array<Name>({
     {"cls.output.", "classifier.", kBertNames},
     {"cls.", "model.pooler.dense.", kBertNames},
 
+    {"token_embd.", "model.wte.", kGpt2Names},
+    {"position_embd.", "model.wpe.", kGpt2Names},
+    {"output_norm.", "model.ln_f.", kGpt2Names},
+
     {"token_embd.weight", "model.embed_tokens.weight"},
     {"output_norm.weight", "model.norm.weight"},
     {"output.weight", "lm_head.weight"},
@@ -47,7 +51,8 @@ constexpr auto kModelNames = std::to_array<Name>({
 /// The first that fits counts. A name that ends in a dot goes on with "weight" or "bias".
 constexpr auto kLayerNames = std::to_array<Name>({
     {"ffn_norm.", "pre_feedforward_layernorm.", kGemmaNames},
-    {"post_attention_norm.", "post_attention_layernorm.", kGemmaNames | kQwen35Names},
+    {"post_attention_norm.", "post_attention_layernorm.",
+     kGemmaNames | kQwen35Names | kGptOssNames | kDeepseekNames},
     {"post_ffw_norm.", "post_feedforward_layernorm.", kGemmaNames},
 
     {"pre_ffw_norm_2.", "pre_feedforward_layernorm_2.", kGemma4Names},
@@ -72,10 +77,10 @@ constexpr auto kLayerNames = std::to_array<Name>({
     {"ssm_dt.bias", "linear_attn.dt_bias", kQwen35Names},
     {"ssm_norm.", "linear_attn.norm.", kQwen35Names},
     {"ssm_out.", "linear_attn.out_proj.", kQwen35Names},
-    {"ffn_gate_inp_shexp.", "mlp.shared_expert_gate.", kQwen35Names},
-    {"ffn_gate_shexp.", "mlp.shared_expert.gate_proj.", kQwen35Names},
-    {"ffn_up_shexp.", "mlp.shared_expert.up_proj.", kQwen35Names},
-    {"ffn_down_shexp.", "mlp.shared_expert.down_proj.", kQwen35Names},
+    {"ffn_gate_inp_shexp.", "mlp.shared_expert_gate.", kQwen35Names | kQwen2MoeNames},
+    {"ffn_gate_shexp.", "mlp.shared_expert.gate_proj.", kQwen35Names | kQwen2MoeNames},
+    {"ffn_up_shexp.", "mlp.shared_expert.up_proj.", kQwen35Names | kQwen2MoeNames},
+    {"ffn_down_shexp.", "mlp.shared_expert.down_proj.", kQwen35Names | kQwen2MoeNames},
 
     {"ffn_gate_inp.weight", "block_sparse_moe.router.layer.weight", kGraniteNames},
     {"ffn_gate_shexp.", "mlp.gate_proj.", kGraniteNames},
@@ -98,6 +103,38 @@ constexpr auto kLayerNames = std::to_array<Name>({
     {"ffn_down.", "output.dense.", kBertNames},
     {"layer_output_norm.", "output.LayerNorm.", kBertNames},
 
+    {"attn_norm.", "ln_1.", kGpt2Names},
+    {"attn_qkv.weight", "attn.c_attn.weight^T", kGpt2Names},
+    {"attn_qkv.", "attn.c_attn.", kGpt2Names},
+    {"attn_output.weight", "attn.c_proj.weight^T", kGpt2Names},
+    {"attn_output.", "attn.c_proj.", kGpt2Names},
+    {"ffn_norm.", "ln_2.", kGpt2Names},
+    {"ffn_up.weight", "mlp.c_fc.weight^T", kGpt2Names},
+    {"ffn_up.", "mlp.c_fc.", kGpt2Names},
+    {"ffn_down.weight", "mlp.c_proj.weight^T", kGpt2Names},
+    {"ffn_down.", "mlp.c_proj.", kGpt2Names},
+
+    {"attn_sinks.weight", "self_attn.sinks", kGptOssNames},
+    {"ffn_gate_inp.", "mlp.router.", kGptOssNames},
+    {"ffn_gate_up_exps.bias", "mlp.experts.gate_up_proj_bias", kGptOssNames},
+    {"ffn_down_exps.bias", "mlp.experts.down_proj_bias", kGptOssNames},
+
+    {"post_attention_norm.", "post_self_attn_layernorm.", kGlmNames},
+    {"post_ffw_norm.", "post_mlp_layernorm.", kGlmNames},
+
+    {"attn_q_a.", "self_attn.q_a_proj.", kDeepseekNames},
+    {"attn_q_a_norm.", "self_attn.q_a_layernorm.", kDeepseekNames},
+    {"attn_q_b.", "self_attn.q_b_proj.", kDeepseekNames},
+    {"attn_kv_a_mqa.", "self_attn.kv_a_proj_with_mqa.", kDeepseekNames},
+    {"attn_kv_a_norm.", "self_attn.kv_a_layernorm.", kDeepseekNames},
+    {"attn_kv_b.", "self_attn.kv_b_proj.", kDeepseekNames},
+    {"attn_k_b.weight", "self_attn.k_b_proj", kDeepseekNames},
+    {"attn_v_b.weight", "self_attn.v_b_proj", kDeepseekNames},
+    {"exp_probs_b.bias", "mlp.gate.e_score_correction_bias", kDeepseekNames},
+    {"ffn_gate_shexp.", "mlp.shared_experts.gate_proj.", kDeepseekNames},
+    {"ffn_up_shexp.", "mlp.shared_experts.up_proj.", kDeepseekNames},
+    {"ffn_down_shexp.", "mlp.shared_experts.down_proj.", kDeepseekNames},
+
     {"attn_norm.", "input_layernorm."},
     {"attn_q.", "self_attn.q_proj."},
     {"attn_k.", "self_attn.k_proj."},
@@ -108,7 +145,7 @@ constexpr auto kLayerNames = std::to_array<Name>({
     {"attn_output.", "self_attn.o_proj."},
     {"ffn_norm.", "post_attention_layernorm."},
     {"ffn_gate.", "mlp.gate_proj."},
-    {"ffn_up.", "mlp.gate_up_proj.", kFusesProjections},
+    {"ffn_up.", "mlp.gate_up_proj.", kFusesProjections | kGlmNames},
     {"ffn_up.", "mlp.up_proj."},
     {"ffn_down.", "mlp.down_proj."},
     {"ffn_gate_inp.weight", "mlp.gate.weight"},
@@ -139,8 +176,10 @@ std::optional<std::string> transformers_name(std::string_view name, const Settin
   if (layer >= settings.layers) return "";
   const auto inner = look_up(kLayerNames, name.substr(dot + 1), settings.traits);
   if (!inner || layer < 0) return std::nullopt;
-  const bool is_bert = (settings.traits & kBertNames) != 0;
-  return fmt::format("model.{}.{}.{}", is_bert ? "encoder.layer" : "layers", layer, *inner);
+  const char* layers = (settings.traits & kBertNames) != 0   ? "encoder.layer"
+                       : (settings.traits & kGpt2Names) != 0 ? "h"
+                                                             : "layers";
+  return fmt::format("model.{}.{}.{}", layers, layer, *inner);
 }
 
 TensorSource with_floats(const TensorSource& like, std::vector<float> values) {
@@ -243,14 +282,15 @@ bool is_description(std::string_view key) {
 
 }  // namespace
 
-Translated translate(const File& file) {
-  const std::string& origin = file.metadata.origin();
+Translated translate(File file) {
+  const std::string origin = file.metadata.origin();
   const Settings settings = read_settings(file);
   const Restorer restore(settings, origin);
   Translated model{
       settings.config, {.settings = "its metadata"}, file.metadata.digest(is_description)};
   TensorMap& tensors = model.checkpoint.tensors;
   for (const auto& [name, tensor] : file.tensors) model.stored.push_back(tensor);
+  if ((settings.traits & kGptOssNames) != 0) interleave_gates(file);
   for (auto& [stored_name, tensor] : separate_projections(file, settings.traits)) {
     const std::optional<std::string> name = transformers_name(stored_name, settings);
     if (!name) {
@@ -259,7 +299,7 @@ Translated translate(const File& file) {
     }
     if (name->empty()) continue;
     tensor.name = *name;
-    if (name->find(".experts.") == name->npos || file.shapes.at(stored_name).size() != 3) {
+    if (!name->ends_with("_proj") || file.shapes.at(stored_name).size() != 3) {
       tensors[*name] = restore(std::move(tensor));
       continue;
     }

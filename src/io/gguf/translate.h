@@ -18,7 +18,7 @@ struct Translated {
 
 /// Renames the tensors, and undoes what llama.cpp's converter did to them, but for one thing:
 /// Qwen3.5's value heads stay tiled (see DeltaShape), since a quantised block may span two.
-Translated translate(const File& file);
+Translated translate(File file);
 
 /// Gives the low-rank updates of such a model's tensors the order of its heads.
 void tile_updates(const Config& config, Checkpoint& checkpoint);

@@ -5,6 +5,29 @@
 #include "layouts/recode.h"
 
 namespace tare {
+namespace {
+
+/// For each head, the transpose of the matrix that makes a key of a latent, and that which makes a
+/// value. transformers has them all in one matrix, and GGUF in two stacks.
+auto head_matrices(WeightStore& weights, const std::string& name, int64_t heads,
+                   const LatentBlock& block) {
+  if (weights.contains(name + ".k_b_proj")) {
+    return std::pair(
+        weights.get_stack({name + ".k_b_proj", {heads, block.rank, block.plain_size}}),
+        weights.get_stack({name + ".v_b_proj", {heads, block.value_size, block.rank}}));
+  }
+  const int rows = block.plain_size + block.value_size;
+  const TensorSource all = weights.get({name + ".kv_b_proj.weight", {heads * rows, block.rank}});
+  std::vector<TensorSource> keys;
+  std::vector<TensorSource> values;
+  for (int64_t first = 0; first < heads * rows; first += rows) {
+    keys.push_back(transposed(slice_rows(all, first, block.plain_size, all.name)));
+    values.push_back(slice_rows(all, first + block.plain_size, block.value_size, all.name));
+  }
+  return std::pair(keys, values);
+}
+
+}  // namespace
 
 LatentBlock read_latent_attention(const Config& config) {
   const int turned = read_head_size(config, "qk_rope_head_dim", 0);
@@ -46,19 +69,7 @@ Value latent_attention(Decoder& decoder, WeightStore& weights, Value x, Value ro
   const std::vector<Value> keys = decoder.linear_parts(
       x, name + ".kv_a_proj_with_mqa", {{"latent", block.rank}, turned}, block.bias);
 
-  // For each head, it has the rows that make a key of a latent, and then those that make a value.
-  const int rows = block.plain_size + block.value_size;
-  const TensorSource expansion =
-      weights.get({name + ".kv_b_proj.weight", {int64_t{heads} * rows, block.rank}});
-  std::vector<TensorSource> to_latents;
-  std::vector<TensorSource> to_values;
-  for (int64_t head = 0; head < heads; ++head) {
-    to_latents.push_back(
-        transposed(slice_rows(expansion, head * rows, block.plain_size, expansion.name)));
-    to_values.push_back(
-        slice_rows(expansion, head * rows + block.plain_size, block.value_size, expansion.name));
-  }
-
+  auto [to_latents, to_values] = head_matrices(weights, name, heads, block);
   const int size = round_up(block.rank + block.turned_size, 64);
   const Value normalised = norm(keys[0], ".kv_a_layernorm.weight");
   const Value turned_key = graph.rope(keys[1], rope_table);

@@ -61,7 +61,12 @@ class Gpt2 {
   }
 
   Value linear(Value x, const std::string& name, int outputs) {
-    x = graph_.linear(x, transposed(weights_.get({name + ".weight", {graph_.width(x), outputs}})));
+    // GGUF has it the right way round already.
+    const std::string ready = name + ".weight" + std::string(kTransposed);
+    x = graph_.linear(
+        x, weights_.contains(ready)
+               ? weights_.get({ready, {outputs, graph_.width(x)}})
+               : transposed(weights_.get({name + ".weight", {graph_.width(x), outputs}})));
     return graph_.add_bias(x, weights_.get({name + ".bias", {outputs}}));
   }
 
