@@ -160,7 +160,9 @@ def test_an_architecture_gives_the_logits_of_its_source(case, tmp_path):
     plain = write_gguf(tmp_path / "f32.gguf", metadata, tensors)
     assert relative_error(tare.LLM(plain, **CPU).logits(TOKENS), expected) < 2e-5
     blocks = write_gguf(tmp_path / "q8.gguf", metadata, quantised(tensors, Type.Q8_0))
-    assert typical_error(tare.LLM(blocks, **CPU).logits(TOKENS[:20]), expected[:20]) < 0.1
+    # Random recurrent layers magnify the rounding of the weights.
+    limit = 0.3 if "linear_num_key_heads" in CASES[case] else 0.1
+    assert typical_error(tare.LLM(blocks, **CPU).logits(TOKENS), expected) < limit
 
 
 @pytest.mark.parametrize("case", ["llama", "qwen35", "phi3"])

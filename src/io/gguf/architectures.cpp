@@ -115,6 +115,9 @@ class Translation {
     return file_.tensors.contains(name);
   }
   [[nodiscard]] int64_t rows_of(const std::string& name) const { return tensor(name).shape[0]; }
+  [[nodiscard]] int64_t elements_of(const std::string& name) const {
+    return tensor(name).elements();
+  }
 
  private:
   [[nodiscard]] std::vector<Config> layer_items(const std::string& name) const {
@@ -413,7 +416,7 @@ void add_gemma4(Translation& model) {
 void add_bert(Translation& model) {
   json& config = model.config;
   config["layer_norm_eps"] = model.epsilon("attention.layer_norm_epsilon");
-  config["type_vocab_size"] = model.rows_of("token_types.weight");
+  config["type_vocab_size"] = model.elements_of("token_types.weight") / model.hidden;
   config.erase("is_causal");
   if (model.has_tensor("cls.output.weight")) {
     config["architectures"] = {"BertForSequenceClassification"};
