@@ -25,7 +25,7 @@ T* head_in_page(const Cache& cache, int page, int head) {
 
 template <class T>
 int index_in_head(kv::Part part, int token, int element) {
-  const int within = element % kPanelRows;
+  const int within = element & (kPanelRows - 1);
   return part == kv::Part::kKeys ? element * kPanelRows + slot_of<T>(token)
                                  : (element - within + token) * kPanelRows + slot_of<T>(within);
 }
@@ -37,11 +37,14 @@ void store_elements(const NormRopeCall& call, int row, int head, int first,
   const TokenPosition& place = call.places[row];
   T* to = head_in_page<T>(call.cache, place.pages[place.position / kPageTokens], head);
   const int token = place.position % kPageTokens;
-  const auto part =
-      call.target == NormRopeCall::Target::kKeys ? kv::Part::kKeys : kv::Part::kValues;
-  for (int i = first; const float element : elements) {
-    to[index_in_head<T>(part, token, i++)] = narrow<T>(element);
-  }
+  const auto store_as = [&](kv::Part part) {
+    for (int i = first; const float element : elements) {
+      to[index_in_head<T>(part, token, i++)] = narrow<T>(element);
+    }
+  };
+  // Each loop has its own simple indices.
+  if (call.target == NormRopeCall::Target::kKeys) return store_as(kv::Part::kKeys);
+  store_as(kv::Part::kValues);
 }
 
 }  // namespace tare::cpu

@@ -8,6 +8,8 @@
 
 #include <hwy/contrib/math/math-inl.h>
 
+#include <array>
+
 #include "core/simd-inl.h"
 #include "kernels/rows/rows.h"
 
@@ -28,17 +30,24 @@ HWY_INLINE Floats times_sigmoid(Floats x, Floats gate) {
   return hn::Div(x, hn::Add(splat(1), exponential(bounded)));
 }
 
-/// x times the normal distribution's mass below it, by formula 7.1.26 of Abramowitz and Stegun.
+/// The coefficients begin with that of the highest power.
+HWY_INLINE Floats polynomial(Floats x, const std::array<float, 6>& coefficients) {
+  Floats sum = splat(coefficients[0]);
+#pragma GCC unroll 5
+  for (size_t i = 1; i < coefficients.size(); ++i) sum = hn::MulAdd(sum, x, splat(coefficients[i]));
+  return sum;
+}
+
+/// x times the normal distribution's mass below it. Up to 5.5, that mass is within 2e-7 of
+/// 1/2 + x P(x^2) / Q(x^2), which is a minimax fit, and beyond it is 0 or 1.
 HWY_INLINE Floats gelu(Floats x) {
-  const Floats t =
-      hn::Div(splat(1), hn::MulAdd(hn::Abs(x), splat(0.3275911F * kHalfRoot), splat(1)));
-  Floats series = splat(1.061405429F / 2);
-  for (const float factor : {-1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F}) {
-    series = hn::MulAdd(series, t, splat(factor / 2));
-  }
-  const Floats tail =
-      hn::Mul(hn::Mul(series, t), exponential(hn::Mul(hn::Mul(x, x), splat(-0.5F))));
-  return hn::Mul(x, hn::IfThenElse(hn::Lt(x, splat(0)), tail, hn::Sub(splat(1), tail)));
+  const Floats squares = hn::Mul(x, x);
+  const Floats p = polynomial(squares, {2.27493171e-08F, 6.35213155e-06F, 0.000168827173F,
+                                        0.00467726961F, 0.0338527896F, 0.398942232F});
+  const Floats q = polynomial(
+      squares, {1.19750359e-06F, 7.36479997e-05F, 0.00188445323F, 0.028645955F, 0.251522273F, 1});
+  const Floats near = hn::Mul(x, hn::MulAdd(x, hn::Div(p, q), splat(0.5F)));
+  return hn::IfThenElse(hn::Gt(squares, splat(5.5F * 5.5F)), hn::ZeroIfNegative(x), near);
 }
 
 HWY_INLINE Floats activate(Activation activation, Floats x) {
