@@ -1,6 +1,5 @@
 #include "layouts/scaled/panels.h"
 
-#include <bit>
 #include <cstring>
 
 namespace tare {
@@ -29,16 +28,7 @@ void ScaledPlanes::write_panel(int panel, const std::byte* rows) {
     }
   };
   if (encoding_.format == formats::kFp8) {
-    for (int64_t i = 0; i < row_.scales / 2; ++i) {
-      uint8_t pair[2 * kPanelRows];
-#pragma GCC unroll 64
-      for (int at = 0; at < 2 * kPanelRows; ++at) {
-        pair[place_in_pair(at / 2, at)] =
-            static_cast<uint8_t>(rows[at / 2 * stride + 2 * i + at % 2]);
-      }
-      std::ranges::transform(pair, fp8_pair(panel, i),
-                             [](uint8_t code) { return code << 4 | code >> 4; });
-    }
+    for (int64_t i = 0; i < row_.scales / 2; ++i) gather(unit<uint16_t>(panel, i), 2 * i);
   } else {
     for (int64_t i = 0, bits = row_.bits; i < row_.scales / 4; ++i) {
       const std::span words(unit<uint32_t>(panel, i), kPanelRows);
@@ -60,7 +50,7 @@ void ScaledPlanes::decode_panel(int panel, std::span<float> rows) const {
   const int bits = row_.bits;
   const auto code_at = [&](int row, int column) -> uint32_t {
     if (encoding_.format == formats::kFp8) {
-      return std::rotl(fp8_pair(panel, column / 2)[place_in_pair(row, column)], 4);
+      return unit<uint16_t>(panel, column / 2)[row] >> column % 2 * 8 & 0xff;
     }
     const int shift = column % (32 / bits) / 2 * bits + column % 2 * 16;
     return unit<uint32_t>(panel, column / (32 / bits))[row] >> shift & ((1 << bits) - 1);

@@ -2,8 +2,7 @@
 //
 // A row's codes are cut into units, which are dealt to four planes in turn: [plane][panel][turn]
 // [row]. A unit of integers is a word, paired for products of 16-bit lanes, and one of FP8 is two
-// bytes. Those lie by place_in_pair, with their nibbles swapped. Each group of a
-// panel has a record: the 32 rows' scales, then their zero points if any.
+// bytes. Each group of a panel has a record: the 32 rows' scales, then their zero points if any.
 #pragma once
 
 #include "core/thread_pool.h"
@@ -45,10 +44,6 @@ class ScaledPlanes {
   [[nodiscard]] Unit* unit(int panel, int64_t index) const {
     return reinterpret_cast<Unit*>(codes(panel) + index % kPlanes * plane_bytes()) +
            index / kPlanes * kPanelRows;
-  }
-
-  [[nodiscard]] uint8_t* fp8_pair(int panel, int64_t index) const {
-    return reinterpret_cast<uint8_t*>(unit<uint16_t>(panel, index));
   }
 
   void write_panel(int panel, const std::byte* rows);
