@@ -37,12 +37,13 @@ HWY_INLINE Shorts splat_pair(const int16_t* from) {
   return hn::BitCast(kShorts, splat(two));
 }
 
-/// Keeps GCC from putting off the additions to `sums`, for which it would spill every product.
-HWY_INLINE void settle([[maybe_unused]] Ints& sums) {
+/// Has the value worked out as it is written. GCC would put off additions, for which it spills
+/// every product, and fold masks together, for which it needs more constants.
+HWY_INLINE void settle([[maybe_unused]] Ints& value) {
 #if HWY_ARCH_X86
-  auto raw = sums.raw;  // An operand that is a member would stay in memory.
+  auto raw = value.raw;  // An operand that is a member would stay in memory.
   asm("" : "+v"(raw));
-  sums.raw = raw;
+  value.raw = raw;
 #endif
 }
 

@@ -1,4 +1,4 @@
-// The SIMD decoder of encoded KV pages. It reads their levels as panels: see layouts/panel-inl.h.
+// SIMD decoders of encoded KV pages. They read levels as panels: see layouts/panel-inl.h.
 #if defined(TARE_KERNELS_ATTENTION_CPU_LEVEL_READER_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TARE_KERNELS_ATTENTION_CPU_LEVEL_READER_INL_H
 #undef TARE_KERNELS_ATTENTION_CPU_LEVEL_READER_INL_H
@@ -7,7 +7,7 @@
 #endif
 
 #include "codecs/kv/code.h"
-#include "core/dot-inl.h"
+#include "core/shorts-inl.h"
 #include "layouts/panel-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -15,57 +15,31 @@ namespace tare::HWY_NAMESPACE {
 
 static_assert(kv::kBlockSide == kPanelRows);
 
-struct LevelPairs {
-  Floats first;
-  Floats second;
-};
-
-// levels_at<Shift>(code, words) is Code::decode(word >> Shift) in each lane. Int4 stays integers.
-
-template <int Shift>
-HWY_INLINE LevelPairs levels_at(kv::Fp8 /*code*/, Ints words) {
-  const auto top_byte = [](Ints bytes) TARE_SIMD_LAMBDA {
-    const auto spread = hn::BitCast(kWords, hn::ShiftRight<4>(bytes));
-    return hn::BitCast(kFloats, hn::OrAnd(hn::Set(kWords, kv::Fp8::kLeastExponent), spread,
-                                          hn::Set(kWords, 0x87f00000)));
-  };
-  return {top_byte(hn::ShiftLeft<24 - Shift>(words)), top_byte(hn::ShiftLeft<8 - Shift>(words))};
-}
-
-template <int Shift>
-HWY_INLINE LevelPairs levels_at(kv::Pq code, Ints words) {
-  const auto halves = hn::GatherIndex(kWords, code.book->centroids,
-                                      hn::And(hn::ShiftRight<Shift>(words), hn::Set(kInts, 0xff)));
-  return {hn::BitCast(kFloats, hn::ShiftLeft<16>(halves)),
-          hn::BitCast(kFloats, hn::And(halves, hn::Set(kWords, 0xffff0000)))};
-}
-
-/// Reads whole words, and prefetches `ahead` bytes further on.
-template <class Code>
-struct LevelReader {
-  Code code;
+/// Reads whole words of Fp8, and prefetches `ahead` bytes further on.
+struct Fp8Reader {
   const uint32_t* next;
   int64_t ahead;
 
   template <class Use>
   HWY_INLINE void read(int columns, const Use& use) {
-    for (int column = 0; column < columns; column += 2 * Code::kWordPairs, next += kPanelRows) {
+    for (int column = 0; column < columns; column += 2 * kv::Fp8::kWordPairs, next += kPanelRows) {
       prefetch(next, ahead, 4 * kPanelRows);
-      read_pairs<0>(column, use);
+#pragma GCC unroll 16
+      for (int i = 0; i < kv::Fp8::kWordPairs * kParts; ++i) {
+        const int pair = i / kParts;
+        const int part = i % kParts;
+        const Shorts codes = hn::BitCast(kShorts, hn::LoadU(kWords, next + int64_t{part} * kLanes));
+        const Shorts spread = hn::ShiftRight<4>(pair == 0 ? hn::ShiftLeft<8>(codes) : codes);
+        // Fp8::halves, in each lane.
+        Ints halves =
+            hn::BitCast(kInts, hn::OrAnd(hn::Set(kWords, kv::Fp8::halves(0)),
+                                         hn::BitCast(kWords, spread), hn::Set(kWords, 0x87f087f0)));
+        settle(halves);
+        use(column + 2 * pair, part, hn::BitCast(kFloats, hn::ShiftLeft<16>(halves)));
+        use(column + 2 * pair + 1, part,
+            hn::BitCast(kFloats, hn::And(halves, hn::Set(kInts, -0x10000))));
+      }
     }
-  }
-
- private:
-  template <int Pair, class Use>
-  HWY_INLINE void read_pairs(int column, const Use& use) const {
-#pragma GCC unroll 8
-    for (int64_t part = 0; part < kParts; ++part) {
-      const LevelPairs levels = levels_at<Pair * Code::kPairShift>(
-          code, hn::BitCast(kInts, hn::LoadU(kWords, next + part * kLanes)));
-      use(column, part, levels.first);
-      use(column + 1, part, levels.second);
-    }
-    if constexpr (Pair + 1 < Code::kWordPairs) read_pairs<Pair + 1>(column + 2, use);
   }
 };
 
