@@ -20,7 +20,9 @@ from tare import _native
 def time_tare(model: object, prompt_tokens: int, tokens: int, *flags: str) -> dict[str, float]:
     sizes = ("--prompt-tokens", prompt_tokens, "--tokens", tokens, "--repeats", 1)
     report = tare_json("bench", "decode", model, "--device=cpu", *sizes, *flags)
+    checks = {check["drafts"]: check["seconds"] for check in report["checks"]}
     return {
+        **({"four drafts": checks[4] / checks[0]} if checks else {}),
         "prefill": report["prompt_tokens_per_second"],
         "decode": report["decode_tokens_per_second"],
         "of limit": report["fraction_of_limit"],

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from decoding import time_tare
+from decoding import SHAPES, time_tare
 from harness import Row, Rows, figure, llama_cpp, main, take_turns
 from harness.inputs import MODEL, cached, model_folder, text_file
 from harness.processes import THREADS, run
 
 import tare
+from tare import _native
 from tare.text.corpus import encode_corpus, read_corpus, start_token
 
 CONTEXT = 512
@@ -153,5 +154,38 @@ def speed(
         }
 
 
+def checkpoints(
+    shape: str = "Qwen3-4B", *, prompt_tokens: int = 64, tokens: int = 48, rounds: int = 5
+) -> Rows:
+    """Checkpoints that were quantised elsewhere, at one of the shapes of `decoding.py families`."""
+    import torch
+    from quantised_checkpoints import Kind, write_quantised
+
+    kinds = {
+        "FP8": Kind("fp8", 8, (128, 128), scale_type=torch.float32),
+        "GPTQ, 8 bits": Kind("gptq", 8, (1, 128), symmetric=True),
+        "GPTQ, 4 bits, `desc_act`": Kind("gptq", 4, (1, 128), symmetric=True, act_order=True),
+        "AWQ": Kind("awq", 4, (1, 128)),
+    }
+    source = cached(shape, partial(_native.write_random_model, SHAPES[shape]), SHAPES[shape])
+    folders = {"BF16, packed": source} | {
+        name: cached(kind.method, partial(write_quantised, source, kind=kind), source, kind)
+        for name, kind in kinds.items()
+    }
+    contenders = {
+        name: partial(time_tare, folder, prompt_tokens, tokens, "--draft=ngram")
+        for name, folder in folders.items()
+    }
+    for name, samples in take_turns(contenders, rounds).items():
+        yield {
+            "Format": name,
+            "Prefill, tokens/s": figure(samples["prefill"], ",.0f"),
+            "Decoding, tokens/s": figure(samples["decode"], ",.0f"),
+            "Of the limit": figure(samples["of limit"], ".0%", spread=True),
+            "Limit, GB/s": figure(samples["limit"], ".0f"),
+            "Checking four drafts, in steps": figure(samples["four drafts"], ".2f"),
+        }
+
+
 if __name__ == "__main__":
-    main(quality, speed)
+    main(quality, speed, checkpoints)

@@ -83,11 +83,14 @@ TEST_P(Attention, ReadsEncodedPagesForEachTypeHeadSizeAndGroup) {
 }
 
 TEST_P(Attention, ChunkingDoesNotChangeWhichPagesAreReadEncoded) {
-  fill({DType::kBF16, 32, 1, 2, 290, 250, KvFormat::kInt4});
-  check(40, 3);
-  const std::vector<float> together = attend(40, !on_gpu());
-  const std::vector<float> apart = attend(3, false);
-  EXPECT_EQ(std::vector(together.end() - std::ssize(apart), together.end()), apart);
+  for (const KvFormat format : kLossyFormats) {
+    if (on_gpu() && format != KvFormat::kInt4) continue;  // Its formats differ only in a decoder.
+    fill({DType::kBF16, 32, 1, 2, 290, 250, format});
+    check(40, 3);
+    const std::vector<float> together = attend(40, !on_gpu());
+    const std::vector<float> apart = attend(3, false);
+    EXPECT_EQ(std::vector(together.end() - std::ssize(apart), together.end()), apart);
+  }
 }
 
 TEST_P(Attention, EncodingIsPreciseDespiteHugeKeyChannels) {

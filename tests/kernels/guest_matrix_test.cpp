@@ -132,8 +132,8 @@ TEST_P(Guests, ProductsAreRightForRaggedShapesAndAnyStride) {
 }
 
 TEST_P(Guests, UntransposedProductsAreRightAndIndependentOfOtherRows) {
-  for (const auto& [rows, columns, batch] :
-       std::vector<std::array<int, 3>>{{1, 1, 1}, {333, 250, 3}, {95, 576, 21}, {31, 63, 300}}) {
+  for (const auto& [rows, columns, batch] : std::vector<std::array<int, 3>>{
+           {1, 1, 1}, {333, 250, 3}, {95, 576, 21}, {31, 63, 300}, {40, 2100, 2}}) {
     const Bits weights = random_bits("weights", rows, columns);
     const GuestMatrix matrix = pack(weights, columns, columns);
     const int64_t stride = rows + 1;

@@ -135,11 +135,14 @@ std::vector<TensorSource> scaled_matrices() {
   std::vector<TensorSource> matrices;
   for (Case each : std::vector<Case>{{formats::kScaledInt4, kF16, 70, 577, {128, kF16, true}},
                                      {formats::kScaledInt4, kBF16, 33, 200, {32, kF16, true}, true},
+                                     {formats::kScaledInt4, kF16, 9, 600, {256, kF16, true}},
                                      {formats::kScaledInt4, kBF16, 1, 1, {32, kBF16, false}},
                                      {formats::kScaledInt8, kF16, 33, 300, {96, kF32, true}, true},
                                      {formats::kScaledInt8, kBF16, 64, 160, {64, kBF16, true}},
+                                     {formats::kScaledInt8, kF16, 40, 330, {352, kF16, true}, true},
                                      {formats::kScaledInt8, kBF16, 3, 65, {96, kF32, false}},
                                      {formats::kFp8, kBF16, 70, 577, {128, kF32}},
+                                     {formats::kFp8, kBF16, 34, 400, {416, kF32}},
                                      {formats::kFp8, kBF16, 33, 90, {96, kBF16}},
                                      {formats::kFp8, kBF16, 5, 64, {32, kF16}}}) {
     std::vector<int32_t>& order = each.scaling.order;
@@ -183,6 +186,41 @@ TEST_P(SmallerFormats, ScaledWeightsAreNeverRoundedAndProductsAreIndependentOfTh
     EXPECT_TRUE(is_close(multiply(*matrix, x), product_of(weights, x, columns), 5e-5));
     x[0] = NAN;
     EXPECT_TRUE(std::isnan(multiply(*matrix, std::span(x).first(columns))[0]));
+  }
+}
+
+TEST_P(SmallerFormats, EveryNumberOfRowsGivesAScaledProductTheSameBits) {
+  for (const TensorSource& source : scaled_matrices()) {
+    const auto matrix = kernels::pack(device(), source, Weights::kLossless);
+    const PackedMatrix::Info info = matrix->info();
+    const std::vector<float> x = random_values("x", 35, info.columns, source.dtype);
+    const std::vector<float> all = multiply(*matrix, x);
+    for (size_t count = 1; count <= (on_gpu() ? 1 : 9); ++count) {
+      EXPECT_EQ(multiply(*matrix, std::span(x).last(count * info.columns)),
+                std::vector(all.end() - static_cast<ptrdiff_t>(count * info.rows), all.end()))
+          << info.format << ", " << count << " rows of " << info.columns;
+    }
+  }
+}
+
+TEST_P(SmallerFormats, TheLargestScaledCodesDoNotOverflowTheirSums) {
+  constexpr int kColumns = 512;
+  for (const std::string_view kind : {formats::kScaledInt4, formats::kScaledInt8}) {
+    const Encoding encoding = scaled_encoding(kind, kColumns, {kColumns, DType::kF32});
+    TensorSource source = random_scaled(encoding, DType::kBF16, 32, kColumns);
+    source.read = [read = source.read, row = ScaledRow(encoding, kColumns)](
+                      int64_t offset, std::span<std::byte> into) {
+      read(offset, into);
+      for (int64_t at = 0; at < std::ssize(into); at += row.bytes) {
+        std::fill_n(&into[at], row.scales, std::byte{0xff});
+      }
+    };
+    const auto matrix = kernels::pack(device(), source, Weights::kLossless);
+    for (const size_t count : {1, 2}) {
+      const std::vector<float> x(count * kColumns, -1);
+      EXPECT_TRUE(
+          is_close(multiply(*matrix, x), product_of(decode_rows(source), x, kColumns), 2e-6));
+    }
   }
 }
 
