@@ -105,7 +105,9 @@ def as_cuda_graph(step: Step) -> Step:
     return replay
 
 
-def cpu(model: str = MODEL, *, prompt_tokens: int = 128, rounds: int = 5) -> Rows:
+def cpu(
+    model: str = MODEL, *, prompt_tokens: int = 128, backward_tokens: int = 16, rounds: int = 5
+) -> Rows:
     """Eager decoding, prefill and a backward pass in BF16. `gpt2` has random weights."""
     if model == "gpt2":
         dense = AutoModelForCausalLM.from_config(GPT2Config(), dtype=torch.bfloat16).eval()
@@ -116,9 +118,8 @@ def cpu(model: str = MODEL, *, prompt_tokens: int = 128, rounds: int = 5) -> Row
     yield compare("Decoding a token", [eager_decoding(each) for each in models], rounds, 4)
     steps = [prefill(each, prompt_tokens) for each in models]
     yield compare(f"Prefill of {prompt_tokens} tokens", steps, rounds)
-    for count in (8, prompt_tokens):
-        steps = [backward(each, count) for each in models]
-        yield compare(f"Backward pass of {count} tokens", steps, rounds)
+    steps = [backward(each, backward_tokens) for each in models]
+    yield compare(f"Backward pass of {backward_tokens} tokens", steps, rounds)
 
 
 def cuda(*, layers: int = 32) -> Rows:

@@ -112,8 +112,10 @@ def _is_conv1d(layer: nn.Module) -> bool:
 def _why_dense(uses: list[_Use], skipped: set[str], adapting: bool) -> str | None:
     weight = uses[0].parameter
     layers = [use.owner for use in uses if use.attribute == "weight"]
-    if not any(isinstance(layer, nn.Linear | nn.Embedding) or _is_conv1d(layer) for layer in layers):
-        return "not the weight of a Linear or an Embedding"
+    if not any(
+        isinstance(layer, nn.Linear | nn.Embedding) or _is_conv1d(layer) for layer in layers
+    ):
+        return "not the weight of a Linear, an Embedding or a Conv1D"
     if any(use.name in skipped for use in uses):
         return "skipped"
     if type(weight) not in (nn.Parameter, PackedTensor):
