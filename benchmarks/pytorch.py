@@ -66,7 +66,7 @@ def prefill(model: PreTrainedModel, count: int) -> Step:
 
 
 def backward(model: PreTrainedModel, count: int) -> Step:
-    """Through the frozen model to its input, as when adapters are trained. It returns a gradient."""
+    """Through the frozen model to its input, as when adapters are trained."""
     with torch.enable_grad():
         x = model.requires_grad_(False).get_input_embeddings()(tokens(model, count))
         logits = model(inputs_embeds=x.requires_grad_(), use_cache=False).logits

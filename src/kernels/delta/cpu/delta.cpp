@@ -18,7 +18,6 @@ using enum DeltaHead::Part;
 
 constexpr int kChunkTokens = 16;
 constexpr int kPanelVectors = kDeltaBlock / kLanes;
-static_assert(4 * kDeltaBlock == 2 * kCacheLine);
 
 /// A token as the rule takes it. Its result replaces its value.
 struct Prepared {
@@ -56,20 +55,8 @@ void prepare(const DeltaHead& head, int position, Prepared& token) {
   token.decay = head.decay(position);
 }
 
-/// Asks at once for all that `prepare` would wait for piece by piece.
-HWY_INLINE void fetch_ahead(const DeltaHead& head) {
-  const int position = head.span.start;
-  for (int part = kQuery; part <= kValue; ++part) {
-    for (int at = head.window_start(position); at <= position; ++at) {
-      prefetch(head.input(part, at), 0, 4 * head.size(part));
-      prefetch(head.tap(part, position - at), 0, 4 * head.size(part));
-    }
-  }
-}
-
-/// One token's rule on the panel that begins at `column`. Each of its two passes fetches half of
-/// the `next` panel.
-void apply(Prepared& token, float* panel, const float* next, int rows, int column) {
+/// One token's rule on the panel that begins at `column`. It fetches the next panel meanwhile.
+void apply(Prepared& token, float* panel, int rows, int column) {
   const float* query = token.parts[kQuery];
   const float* key = token.parts[kKey];
   float* value = token.parts[kValue] + column;
@@ -80,7 +67,6 @@ void apply(Prepared& token, float* panel, const float* next, int rows, int colum
   for (Floats& sum : sums) sum = splat(0);
   const float* from = panel;
   for (int row = 0; row < rows; ++row) {
-    prefetch(next, int64_t{row} * kCacheLine, kCacheLine);
     const Floats weight = splat(key[row]);
     for (Floats& sum : sums) {
       sum = hn::MulAdd(weight, load(from), sum);
@@ -93,7 +79,7 @@ void apply(Prepared& token, float* panel, const float* next, int rows, int colum
     sums[i] = splat(0);
   }
   for (int row = 0; row < rows; ++row) {
-    prefetch(next, int64_t{rows + row} * kCacheLine, kCacheLine);
+    prefetch(panel, int64_t{4} * rows * kDeltaBlock, 4 * kDeltaBlock);
     const Floats weight = splat(key[row]);
     const Floats asked = splat(query[row]);
     for (int i = 0; i < kPanelVectors; ++i, panel += kLanes) {
@@ -123,12 +109,7 @@ void run_chunk(const DeltaHead& head, int first, int end, float* matrix) {
   for (int at = first; at < end; ++at) prepare(head, at, tokens[at - first]);
   const int rows = head.shape.key_size;
   for (int column = 0; column < head.shape.value_size; column += kDeltaBlock) {
-    float* panel = matrix + int64_t{column} * rows;
-    // After its last panel, a thread usually takes the next head.
-    const bool is_last = column + kDeltaBlock >= head.shape.value_size;
-    const float* next = is_last ? head.matrix(head.span.source) + head.shape.head_size()
-                                : panel + int64_t{kDeltaBlock} * rows;
-    for (Prepared& token : tokens) apply(token, panel, next, rows, column);
+    for (Prepared& token : tokens) apply(token, matrix + int64_t{column} * rows, rows, column);
   }
   for (int at = std::max(first, head.span.position); at < end; ++at) {
     finish(head, at, tokens[at - first].parts[kValue]);
@@ -140,7 +121,6 @@ void run_head(const DeltaHead& head, float* scratch) {
   const SequenceSpan& span = head.span;
   const int size = head.shape.matrix_size();
   float* matrix = head.matrix(span.target);
-  fetch_ahead(head);
   if (span.start == 0) {
     std::fill_n(matrix, size, 0.F);
   } else if (span.source != span.target) {
