@@ -115,6 +115,13 @@ struct EngineInfo {
   int embedding_width = 0;  ///< Zero if it generates.
   std::vector<std::string> adapters;
   std::int64_t adapter_bytes = 0;  ///< Of all of them. `weight_bytes` leaves them out.
+  /// Negative if the model takes no images. The rest is then zero.
+  Token image_token = -1;
+  /// An image has a token for each whole square of so many pixels a side.
+  int image_cell = 0;
+  /// If not zero, every image is a square with this side. Otherwise sides are multiples of the
+  /// cell.
+  int image_side = 0;
 };
 
 struct EngineStats {
@@ -160,7 +167,7 @@ class TARE_API Engine {
   /// `on_wait` is called twenty times a second meanwhile, and may throw to cancel the work.
   void logits(std::span<const Token> tokens, std::span<float> into,
               KvProfile kv_floor = KvProfile::kLossless, const std::function<void()>& on_wait = {},
-              const std::string& lora = {});
+              const std::string& lora = {}, std::vector<Image> images = {});
   /// For a model that embeds or reranks: writes a row of `embedding_width` for each text. Texts
   /// share steps, without padding. An error names its text, and `on_wait` is as above.
   void embed(std::vector<Request> texts, std::span<float> into,

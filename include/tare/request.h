@@ -31,6 +31,15 @@ struct Sampling {
   std::optional<std::uint64_t> seed;            ///< Random if not set.
 };
 
+/// Pixels of a size that the model takes: see EngineInfo. The engine normalises them.
+struct Image {
+  int width = 0;
+  int height = 0;
+  std::vector<std::uint8_t> pixels;  ///< [height][width][red, green, blue]
+
+  bool operator==(const Image&) const = default;
+};
+
 struct Request {
   std::vector<Token> prompt;
   /// At most this many tokens are generated; fewer if the context fills up. Zero only reads the
@@ -75,6 +84,10 @@ struct Request {
   /// So many of the first tokens are an instruction, which some models leave out of their pooling.
   int instruction_tokens = 0;
   int pair_start = 0;  ///< In a pair of texts, where the second begins.
+
+  /// For each in turn, the prompt has EngineInfo::image_token once for each of its tokens, in a
+  /// row. It has that token nowhere else.
+  std::vector<Image> images = {};
 };
 
 struct TokenScore {

@@ -106,6 +106,9 @@ void bind_state(nb::module_& module) {
       .def_ro("embedding_width", &EngineInfo::embedding_width)
       .def_ro("adapters", &EngineInfo::adapters)
       .def_ro("adapter_bytes", &EngineInfo::adapter_bytes)
+      .def_ro("image_token", &EngineInfo::image_token)
+      .def_ro("image_cell", &EngineInfo::image_cell)
+      .def_ro("image_side", &EngineInfo::image_side)
       .def_ro("load_seconds", &EngineInfo::load_seconds);
   nb::class_<EngineStats>(module, "EngineStats")
       .def_ro("queued", &EngineStats::queued)
@@ -161,6 +164,12 @@ void bind_requests(nb::module_& module) {
       .def_rw("lora", &Request::lora)
       .def_rw("instruction_tokens", &Request::instruction_tokens)
       .def_rw("pair_start", &Request::pair_start)
+      .def("add_image",
+           [](Request& self, int width, int height, const nb::bytes& pixels) {
+             const auto* first = static_cast<const uint8_t*>(pixels.data());
+             self.images.push_back({width, height, {first, first + pixels.size()}});
+           })
+      .def_prop_ro("image_count", [](const Request& self) { return self.images.size(); })
       .def("notify", [](Request& self, const SharedNotifier& to) { self.notifier = to.notifier; });
   nb::enum_<FinishReason>(module, "FinishReason")
       .value("none", FinishReason::kNone)
@@ -227,13 +236,13 @@ void bind_engine(nb::module_& module) {
       .def(
           "logits",
           [](Engine& self, const std::vector<Token>& tokens, const Floats& into, Progress& progress,
-             KvProfile floor, const std::string& lora) {
+             KvProfile floor, const std::string& lora, const std::optional<Request>& images_of) {
             self.logits(
-                tokens, {into.data(), into.size()}, floor, [&] { progress.callback()(0, 0); },
-                lora);
+                tokens, {into.data(), into.size()}, floor, [&] { progress.callback()(0, 0); }, lora,
+                images_of ? images_of->images : std::vector<Image>());
           },
           "tokens"_a, "into"_a.noconvert(), "progress"_a, "kv_floor"_a = KvProfile::kLossless,
-          "lora"_a = "", WithoutGil())
+          "lora"_a = "", "images_of"_a = nb::none(), WithoutGil())
       .def(
           "embed",
           [](Engine& self, std::vector<Request> texts, const Floats& into, Progress& progress) {

@@ -25,10 +25,15 @@ auto members_of(Sampling& sampling) {
 auto members_of(Request& request) {
   auto& [prompt, max_tokens, min_tokens, sampling, stop_tokens, ignore_eos, token_limit, logprobs,
          prompt_logprobs, salt, kv_floor, masked, open_prompt, notifier, notify_seconds, group,
-         priority, lora, instruction_tokens, pair_start] = request;
+         priority, lora, instruction_tokens, pair_start, images] = request;
   return std::tie(prompt, max_tokens, min_tokens, sampling, stop_tokens, ignore_eos, token_limit,
                   logprobs, prompt_logprobs, salt, kv_floor, masked, open_prompt, notify_seconds,
-                  group, priority, lora, instruction_tokens, pair_start);
+                  group, priority, lora, instruction_tokens, pair_start, images);
+}
+
+auto members_of(Image& image) {
+  auto& [width, height, pixels] = image;
+  return std::tie(width, height, pixels);
 }
 
 auto members_of(Logprobs& logprobs) {

@@ -12,6 +12,7 @@ from tare.llm.api import LLM
 from tare.llm.conversion import Conversion, convert
 from tare.llm.prefix import Prefix
 from tare.llm.quality import Quality
+from tare.text.images import image_part
 
 __all__ = [
     "LLM",
@@ -24,6 +25,7 @@ __all__ = [
     "TareError",
     "__version__",
     "convert",
+    "image_part",
     "load_file",
     "safe_open",
     "save_file",

@@ -44,6 +44,7 @@ void Executable::tune(int rows, int outputs) {
 
 void Executable::reserve(int rows, int outputs) {
   if (std::exchange(tunes_, false)) tune(rows, outputs);
+  slots_.clear();
   for (const Plan::Slot& slot : plan_.slots) {
     slots_.push_back(device_.allocate((slot.outputs_only ? outputs : rows) * slot.row_bytes()));
   }

@@ -21,8 +21,8 @@ class Executable {
   /// Whether its launches are nothing but kernels, which a device can record.
   [[nodiscard]] bool is_recordable() const;
 
-  /// Takes the memory for batches up to that size. On a GPU, it first tunes
-  /// the matmuls that have not been timed there.
+  /// Takes the memory for batches up to that size, in place of any that it had. On a GPU, it first
+  /// tunes the matmuls that have not been timed there.
   void reserve(int rows, int outputs);
   void launch(const Batch& batch) { launch(batch, 0, plan_.launches.size()); }
   /// Only the launches from `begin` to `end`, on a batch that begins at item `first` of the slots.

@@ -1,8 +1,13 @@
 #include "core/slices.h"
 
+#include <algorithm>
+#include <cstdlib>
 #include <memory>
+#include <mutex>
 #include <numeric>
 #include <utility>
+
+#include "core/error.h"
 
 namespace tare {
 
@@ -25,6 +30,28 @@ TensorSource flatten(TensorSource source) {
   source.shape.pop_back();
   source.shape = {source.elements(), columns};
   return source;
+}
+
+TensorSource transposed(TensorSource source) {
+  if (!source.encoding.is_plain()) fail("{} is quantised; expected BF16, F16 or F32", source.name);
+  struct Whole {
+    std::once_flag is_read;
+    std::vector<std::byte> bytes;
+  };
+  TensorSource result{source.name, source.dtype, {source.shape.at(1), source.shape[0]}, {}};
+  result.read = [source = std::move(source), whole = std::make_shared<Whole>()](
+                    int64_t offset, std::span<std::byte> into) {
+    std::call_once(whole->is_read, [&] {
+      whole->bytes.resize(source.bytes());
+      source.read(0, whole->bytes);
+    });
+    const int64_t size = bytes_of(source.dtype);
+    for (int64_t at = 0; at < std::ssize(into); at += size) {
+      const auto [column, row] = std::div((offset + at) / size, source.shape[0]);
+      std::copy_n(&whole->bytes[(row * source.shape[1] + column) * size], size, &into[at]);
+    }
+  };
+  return result;
 }
 
 std::vector<TensorSource> unstack(const TensorSource& source) {

@@ -14,6 +14,9 @@ TensorSource slice_rows(TensorSource source, int64_t first, int64_t count, std::
 /// A tensor of two or more dimensions as a matrix: all but the last become its rows.
 TensorSource flatten(TensorSource source);
 
+/// A small matrix of F32, F16 or BF16, with its rows as columns. It is held whole once it is read.
+TensorSource transposed(TensorSource source);
+
 /// The matrices of a tensor of three dimensions, named by `part_name`.
 std::vector<TensorSource> unstack(const TensorSource& source);
 

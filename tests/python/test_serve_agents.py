@@ -278,7 +278,7 @@ def test_each_key_has_a_bounded_store_to_itself(client, monkeypatch):
 def test_what_is_not_supported_is_named(client):
     image = {"type": "image", "source": {"type": "url", "url": "x"}}
     with pytest.raises(
-        anthropic.BadRequestError, match=r"messages\[0\].content\[0\].type"
+        anthropic.BadRequestError, match=r"messages\[0\].content\[0\].source.type"
     ) as error:
         message(client, False, messages=[user([image])])
     assert error.value.body["error"]["type"] == "invalid_request_error"

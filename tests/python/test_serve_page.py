@@ -9,6 +9,7 @@ from markdown_it import MarkdownIt
 from playwright.sync_api import expect, sync_playwright
 from serving import ScriptedEngine, serving
 from support import assistant, user
+from vision_models import asking, picture, write_model
 
 import tare
 
@@ -256,3 +257,33 @@ def test_degenerate_text_takes_linear_time_and_nests_no_deeper_than_a_browser_be
         # Quadratic time would be 4e10 steps.
         milliseconds, is_shallow = page.evaluate(script, [head, tail])
         assert (milliseconds < 10_000, is_shallow) == (True, True), head
+
+
+def test_a_picture_is_attached_sent_and_kept_only_for_a_model_that_takes_it(site, page, tmp_path):
+    expect(page.get_by_role("button", name="Image", exact=True)).to_be_hidden()
+    write_model(tmp_path, "qwen3-vl")
+    for name, seed in [("a.png", 0), ("b.png", 1)]:
+        picture(30, 20, seed).save(tmp_path / name)
+    llm = tare.LLM(tmp_path, device="cpu", threads=1)
+    llm.engine = ScriptedEngine(llm)
+    llm.engine.script = "Noise."
+    with serving(llm) as client, site.browser.new_context() as context:
+        page = context.new_page()
+        page.goto(client.url)
+        with page.expect_file_chooser() as chooser:
+            press(page, "Image")
+        chooser.value.set_files([tmp_path / "a.png", tmp_path / "b.png"])
+        expect(page.get_by_label("Remove image")).to_have_count(2)
+        page.get_by_label("Remove image").first.click()
+        asked = asking(picture(30, 20, 1), "What?")
+        assert say(page, "What?")["messages"] == asked
+        expect(page.locator(".answer")).to_have_text("Noise.")
+        assert "<boi><image>" in llm.engine.prompts[-1]
+
+        finish(page)
+        page.reload()
+        expect(page.locator(".user img")).to_have_js_property("naturalWidth", 30)
+        assert say(page, "More")["messages"] == [*asked, assistant("Noise."), user("More")]
+        finish(page)
+        page.locator("#files").set_input_files(tmp_path / "config.json")
+        expect(page.get_by_role("alert")).to_contain_text("config.json is not an image")

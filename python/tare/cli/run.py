@@ -21,6 +21,7 @@ from tare.llm.api import LLM
 from tare.llm.options import engine_options
 from tare.llm.settings import EngineSettings, GenerationOptions
 from tare.text.conversation.reply import ReplyFormat
+from tare.text.images import image_part
 
 
 @flags.with_engine_flags()
@@ -33,6 +34,12 @@ def run(
     raw: Annotated[bool, typer.Option("--raw", help="Use no chat template.")] = False,
     ids: Annotated[bool, typer.Option("--ids", help="Read and print token ids.")] = False,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    image: Annotated[
+        list[Path] | None,
+        typer.Option(
+            help="A picture, shown before the first message. May be repeated.", metavar="FILE"
+        ),
+    ] = None,
     json: flags.Json = False,
     load_prefix: prefixes.Load = None,
     save_prefix: Annotated[
@@ -48,6 +55,8 @@ def run(
     """Answer a prompt, or chat in the terminal."""
     if system is not None and (raw or ids):
         raise typer.BadParameter("a raw prompt has no system message", param_hint="--system")
+    if image and (raw or ids or save_prefix):
+        raise typer.BadParameter("a raw or saved prompt has no images", param_hint="--image")
     if save_prefix is not None and prompt is None:
         raise typer.BadParameter("there is no PROMPT to save", param_hint="--save-prefix")
     if save_prefix is not None and os.path.lexists(save_prefix) and not force:
@@ -56,6 +65,7 @@ def run(
     if len(adapters) > 1 or (adapters and (save_prefix or load_prefix)):
         raise typer.BadParameter("a run takes one, and then no saved prefix", param_hint="--lora")
     sampling["lora"] = next(iter(adapters), None)
+    images = list(map(image_part, image or ()))
     if prompt == "-":
         prompt = "".join(piped_lines())
     if not ranks.lead_or_follow(model, engine):
@@ -66,11 +76,15 @@ def run(
         start_worker()
     llm = LLM(model, **engine)
     llm.require_task("generate")
-    if not (raw or ids or llm.chat_format.has_template or system is not None):
+    if images and not llm.takes_images:
+        raise TareError(f"{model}: the model takes no images")
+    if not (raw or ids or llm.chat_format.has_template or system is not None or images):
         say("tare: the model has no chat template, so it continues each prompt as it is")
         raw = True
     sampling["kv_floor"] = kv_floor
-    session = Session(llm, sampling, raw=raw or ids, ids=ids, json=json, system=system)
+    session = Session(
+        llm, sampling, raw=raw or ids, ids=ids, json=json, system=system, images=images
+    )
     prefixes.load_all(llm, load_prefix, kv_floor)
     if save_prefix is not None and prompt is not None:
         tokens, _ = session.encode(prompt)
@@ -92,6 +106,8 @@ class Session:
     ids: bool
     json: bool
     system: str | None
+    #: The parts that go before the next message's text.
+    images: list[dict[str, object]] = dataclasses.field(default_factory=list)
     history: list[dict[str, Any]] = dataclasses.field(default_factory=list)
 
     def answer(self, prompt: str) -> Completion:
@@ -110,7 +126,8 @@ class Session:
             if not self.json:
                 write("\n")
         completion = answer.completion()
-        self.history += [_message("user", prompt), completion.message]
+        self.history += [self._question(prompt), completion.message]
+        self.images = []
         self._report(completion)
         return completion
 
@@ -127,7 +144,7 @@ class Session:
         full = context - min(self.options.get("max_tokens") or context, context // 4)
 
         def length_without(forgotten: int) -> int:
-            messages = [*system, *self.history[forgotten:], _message("user", prompt)]
+            messages = [*system, *self.history[forgotten:], self._question(prompt)]
             try:
                 return len(self.llm.chat_format.encode(messages))
             except ContextError:
@@ -141,8 +158,13 @@ class Session:
             first = bisect.bisect_left(choices, True, key=lambda n: length_without(n) <= target)
             say(f"tare: the context is full; forgetting the {choices[first]} oldest messages")
             del self.history[: choices[first]]
-        encoded = self.llm.chat_format.prompt([*system, *self.history, _message("user", prompt)])
+        encoded = self.llm.chat_format.prompt([*system, *self.history, self._question(prompt)])
         return encoded.tokens, encoded.reply
+
+    def _question(self, text: str) -> dict[str, Any]:
+        return _message(
+            "user", [*self.images, {"type": "text", "text": text}] if self.images else text
+        )
 
     def _report(self, completion: Completion) -> None:
         info = self.llm.info
@@ -172,5 +194,5 @@ def _showing_thoughts(pieces: Iterator[Piece]) -> Iterator[Piece]:
         yield piece
 
 
-def _message(role: str, content: str) -> dict[str, str]:
+def _message(role: str, content: object) -> dict[str, Any]:
     return {"role": role, "content": content}

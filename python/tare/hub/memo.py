@@ -15,7 +15,7 @@ from tare.hub.selection import Need
 # The variables that huggingface_hub documents as moving its cache.
 _CACHE_VARIABLES = ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME", "HOME")
 # It changes whenever commands come to need other files than an earlier memo lists.
-_SELECTION = 2
+_SELECTION = 3
 
 
 @dataclass(frozen=True)

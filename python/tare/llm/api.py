@@ -25,6 +25,7 @@ from tare.llm.quality import Quality, encode_for_both, require_ids
 from tare.llm.settings import CallOptions, ChatOptions, EngineSettings, GenerationOptions
 from tare.text import has_tokenizer
 from tare.text.conversation.reply import Reply, ReplyFormat
+from tare.text.images import without_images
 from tare.text.stream import TextStream
 
 if TYPE_CHECKING:
@@ -90,6 +91,10 @@ class LLM:
         return self._tokenizer is not None
 
     @property
+    def takes_images(self) -> bool:
+        return self.info.image_token >= 0
+
+    @property
     def tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
             raise TareError(f"{self.folder}: has no tokenizer.json, so it takes only token ids")
@@ -98,8 +103,12 @@ class LLM:
     @cached_property
     def chat_format(self) -> ChatFormat:
         from tare.text.conversation.format import ChatFormat
+        from tare.text.image_processors import ImageInput, processor_for
 
-        return ChatFormat(self.folder, self.tokenizer, self._chat_template, self.info.context)
+        info = self.info
+        takes = ImageInput(info.image_token, info.image_cell, info.image_side)
+        images = processor_for(self.folder, self.tokenizer, takes)
+        return ChatFormat(self.folder, self.tokenizer, self._chat_template, info.context, images)
 
     @cached_property
     def guide_compiler(self) -> Compiler:
@@ -248,7 +257,7 @@ class LLM:
     ) -> Prefix:
         """Prefills a prompt or conversation, and writes its keys and values to a file."""
         call = {**_as_call(prompt), "tools": tools, "chat_template_kwargs": chat_template_kwargs}
-        ids = prepare(self, call).tokens
+        ids = without_images(prepare(self, call).tokens, "a saved prefix")
         tokens, options = make_request(ids, {}).prompt, _native.ExportOptions()
         assign(options, profile=profile, cache_salt=cache_salt)
         save = partial(_native.save_prefix, self.engine, tokens, path, options, overwrite)
@@ -259,17 +268,24 @@ class LLM:
         floor = choose(_native.KvProfile, "kv_floor", kv_floor)
         return Prefix.of(_native.load_prefix(self.engine, path, floor))
 
-    def logits(self, prompt: Prompt, *, lora: str | None = None) -> NDArray[np.float32]:
-        """The logits that follow each token of the prompt: [tokens, vocabulary]."""
+    def logits(
+        self, prompt: Prompt | Conversation, *, lora: str | None = None
+    ) -> NDArray[np.float32]:
+        """The logits that follow each token of a prompt or conversation: [tokens, vocabulary].
+
+        With images, only the tokens after the last have any.
+        """
         import numpy as np
 
-        tokens = make_request(ids_of(self, prompt), {"lora": lora}).prompt
+        request = make_request(prepare(self, _as_call(prompt)).tokens, {"lora": lora})
+        tokens = request.prompt
         if len(tokens) > self.info.context:
             raise TareError(
                 f"the prompt has {len(tokens)} tokens, but the context holds {self.info.context}"
             )
-        logits = np.empty((len(tokens), self.info.vocabulary), np.float32)
-        run_job(lambda progress: self.engine.logits(tokens, logits, progress, lora=lora or ""))
+        rows = tokens[::-1].index(self.info.image_token) if request.image_count else len(tokens)
+        logits = np.empty((rows, self.info.vocabulary), np.float32)
+        run_job(partial(self.engine.logits, tokens, logits, lora=lora or "", images_of=request))
         return logits
 
     def evaluate(

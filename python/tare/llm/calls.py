@@ -11,6 +11,7 @@ from tare.text.conversation.constraint import Constraint, of_response_format, re
 from tare.text.conversation.messages import FieldError
 from tare.text.conversation.reply import ReplyFormat
 from tare.text.conversation.tools import read_tools
+from tare.text.images import without_images
 
 if TYPE_CHECKING:
     from tare.llm.api import LLM
@@ -85,7 +86,9 @@ def truncated(
     if not isinstance(kept, int) or not (kept > 0 or kept == -1):
         raise TareError(f"truncate_prompt_tokens must be -1 or above 0, not {kept!r}")
     answer = max_tokens if max_tokens is not None and max_tokens < context else 1
-    return tokens[-(kept if kept > 0 else context - answer) :]
+    if len(tokens) <= (kept := kept if kept > 0 else context - answer):
+        return tokens
+    return without_images(tokens, "a prompt that truncate_prompt_tokens cuts")[-kept:]
 
 
 def require_free_ending(options: GenerationOptions) -> None:

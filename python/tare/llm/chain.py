@@ -16,6 +16,7 @@ from tare import _native
 from tare.errors import TareError, naming
 from tare.llm.answer import Answer, Completion, cancel_all, wait_for_output
 from tare.llm.calls import Call
+from tare.text.images import without_images
 
 MAX_CALLS = 64
 MAX_REFERENCES = 256
@@ -124,7 +125,12 @@ class Chain:
             link = self._links[need]
             return "".join(link.texts) + ("" if link.finished else ending)
 
-        return self._encode(name, fill(self._calls[name], answer_of))
+        prompt = self._encode(name, fill(self._calls[name], answer_of))
+        return (
+            without_images(prompt, "a call with answers in it")
+            if self._links[name].needs
+            else prompt
+        )
 
     def _needs(self, name: str) -> list[str]:
         call, needs = self._calls[name], list[str]()

@@ -11,6 +11,7 @@ from tare.core.values import assign, parse_device
 from tare.errors import TareError
 from tare.llm.settings import ENGINE_OPTIONS, EngineSettings, GenerationOptions
 from tare.llm.vllm_names import translate
+from tare.text.images import images_of
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -74,6 +75,8 @@ def make_request(prompt: Sequence[int], options: GenerationOptions) -> _native.R
         request.prompt = prompt
     except TypeError:
         raise TareError(f"a prompt is text or token ids, not {reprlib.repr(prompt)}") from None
+    for image in images_of(prompt):
+        request.add_image(*image)
     require_known(options, GenerationOptions.__annotations__)
     for name, value in options.items():
         if name != "stop":

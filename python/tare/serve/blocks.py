@@ -1,7 +1,7 @@
 """A chat's reply as a series of blocks, which is how responses and Anthropic's messages have it."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -35,6 +35,20 @@ def chat_request(asked: Sampled, **fields: Any) -> ChatRequest:
     return ChatRequest(
         **shared | {name: value for name, value in fields.items() if value is not None}
     )
+
+
+def chat_content(parts: Sequence[str | Json]) -> str | list[Json]:
+    """A message's texts and image_url parts, as one string if that can hold them."""
+    texts = [part for part in parts if isinstance(part, str)]
+    return (
+        "\n".join(texts)
+        if len(texts) == len(parts)
+        else [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+    )
+
+
+def image_url(url: str) -> Json:
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 class BlockResponder(TaskResponder):

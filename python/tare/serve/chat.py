@@ -8,10 +8,12 @@ from tare.serve import logprobs
 from tare.serve.body import read_as, refuse
 from tare.serve.model import Model
 from tare.serve.requests import ChatRequest, Json, Templated
+from tare.serve.settings import MAX_IMAGE_COPY_BYTES
 from tare.serve.task import Choice, Task
 from tare.text.conversation.format import Prompt
 from tare.text.conversation.syntax import SYNTAXES
 from tare.text.conversation.tools import read_tools
+from tare.text.images import images_of
 
 
 class Prompter:
@@ -91,6 +93,8 @@ class ChatTask(Task):
 
         prompt = self._prompter.prompt(asked.messages, self._token_limit)
         self.prompts, self.reply = [self._fitted(prompt.tokens, "messages")], prompt.reply
+        if self.n * sum(len(each.rgb) for each in images_of(prompt.tokens)) > MAX_IMAGE_COPY_BYTES:
+            refuse("n", "is too large for a prompt with these images")
         self._settle(prompt.reply)
         self.choices = [ChatChoice(index, self) for index in range(self.n)]
 
@@ -113,8 +117,9 @@ def _said(content: str, reasoning: str, calls: list[Json]) -> Json:
 
 
 def _characters(value: Any) -> int:
+    """Images have limits of their own."""
     if isinstance(value, dict):
-        value = [*value, *value.values()]
+        value = [*value, *(each for key, each in value.items() if key != "image_url")]
     if isinstance(value, list):
         return 1 + sum(map(_characters, value))
     return len(value) if isinstance(value, str) else 1

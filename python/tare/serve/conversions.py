@@ -12,6 +12,7 @@ from tare.serve.model import Model, Models
 from tare.serve.requests import DetokenizeRequest, ExportRequest, TokenizeRequest
 from tare.serve.responders import Converted
 from tare.serve.sampling import checked_salt, first_of
+from tare.text.images import without_images
 
 _LEAST_COUNTED_TOKENS = 1 << 18
 
@@ -69,6 +70,7 @@ def read_export(models: Models, asked: ExportRequest) -> Export:
         refuse("model", "must be the server's first, and no adapter")
     if asked.messages is not None:
         prompt = Prompter(model, asked).prompt(asked.messages).tokens
+        without_images(prompt, "a prefix that is sent")
     elif isinstance(asked.prompt, str):
         model.check_characters(len(asked.prompt), "prompt")
         prompt = model.llm.tokenizer.encode(asked.prompt, limit=model.llm.info.context)

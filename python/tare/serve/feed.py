@@ -41,8 +41,7 @@ class Feed:
     def __enter__(self) -> "Feed":
         if self._service.draining:
             raise shutting_down()
-        if self._service.held_bytes + self._bytes > MAX_HELD_BYTES:
-            raise _queue_full()
+        self._require_room(self._bytes)
         self._reserve(1)
         self._service.held_bytes += self._bytes
         return self
@@ -78,6 +77,10 @@ class Feed:
                 return
             step = await steps.next(await self._next_outputs() if step.waits else [])
 
+    def _require_room(self, size: int) -> None:
+        if self._service.held_bytes + size > MAX_HELD_BYTES:
+            raise _queue_full()
+
     def _reserve(self, slots: int) -> None:
         """Makes this the number of slots that the request holds."""
         service, capacity = self._service, self._service.settings.capacity
@@ -94,7 +97,11 @@ class Feed:
         request.cache_salt = self.caller.salt(asked)
         if not self.caller.is_first:
             request.priority = max(request.priority, 0)
-        is_peers_model = engine == 0 and not request.lora
+        if request.image_count:  # Pixels may take far more than the body that brought them.
+            self._require_room(len(serialised))
+            self._bytes += len(serialised)
+            service.held_bytes += len(serialised)
+        is_peers_model = engine == 0 and not request.lora and not request.image_count
         if (
             is_peers_model
             and plan.answers_per_prompt

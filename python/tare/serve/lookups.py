@@ -87,6 +87,7 @@ def _card(model: Model, service: Service) -> Json:
         "display_name": model.name,
         "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(_STARTED)),
         "task": model.task,
+        "input_modalities": ["text", *["image"] * model.llm.takes_images],
         "parent": model.lora and service.settings.names[0],
         "max_model_len": info.context,
         "weight_bytes": info.weight_bytes,

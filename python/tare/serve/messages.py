@@ -1,12 +1,12 @@
 """Anthropic's /v1/messages, as a chat."""
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from tare.serve.blocks import Block, BlockResponder, chat_request
+from tare.serve.blocks import Block, BlockResponder, chat_content, chat_request, image_url
 from tare.serve.body import parse_json, refuse
 from tare.serve.chat import Prompter
 from tare.serve.conversions import counted
@@ -18,6 +18,17 @@ from tare.serve.responders import Converted
 
 class TextBlock(Struct, tag="text"):
     text: str
+
+
+class ImageSource(Struct):
+    """No URL is fetched, and there are no stored files."""
+
+    type: Literal["base64"]
+    data: str
+
+
+class ImageBlock(Struct, tag="image"):
+    source: ImageSource
 
 
 class ThinkingBlock(Struct, tag="thinking"):
@@ -36,7 +47,7 @@ class ToolUseBlock(Struct, tag="tool_use"):
 
 class ToolResultBlock(Struct, tag="tool_result"):
     tool_use_id: str
-    content: str | list[TextBlock] | None = None
+    content: str | list[TextBlock | ImageBlock] | None = None
     is_error: bool | None = None
 
 
@@ -44,7 +55,14 @@ class Turn(Struct):
     role: Literal["user", "assistant", "system"]
     content: (
         str
-        | list[TextBlock | ThinkingBlock | RedactedThinkingBlock | ToolUseBlock | ToolResultBlock]
+        | list[
+            TextBlock
+            | ImageBlock
+            | ThinkingBlock
+            | RedactedThinkingBlock
+            | ToolUseBlock
+            | ToolResultBlock
+        ]
     )
 
 
@@ -178,7 +196,7 @@ def _content(block: Block) -> Json:
 
 
 def _as_chat(asked: CountRequest, **fields: Any) -> ChatRequest:
-    messages = [{"role": "system", "content": _text(asked.system)}] if asked.system else []
+    messages = [{"role": "system", "content": _said(asked.system)}] if asked.system else []
     messages += [message for turn in asked.messages for message in _messages_in(turn)]
     choice, output = asked.tool_choice or ToolChoice(), asked.output_config or OutputConfig()
     effort = output.effort
@@ -209,7 +227,7 @@ def _messages_in(turn: Turn) -> list[Json]:
         {
             "role": "tool",
             "tool_call_id": each.tool_use_id,
-            "content": "Error: " * bool(each.is_error) + _text(each.content),
+            "content": _said(each.content or "", "Error: " * bool(each.is_error)),
         }
         for each in blocks
         if isinstance(each, ToolResultBlock)
@@ -221,7 +239,7 @@ def _messages_in(turn: Turn) -> list[Json]:
             for each in blocks
             if isinstance(each, ToolUseBlock)
         ],
-        "content": _text([each for each in blocks if isinstance(each, TextBlock)]),
+        "content": _said([each for each in blocks if isinstance(each, TextBlock | ImageBlock)]),
     }
     said = {key: value for key, value in own.items() if value}
     return (
@@ -229,8 +247,20 @@ def _messages_in(turn: Turn) -> list[Json]:
     )
 
 
-def _text(content: str | list[TextBlock] | None) -> str:
-    return content if isinstance(content, str) else "\n".join(each.text for each in content or ())
+def _said(content: str | Sequence[TextBlock | ImageBlock], before: str = "") -> str | list[Json]:
+    if isinstance(content, str):
+        return before + content
+    said = chat_content(
+        [
+            each.text
+            if isinstance(each, TextBlock)
+            else image_url(f"data:;base64,{each.source.data}")
+            for each in content
+        ]
+    )
+    if isinstance(said, str):
+        return before + said
+    return [{"type": "text", "text": before}, *said] if before else said
 
 
 def _function(tool: ClientTool) -> Json:

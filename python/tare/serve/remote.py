@@ -32,6 +32,9 @@ class Description:
     task: _native.ModelTask
     embedding_width: int
     adapters: list[str]
+    image_token: int
+    image_cell: int
+    image_side: int
 
     @classmethod
     def of(cls, llm: LLM) -> "Description":

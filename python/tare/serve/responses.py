@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, to_builtins
 
 from tare.llm.answer import Piece
-from tare.serve.blocks import Block, BlockResponder, chat_request
+from tare.serve.blocks import Block, BlockResponder, chat_content, chat_request, image_url
 from tare.serve.body import read_as, refuse
 from tare.serve.model import Models
 from tare.serve.requests import ChatRequest, Json, Sampled, Strict
@@ -27,15 +27,19 @@ _PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _ITEM_ID = re.compile(r"(?:rs|msg|fc)_([0-9a-f]{32})_([0-9]{1,6})")
 
 
-class TextPart(Struct):
-    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "refusal"]
+class Part(Struct):
+    type: Literal[
+        "input_text", "output_text", "reasoning_text", "summary_text", "refusal", "input_image"
+    ]
     text: str = ""
     refusal: str | None = None
+    #: A data URL. No other is fetched, and there are no stored files.
+    image_url: str | None = None
 
 
 class MessageItem(Struct):
     role: Literal["user", "assistant", "system", "developer"]
-    content: str | list[TextPart]
+    content: str | list[Part]
 
 
 class CallItem(Struct):
@@ -46,12 +50,12 @@ class CallItem(Struct):
 
 class ResultItem(Struct):
     call_id: str
-    output: str | list[TextPart]
+    output: str | list[Part]
 
 
 class ReasoningItem(Struct):
-    content: list[TextPart] = []
-    summary: list[TextPart] = []
+    content: list[Part] = []
+    summary: list[Part] = []
 
 
 class FunctionTool(Struct, omit_defaults=True):
@@ -282,10 +286,10 @@ def _messages(items: list[Json]) -> list[Json]:
         for item in () if is_own else run:
             if isinstance(item, ResultItem):
                 messages.append(
-                    {"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)}
+                    {"role": "tool", "tool_call_id": item.call_id, "content": _said(item.output)}
                 )
             elif isinstance(item, MessageItem):
-                messages.append({"role": item.role, "content": _text(item.content)})
+                messages.append({"role": item.role, "content": _said(item.content)})
         if is_own:
             thoughts = [
                 _text(each.content or each.summary)
@@ -312,10 +316,23 @@ def _messages(items: list[Json]) -> list[Json]:
     return messages
 
 
-def _text(content: str | list[TextPart]) -> str:
+def _said(content: str | list[Part]) -> str | list[Json]:
     if isinstance(content, str):
         return content
-    return "\n".join(part.refusal or part.text for part in content)
+    return chat_content(
+        [
+            image_url(part.image_url or "")
+            if part.type == "input_image"
+            else part.refusal or part.text
+            for part in content
+        ]
+    )
+
+
+def _text(content: str | list[Part]) -> str:
+    if not isinstance(said := _said(content), str):
+        refuse("input", "has an image in one of the assistant's items")
+    return said
 
 
 def _as_chat(asked: ResponseRequest, items: list[Json]) -> ChatRequest:

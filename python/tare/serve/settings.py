@@ -7,6 +7,7 @@ from tare.core.worker import Limits
 
 MAX_BODY_BYTES = 16 << 20
 MAX_HELD_BYTES = 512 << 20  # Of all the requests in progress.
+MAX_IMAGE_COPY_BYTES = 256 << 20  # Of a request's resized images, times n.
 MAX_JSON_DEPTH = 64
 MAX_CHOICES = 1024  # Prompts times n.
 MAX_SCORES = 1 << 22  # Log-probabilities in a request, alternatives included.

@@ -105,7 +105,23 @@ struct AttentionCall {
   CodedCache coded = {};
   /// If not, each place is that of its sequence's last token. There is no window and no code then.
   bool is_causal = true;
+  /// If not zero, tokens see on up to this position. None is prefilled, and there is no code then.
+  int span_end = 0;
 
+  /// The call in which `count` rows of one sequence, from row `first` on, see up to `end`.
+  [[nodiscard]] AttentionCall for_span(int first, int count, int end) const {
+    AttentionCall span = *this;
+    span.queries = queries.slice(first, count);
+    span.out = out.slice(first, count);
+    span.places += first;
+    span.prefill_rows = span.tile_count = 0;
+    span.span_end = end;
+    return span;
+  }
+  /// The position after the last that a token sees, if its place is at `position`.
+  [[nodiscard]] TARE_HOST_DEVICE int end_seen(int position) const {
+    return position < span_end ? span_end : position + 1;
+  }
   /// The last position that a token sees, which is so many rows after the one at `place`.
   [[nodiscard]] TARE_HOST_DEVICE int last_seen(const TokenPosition& place, int rows) const {
     return place.position + (is_causal ? rows : 0);

@@ -30,6 +30,9 @@ struct ElementwiseCall {
   Combine combine = Combine::kNone;
   Rows b = {};
   const int32_t* picked_rows = nullptr;  ///< If set, row i of `out` comes from this row of `a`.
+  /// Results are clamped to these. A NaN stays one.
+  float lowest = -INFINITY;
+  float highest = INFINITY;
 };
 
 /// `out` is F32, and has one column.
@@ -94,6 +97,26 @@ struct PoolCall {
   }
 };
 
+/// M-RoPE (Wang et al., 2024): pairs turn by a token's time, row and column in turn. So many turn
+/// by each of the last two, and all others by its time.
+struct RopeSections {
+  int rows = 0;
+  int columns = 0;
+
+  bool operator==(const RopeSections&) const = default;
+};
+
+struct RopePlace {
+  int32_t time;
+  int32_t row;
+  int32_t column;
+
+  [[nodiscard]] TARE_HOST_DEVICE int of_pair(int pair, RopeSections sections) const {
+    if (pair % 3 == 1 && pair / 3 < sections.rows) return row;
+    return pair % 3 == 2 && pair / 3 < sections.columns ? column : time;
+  }
+};
+
 /// out = the cosines, then the sines, of position * frequencies, times `amplitude`.
 struct RopeTableCall {
   const TokenPosition* places;
@@ -101,13 +124,18 @@ struct RopeTableCall {
   float amplitude;
   Rows out;
   bool has_long = false;  ///< Whether as many frequencies again follow, for long sequences.
+  const RopePlace* rope_places = nullptr;  ///< If set, they stand in for the positions.
+  RopeSections sections = {};
 };
 
 /// The angle is rounded to F32, as it is in transformers.
 TARE_HOST_DEVICE void write_rope_entry(const RopeTableCall& call, int row, int index) {
   const TokenPosition place = call.places[row];
   const int skipped = call.has_long && place.is_long ? call.out.width / 2 : 0;
-  const float angle = static_cast<float>(place.position) * call.frequencies[skipped + index];
+  const int position = call.rope_places != nullptr
+                           ? call.rope_places[row].of_pair(index, call.sections)
+                           : place.position;
+  const float angle = static_cast<float>(position) * call.frequencies[skipped + index];
   call.out.row(row)[index] = cosf(angle) * call.amplitude;
   call.out.row(row)[index + call.out.width / 2] = sinf(angle) * call.amplitude;
 }

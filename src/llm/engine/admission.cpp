@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "core/files/untrusted_text.h"
 #include "kernels/sampling/sampling.h"
+#include "llm/models/vision.h"
 #include "tare/notifier.h"
 
 namespace tare {
@@ -71,6 +72,38 @@ void check_request(const Request& request, const Terms& terms) {
   for (const Token token : request.stop_tokens) check_token("stop_tokens", token, terms);
 }
 
+/// `scored` of the prompt's last tokens need their logits.
+void check_images(const Request& request, int64_t scored, const Terms& terms) {
+  const Vision* vision = terms.vision.get();
+  if (vision == nullptr) {
+    if (!request.images.empty()) fail("the model takes no images");
+    return;
+  }
+  const std::vector<Token>& prompt = request.prompt;
+  auto at = prompt.begin();
+  for (size_t index = 0; index < request.images.size(); ++index) {
+    const int64_t count = vision->tokens_of(request.images[index]);
+    at = std::find(at, prompt.end(), vision->token);
+    if (count > prompt.end() - at || std::count(at, at + count, vision->token) != count) {
+      fail("image {} needs {} of the image token, {}, in a row, and the prompt lacks them", index,
+           count, vision->token);
+    }
+    at += count;
+  }
+  if (std::find(at, prompt.end(), vision->token) != prompt.end()) {
+    fail("the prompt has an image token, {}, that belongs to no image", vision->token);
+  }
+  if (request.images.empty()) return;
+  if (vision->unfit_adapters.contains(terms.adapter_named(request.lora))) {
+    fail("the adapter {} changes the vision tower, and so takes no images", quote(request.lora));
+  }
+  if (vision->span == 0) return;
+  if (terms.has_lossy_cache) fail("this model takes images only with an exact KV cache");
+  if (prompt.end() - at < std::max<int64_t>(scored, 1)) {
+    fail("in this model, text must follow the last image, and only that text has logits");
+  }
+}
+
 void admit_text(Request& request) {
   if (request.max_tokens.value_or(0) != 0 || request.masked || request.open_prompt ||
       request.prompt_logprobs) {
@@ -107,10 +140,11 @@ int Terms::adapter_named(const std::string& name) const {
        adapters.empty() ? "none" : fmt::format("{}", fmt::join(adapters, ", ")));
 }
 
-void admit(Request& request, const Terms& terms) {
+void admit(Request& request, const Terms& terms, int logit_rows) {
   if (terms.embedding_width > 0) admit_text(request);
   Sampling& sampling = request.sampling;
   check_request(request, terms);
+  check_images(request, request.prompt_logprobs ? std::ssize(request.prompt) : logit_rows, terms);
   fill_defaults(sampling, terms.defaults);
   check_sampling(sampling, terms);
   // One from before a fork throws here, and not on the engine's thread.

@@ -18,7 +18,9 @@ struct Terms {
   std::vector<Token> end_tokens;
   GenerationDefaults defaults;
   std::vector<std::string> adapters = {};
-  int embedding_width = 0;  ///< Zero if the model generates.
+  int embedding_width = 0;                    ///< Zero if the model generates.
+  std::shared_ptr<const Vision> vision = {};  ///< Null if it takes no images.
+  bool has_lossy_cache = false;
 
   /// Negative for the empty name. Throws if there is no such adapter.
   [[nodiscard]] int adapter_named(const std::string& name) const;
@@ -26,7 +28,8 @@ struct Terms {
 
 /// Throws if the request is invalid. Otherwise it gets the model's defaults, a seed, and every
 /// token that ends it among its stop tokens.
-void admit(Request& request, const Terms& terms);
+/// `logit_rows` are those of Engine::logits.
+void admit(Request& request, const Terms& terms, int logit_rows = 0);
 
 /// What `admit` makes of a request's salt, so that a lossy prefix serves only those who accept it,
 /// and an adapter's pages only that adapter.

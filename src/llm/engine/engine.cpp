@@ -76,8 +76,9 @@ Output Engine::generate(Request request) {
 }
 
 void Engine::logits(std::span<const Token> tokens, std::span<float> into, KvProfile kv_floor,
-                    const std::function<void()>& on_wait, const std::string& lora) {
-  state_->own_loop().logits(tokens, into, kv_floor, on_wait, lora);
+                    const std::function<void()>& on_wait, const std::string& lora,
+                    std::vector<Image> images) {
+  state_->own_loop().logits(tokens, into, kv_floor, on_wait, lora, std::move(images));
 }
 
 void Engine::embed(std::vector<Request> texts, std::span<float> into,

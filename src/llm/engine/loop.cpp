@@ -40,6 +40,7 @@ Loop::Loop(Stepper& stepper, const LoopOptions& options)
     : stepper_(stepper),
       terms_(std::make_shared<const Terms>(options.terms)),
       runs_ahead_(options.runs_ahead),
+      images_(options.pool.cached_pages > 0),
       pool_(options.pool),
       scheduler_(pool_, options.step),
       drafter_(options.draft, stepper, pool_),
@@ -71,7 +72,8 @@ Generation Loop::submit(Request request, std::unique_ptr<Tap> tap) {
 }
 
 void Loop::logits(std::span<const Token> tokens, std::span<float> into, KvProfile kv_floor,
-                  const std::function<void()>& on_wait, const std::string& lora) {
+                  const std::function<void()>& on_wait, const std::string& lora,
+                  std::vector<Image> images) {
   if (terms_->embedding_width > 0) fail("a model that embeds or reranks has no logits");
   const size_t rows = std::max<size_t>(into.size() / terms_->vocabulary, 1);
   if (into.size() != std::min(rows, tokens.size()) * terms_->vocabulary) {
@@ -82,7 +84,8 @@ void Loop::logits(std::span<const Token> tokens, std::span<float> into, KvProfil
   one.push_back(make_job({.prompt = {tokens.begin(), tokens.end()},
                           .max_tokens = 0,
                           .kv_floor = kv_floor,
-                          .lora = lora},
+                          .lora = lora,
+                          .images = std::move(images)},
                          into));
   Generation generation = std::move(enqueue(std::move(one)).front());
   try {
@@ -145,18 +148,20 @@ std::future<void> Loop::send(Task task) {
   return done;
 }
 
-Job Loop::make_job(Request request, std::span<float> logits) const {
-  admit(request, *terms_);
+Job Loop::make_job(Request request, std::span<float> logits) {
+  const size_t rows = logits.size() / terms_->vocabulary;
+  admit(request, *terms_, static_cast<int>(rows));
   if (request.group == 0) request.group = unused_group();
   auto channel = std::make_shared<Channel>(request, terms_, inbox_);
-  const size_t rows = logits.size() / terms_->vocabulary;
   const int first_logit = rows > 0 ? static_cast<int>(request.prompt.size() - rows) : 0;
   const int adapter = terms_->adapter_named(request.lora);
-  return {std::make_unique<Sequence>(
-              channel->id(), std::move(request), terms_->context,
-              Sequence::Setting{logits, first_logit, adapter, terms_->embedding_width},
-              terms_->defaults),
-          std::move(channel)};
+  std::vector<PlacedImage> images;
+  if (terms_->vision) images = images_.place(request, *terms_->vision);
+  auto sequence = std::make_unique<Sequence>(
+      channel->id(), std::move(request), terms_->context,
+      Sequence::Setting{logits, first_logit, adapter, terms_->embedding_width}, terms_->defaults);
+  sequence->set_images(std::move(images));
+  return {std::move(sequence), std::move(channel)};
 }
 
 std::vector<Generation> Loop::enqueue(std::vector<Job> jobs) {
@@ -177,7 +182,7 @@ void Loop::run() {
           scheduler_.plan({pacer_.allowance(), Inbox::Clock::now() < last_step_ + kMaskTimeout});
       if (chunks.empty()) {
         wait_for_work();
-      } else {
+      } else if (encode_images(chunks)) {
         run_steps(chunks);
       }
     }
@@ -213,6 +218,24 @@ bool Loop::read_messages() {
   for (Task& task : messages.tasks) task(pool_, loans_);
   if (!touched_.empty() || !messages.tasks.empty()) report();
   return !messages.closed;
+}
+
+bool Loop::encode_images(std::span<const Chunk> chunks) {
+  for (const auto& [sequence, tokens] : chunks) {
+    try {
+      for (const PlacedImage& image : sequence->images_in(static_cast<int>(tokens.size()))) {
+        if (image.features->empty()) *image.features = stepper_.encode(*image.pixels);
+      }
+    } catch (const Error& error) {
+      if (error.kind() == ErrorKind::kDevice) throw;
+      sequence->finish(
+          Error(fmt::format("the vision tower: {}", error.what()), ErrorKind::kSystem));
+      touched_.push_back(&jobs_.at(sequence->id()));
+      report();
+      return false;
+    }
+  }
+  return true;
 }
 
 void Loop::run_steps(std::span<Chunk> chunks) try {

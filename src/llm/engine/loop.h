@@ -15,6 +15,7 @@
 #include "llm/scheduler/pacer.h"
 #include "llm/scheduler/scheduler.h"
 #include "llm/speculation/drafter.h"
+#include "llm/vision/image_store.h"
 #include "tare/engine.h"
 
 namespace tare {
@@ -38,7 +39,7 @@ class Loop {
   Generation submit(Request request, std::unique_ptr<Tap> tap = nullptr);
   void logits(std::span<const Token> tokens, std::span<float> into,
               KvProfile kv_floor = KvProfile::kLossless, const std::function<void()>& on_wait = {},
-              const std::string& lora = {});
+              const std::string& lora = {}, std::vector<Image> images = {});
   void embed(std::vector<Request> texts, std::span<float> into,
              const std::function<void()>& on_wait = {});
   [[nodiscard]] EngineStats stats() const;
@@ -46,12 +47,14 @@ class Loop {
   std::future<void> send(Task task);
 
  private:
-  Job make_job(Request request, std::span<float> logits = {}) const;
+  Job make_job(Request request, std::span<float> logits = {});
   std::vector<Generation> enqueue(std::vector<Job> jobs);
 
   void run();
   /// Returns false once the inbox is closed.
   bool read_messages();
+  /// Gives the chunks' images their features. Returns false if a sequence has failed instead.
+  bool encode_images(std::span<const Chunk> chunks);
   /// Runs a step, and then for as long as it can the same sequences' next ones.
   void run_steps(std::span<Chunk> chunks);
   void launch(std::span<const Chunk> chunks);
@@ -71,6 +74,7 @@ class Loop {
   const std::shared_ptr<const Terms> terms_;
   const bool runs_ahead_;
   const std::shared_ptr<Inbox> inbox_ = std::make_shared<Inbox>();
+  ImageStore images_;
 
   // Only the engine's thread uses these.
   PagePool pool_;

@@ -14,9 +14,11 @@ constexpr int kAlignment = 64;
 
 KvStore::KvStore(dev::Device& device, const Graph& graph, const KvOptions& options)
     : device_(device), states_(graph.nodes()) {
+  int lookahead = 0;
   for (const Node& node : graph.nodes()) {
     const auto* attention = node.op.as<op::Attention>();
     if (attention == nullptr || attention->shares_cache) continue;
+    lookahead = std::max(lookahead, attention->image_span);
     const Node& keys = graph.nodes()[node.inputs[1].node];
     const int size = keys.op.as<op::CacheWrite>()->head_size;
     layers_.push_back({.shape = {nullptr, keys.results[0].dtype, keys.width() / size, size},
@@ -35,6 +37,7 @@ KvStore::KvStore(dev::Device& device, const Graph& graph, const KvOptions& optio
     }
   }
   lay_out(options.context);
+  layout_.lookahead = lookahead;
   if (options.format == KvFormat::kPq) {
     books_ = device.allocate(int64_t{sizeof(kv::Codebook)} * 2 * layers());
   }

@@ -19,7 +19,8 @@ constexpr int pages_for(int tokens) { return tokens / kPageTokens + (tokens % kP
 struct PageLayout {
   int full_tables = 1;  ///< These come first.
   int window_tables = 0;
-  int window = 0;  ///< The longest among the layers of the window tables.
+  int window = 0;     ///< The longest among the layers of the window tables.
+  int lookahead = 0;  ///< The most tokens that may have to be computed in one step: an image's.
 
   [[nodiscard]] int tables() const { return full_tables + window_tables; }
   /// The first block that the window tables need for the tokens of block `index` and later ones.
@@ -27,7 +28,9 @@ struct PageLayout {
     return first_visible(index * kPageTokens, window) / kPageTokens;
   }
   /// How many blocks they need at once.
-  [[nodiscard]] int window_blocks() const { return pages_for(window - 1) + 1; }
+  [[nodiscard]] int window_blocks() const {
+    return pages_for(window - 1) + 1 + pages_for(lookahead);
+  }
   /// The pages that a sequence of so many tokens holds between steps.
   [[nodiscard]] int64_t pages_held(int tokens) const {
     const int64_t blocks = pages_for(tokens);

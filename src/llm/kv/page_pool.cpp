@@ -204,6 +204,10 @@ PagePool::Key PagePool::key_of(const PageList& list, Prefix prefix, int index, u
           .salt = std::string(index == 0 ? prefix.salt : ""),
           .is_long = list.is_long};
   std::copy_n(&prefix.tokens[size_t{kPageTokens} * index], kPageTokens, key.tokens.begin());
+  for (const PlacedImage& image :
+       images_between(prefix.images, index * kPageTokens, (index + 1) * kPageTokens)) {
+    key.images.push_back(image.serial);
+  }
   return key;
 }
 

@@ -16,6 +16,7 @@
 
 #include "llm/kv/page_layout.h"
 #include "llm/kv/state_pool.h"
+#include "llm/vision/placed_image.h"
 #include "tare/request.h"
 
 namespace tare {
@@ -43,6 +44,7 @@ struct Prefix {
   std::span<const Token> tokens;
   std::string_view salt;
   int prompt_tokens = std::numeric_limits<int>::max();  ///< Any after these were generated.
+  PlacedImages images = {};
 };
 
 /// How far a prefix has been found in the cache. Its blocks are not held, and may have gone.
@@ -141,6 +143,7 @@ class PagePool {
     std::array<Token, kPageTokens> tokens = {};
     std::string salt;  ///< Only in a first block.
     bool is_long = false;
+    std::vector<uint64_t> images = {};  ///< The serials of those that have tokens in it.
 
     auto operator<=>(const Key&) const = default;
   };

@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/files/untrusted_text.h"
+#include "llm/models/vision.h"
 
 namespace tare {
 namespace {
@@ -44,9 +45,16 @@ Value Decoder::embed() {
   return graph().embed(std::move(table));
 }
 
+Value Decoder::with_images(Value x, int part) {
+  const Vision* vision = weights_.vision;
+  return vision != nullptr && part < vision->parts ? graph().image_features(x, part) : x;
+}
+
 Value Decoder::rope_table(const Rope& rope) {
   model_.context_length = std::max(model_.context_length, rope.stretched_context);
-  return graph().rope_table(rope.frequencies, {rope.amplitude, rope.short_context});
+  op::RopeTable table{rope.amplitude, rope.short_context};
+  if (weights_.vision != nullptr) table.sections = weights_.vision->rope_sections;
+  return graph().rope_table(rope.frequencies, table);
 }
 
 Value Decoder::attention(Value x, const std::string& name, const AttentionBlock& block) {
@@ -75,7 +83,8 @@ Value Decoder::attend(Value queries, Value keys, Value values, const std::string
       {.head_size = size,
        .scale = static_cast<float>(block.scale != 0 ? block.scale : 1 / std::sqrt(size)),
        .window = block.window,
-       .cache_type = model_.dtype});
+       .cache_type = model_.dtype,
+       .image_span = weights_.vision != nullptr ? weights_.vision->span_in(block.window) : 0});
 }
 
 Value Decoder::gated(Value x, const std::string& name, const MlpBlock& block) {

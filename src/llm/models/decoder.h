@@ -60,6 +60,8 @@ class Decoder {
   TokenGraph& graph() { return model_.graph; }
 
   Value embed();
+  /// With that part of images' features in their tokens' rows, if the model has one: see Vision.
+  Value with_images(Value x, int part = 0);
   Value rope_table(const Rope& rope);
   Value norm(Value x, const std::string& name) { return norm(x, name, sizes_.hidden); }
   /// Of each group of `size` elements.

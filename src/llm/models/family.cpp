@@ -2,6 +2,7 @@
 
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <array>
 
 #include "llm/models/generation_config.h"
@@ -12,13 +13,14 @@ extern const Family kLlama, kMistral, kMinistral, kQwen2, kQwen3, kQwen35, kQwen
 extern const Family kMixtral, kQwen3Moe, kGraniteMoe;
 extern const Family kGemma4, kGemma4Unified, kPhi3, kSmolLm3;
 extern const Family kBert, kRoberta, kXlmRoberta;
+extern const Family kIdefics3, kSmolVlm, kQwen3Vl;
 
 namespace {
 
-constexpr std::array kFamilies = {&kLlama,      &kMistral,   &kMinistral,     &kQwen2,   &kQwen3,
-                                  &kQwen35,     &kQwen35Moe, &kGemma3,        &kMixtral, &kQwen3Moe,
-                                  &kGraniteMoe, &kGemma4,    &kGemma4Unified, &kPhi3,    &kSmolLm3,
-                                  &kBert,       &kRoberta,   &kXlmRoberta};
+constexpr std::array kFamilies = {
+    &kLlama,   &kMistral, &kMinistral, &kQwen2,      &kQwen3,    &kQwen35,        &kQwen35Moe,
+    &kGemma3,  &kMixtral, &kQwen3Moe,  &kGraniteMoe, &kGemma4,   &kGemma4Unified, &kPhi3,
+    &kSmolLm3, &kBert,    &kRoberta,   &kXlmRoberta, &kIdefics3, &kSmolVlm,       &kQwen3Vl};
 
 const Family& find_family(const Config& config) {
   const std::string type = config.text("model_type");
@@ -27,7 +29,7 @@ const Family& find_family(const Config& config) {
     for (const std::string_view name : {family->model_type, family->multimodal_type}) {
       if (name.empty()) continue;
       if (name == type) return *family;
-      known.push_back(name);
+      if (std::ranges::count(known, name) == 0) known.push_back(name);
     }
   }
   config.refuse("model_type", fmt::format("the families that work are {}", fmt::join(known, ", ")));
@@ -76,7 +78,7 @@ Model Architecture::build(WeightStore& weights) const {
   });
   add_end_tokens(config_, model);
   add_end_tokens(text_, model);
-  if (is_multimodal_)
+  if (is_multimodal_ && weights.vision == nullptr)
     model.notes.emplace_back("this model is multimodal: only its text model runs");
   return model;
 }

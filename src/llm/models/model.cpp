@@ -13,6 +13,7 @@
 #include "llm/models/family.h"
 #include "llm/models/generation_config.h"
 #include "llm/models/pooling.h"
+#include "llm/models/vision.h"
 #include "tare/gguf.h"
 #include "tare/inspect.h"
 
@@ -94,8 +95,17 @@ Model open_model(const fs::path& folder, const OpenOptions& options) {
   if (file) gguf::tile_updates(config, checkpoint);
   if (options.merges) merge_updates(checkpoint);
 
+  std::shared_ptr<const Vision> vision;
+  std::vector<std::string> notes;
+  if (options.takes_images && task == ModelTask::kGenerate && !file) {
+    vision = open_vision(folder, config, architecture.text(), checkpoint, notes);
+  }
+
   CheckpointWeights weights(std::move(checkpoint), folder.string(), task == ModelTask::kGenerate);
+  weights.vision = vision.get();
   Model model = architecture.build(weights);
+  model.vision = std::move(vision);
+  std::ranges::move(notes, std::back_inserter(model.notes));
   model.task = task;
   if (model.pools()) add_pooling(folder, config, architecture.is_encoder(), weights, model);
   require_applied(model.graph, weights.updates_taken());

@@ -15,6 +15,8 @@
 
 namespace tare {
 
+struct Vision;
+
 /// What generation_config.json sets, within the ranges noted. Whatever it leaves out is empty.
 struct GenerationDefaults {
   std::optional<bool> do_sample;
@@ -43,7 +45,8 @@ struct Model {
   std::vector<TensorSource> stored = {};  ///< As in its checkpoint, sorted by name.
   bool is_rounded = false;                ///< Whether any is rounded to BF16 as it is read.
   ModelTask task = ModelTask::kGenerate;
-  std::vector<std::string> adapters = {};  ///< Their names, by their numbers in the graph.
+  std::vector<std::string> adapters = {};     ///< Their names, by their numbers in the graph.
+  std::shared_ptr<const Vision> vision = {};  ///< Null if it takes no images.
 
   [[nodiscard]] bool pools() const { return task != ModelTask::kGenerate; }
 };
@@ -53,7 +56,8 @@ struct OpenOptions {
   bool to_bf16 = false;             ///< Rounds F32 and F16 tensors as they are read.
   ModelTask task = ModelTask::kAuto;
   std::map<std::string, std::filesystem::path> adapters = {};
-  bool merges = false;  ///< Whether the adapters are added into the weights.
+  bool merges = false;        ///< Whether the adapters are added into the weights.
+  bool takes_images = false;  ///< Whether a vision tower comes with the model, if it has one.
 };
 
 /// Opens a Hugging Face folder or a GGUF file. Every weight's name, type and shape is checked. No

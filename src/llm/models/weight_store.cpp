@@ -24,7 +24,8 @@ bool are_equal(const TensorSource& a, const TensorSource& b) {
 }
 
 std::string_view unwrapped(std::string_view name) {
-  for (const std::string_view wrapper : {"model.", "language_model.", "bert.", "roberta."}) {
+  for (const std::string_view wrapper :
+       {"model.", "language_model.", "text_model.", "bert.", "roberta."}) {
     if (name.starts_with(wrapper)) return unwrapped(name.substr(wrapper.size()));
   }
   return name;

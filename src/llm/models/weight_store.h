@@ -11,6 +11,8 @@
 
 namespace tare {
 
+struct Vision;
+
 struct WeightRequest {
   std::string name;  ///< Within the text model: "layers.0.mlp.up_proj.weight".
   std::vector<int64_t> shape;
@@ -36,13 +38,16 @@ class WeightStore {
   // The two matrices [vocabulary, hidden] at the ends of a model. If tied, they may be one source.
   virtual TensorSource embedding(const std::vector<int64_t>& shape, bool tied) = 0;
   virtual TensorSource head(const std::vector<int64_t>& shape, bool tied) = 0;
+
+  /// The checkpoint's vision tower, if the decoder is to take its features.
+  const Vision* vision = nullptr;
 };
 
 /// Some rows of a fused projection are a matrix of their own, named "...qkv_proj.weight[q]". This
 /// is the name of the tensor in the checkpoint that a matrix is, or is such a part of.
 inline std::string stored_name(const std::string& name) { return name.substr(0, name.find('[')); }
 
-/// A tensor's name without the "model.", "language_model.", "bert." or "roberta." before it.
+/// A tensor's name without wrappers such as "model.", "language_model." or "bert." before it.
 std::string_view unwrapped(std::string_view name);
 
 /// For tensors of one shape. It stops at the first difference.
@@ -60,6 +65,7 @@ class CheckpointWeights final : public WeightStore {
   [[nodiscard]] bool has_head() const override { return with_head_; }
   /// A weight of the model around the text model, such as a classifier's.
   TensorSource outer(const WeightRequest& request) { return take(request.name, request.shape); }
+  [[nodiscard]] bool has_outer(const std::string& name) const { return has(name); }
   /// The names of the `down` factors of the updates that it has given out.
   [[nodiscard]] const std::set<std::string>& updates_taken() const { return updates_taken_; }
 

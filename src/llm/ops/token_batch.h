@@ -3,12 +3,20 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <span>
 
 #include "compiler/batch.h"
 #include "kernels/rows/rows.h"
 #include "llm/kv/kv_store.h"
 
 namespace tare {
+
+/// Consecutive rows that are tokens of one image.
+struct ImageRun {
+  int row;
+  int end;        ///< The position after the image's last token.
+  Rows features;  ///< On the device: those of these tokens.
+};
 
 /// A row is a token. Its arrays are on the device, at addresses that follow from their lengths
 /// alone, so launches that were recorded for one batch serve every other with the same lengths.
@@ -33,6 +41,8 @@ class TokenBatch : public Batch {
   const QueryTile* tiles = nullptr;
   const SequenceSpan* spans = nullptr;
   const int32_t* output_rows = nullptr;
+  const RopePlace* rope_places = nullptr;
+  std::span<const ImageRun> image_runs;  ///< On the host. Only prompts have any.
   // For a graph that pools.
   const int32_t* positions = nullptr;
   const int32_t* types = nullptr;

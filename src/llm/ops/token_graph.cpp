@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "llm/ops/image_ops.h"
 
 namespace tare {
 
@@ -11,6 +12,10 @@ Value TokenGraph::embed(TensorSource table, op::Embed lookup) {
   require_matrix(table);
   const auto columns = static_cast<int>(table.shape[1]);
   return append({lookup, {}, {{{columns}}}, std::move(table)});
+}
+
+Value TokenGraph::image_features(Value x, int part) {
+  return append({op::ImageFeatures{part}, {x}, {type(x)}});
 }
 
 Value TokenGraph::rope_table(std::vector<float> frequencies, op::RopeTable table) {
@@ -52,7 +57,9 @@ Value TokenGraph::attention(Value queries, Value keys, Value values,
   const auto store = [&](Value x, kv::Part part) {
     return append({op::CacheWrite{layer, part, size}, {x}, {{shape(x), options.cache_type}}});
   };
-  return append({op::Attention{layer, options.scale, options.window, options.is_causal},
+  op::Attention attention{layer, options.scale, options.window, options.is_causal};
+  attention.image_span = options.image_span;
+  return append({attention,
                  {queries, store(keys, kv::Part::kKeys), store(values, kv::Part::kValues)},
                  {type(queries)}});
 }

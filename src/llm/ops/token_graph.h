@@ -14,6 +14,7 @@ struct AttentionOptions {
   int window = 0;  ///< A token sees this many tokens, itself included. Zero sees all.
   DType cache_type = DType::kF32;
   bool is_causal = true;  ///< If not, a token sees all of its text, and the graph must pool.
+  int image_span = 0;     ///< If not zero, a token sees all of its image, of up to so many tokens.
 };
 
 struct RoutingOptions {
@@ -26,6 +27,8 @@ class TokenGraph : public Graph {
  public:
   /// The row of `table` [ids, width] for each token.
   Value embed(TensorSource table, op::Embed lookup = {});
+  /// See op::ImageFeatures.
+  Value image_features(Value x, int part);
   /// The angles of each token: its position times each frequency. Layers share one such value.
   Value rope_table(std::vector<float> frequencies, op::RopeTable table = {});
   /// Rotary position embedding. Of each head, the first two elements for each frequency turn. By

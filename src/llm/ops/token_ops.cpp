@@ -17,8 +17,10 @@ void Embed::launch(Launcher& at) const {
 }
 
 void RopeTable::launch(Launcher& at) const {
-  kernels::rope_table(at.device(), {tokens_of(at.batch()).places, at.vector(), amplitude, at.out(),
-                                    short_context > 0});
+  const TokenBatch& batch = tokens_of(at.batch());
+  kernels::rope_table(at.device(),
+                      {batch.places, at.vector(), amplitude, at.out(), short_context > 0,
+                       sections != RopeSections{} ? batch.rope_places : nullptr, sections});
 }
 
 void Attention::lower(Lowering& plan) const {
@@ -35,9 +37,23 @@ void Attention::launch(Launcher& at) const {
   if (coded.format != KvFormat::kExact && !shares_cache) {
     kernels::encode_pages(at.device(), {keys, values, coded, places, batch.size.rows});
   }
-  kernels::attention(at.device(), {at.input(0), at.out(), keys, values, scale, window,
-                                   is_causal ? places : batch.last_places, at.prefill_rows(),
-                                   batch.tiles, batch.tile_count, coded, is_causal});
+  const AttentionCall call{at.input(0),
+                           at.out(),
+                           keys,
+                           values,
+                           scale,
+                           window,
+                           is_causal ? places : batch.last_places,
+                           at.prefill_rows(),
+                           batch.tiles,
+                           batch.tile_count,
+                           coded,
+                           is_causal};
+  kernels::attention(at.device(), call);
+  // Images' rows attend again, which spares the prefill kernels a mask of another shape.
+  for (const ImageRun& run : image_span > 0 ? batch.image_runs : std::span<const ImageRun>()) {
+    kernels::attention(at.device(), call.for_span(run.row, run.features.count, run.end));
+  }
 }
 
 /// The rows of a prompt share what they read.

@@ -31,6 +31,7 @@ struct RopeTable {
   float amplitude = 1;
   /// If not zero, the second half of the frequencies is for sequences longer than this.
   int short_context = 0;
+  RopeSections sections = {};
 
   static int column_group() { return 0; }
   static Steps steps(const PlanNode& /*node*/) { return {"angles"}; }
@@ -45,6 +46,7 @@ struct Attention {
   int window = 0;
   bool is_causal = true;
   bool shares_cache = false;  ///< Whether an earlier attention has read the same one.
+  int image_span = 0;         ///< As in AttentionOptions.
 
   /// Its caches keep the heads whole.
   static int column_group() { return 1; }

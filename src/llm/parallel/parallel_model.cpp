@@ -206,7 +206,7 @@ std::span<const SampledToken> ParallelModel::step(std::span<const Segment> segme
 void ParallelModel::announce(Order order, std::span<const Segment> segments) {
   words_ = {0, static_cast<int32_t>(order)};
   for (const auto& [tokens, position, pages, is_prompt, sampling, copies, is_long, state, unsampled,
-                    adapter, parts] : segments) {
+                    adapter, parts, images] : segments) {
     for (const size_t count : {tokens.size(), pages.size(), sampling.size(), copies.size()}) {
       words_.push_back(static_cast<int32_t>(count));
     }

@@ -50,7 +50,8 @@ struct UnroundedGraph : TokenGraph {
 
 }  // namespace
 
-LoadedModel::LoadedModel(const Model& model, const EngineOptions& given) {
+LoadedModel::LoadedModel(const Model& model, const EngineOptions& given)
+    : weights_(given.device.weights) {
   const EngineOptions options = model.pools() ? for_pooling(given, model.context_length) : given;
   const auto start = std::chrono::steady_clock::now();
   check_options(options, model.context_length);
@@ -80,7 +81,8 @@ LoadedModel::LoadedModel(const Model& model, const EngineOptions& given) {
   const StepLimits step = step_limits(options, runner_->piece_rows(), model.context_length);
   memory.room = device_->available_bytes();
   const int whole_text = model.pools() ? wanted_context(options, model.context_length) : 0;
-  Capacity capacity{.tokens = step.sequences + std::max(step.budget.tokens, whole_text),
+  Capacity capacity{.tokens = step.sequences +
+                              std::max({step.budget.tokens, whole_text, memory.layout.lookahead}),
                     .outputs = step.sequences + step.budget.scores,
                     .pages = size_pool(options, model.context_length, memory).pool.pages};
   memory.room -= runner_->workspace_bytes(capacity);
@@ -102,7 +104,9 @@ LoadedModel::LoadedModel(const Model& model, const EngineOptions& given) {
                              .end_tokens = model.end_tokens,
                              .defaults = model.generation,
                              .adapters = model.adapters,
-                             .embedding_width = model.pools() ? runner_->vocabulary() : 0},
+                             .embedding_width = model.pools() ? runner_->vocabulary() : 0,
+                             .vision = model.vision,
+                             .has_lossy_cache = capacity.copies > 0},
                    .pool = size.pool,
                    .step = step,
                    .draft = options.draft,
@@ -130,6 +134,15 @@ LoadedModel::LoadedModel(const Model& model, const EngineOptions& given) {
            .embedding_width = loop_options_.terms.embedding_width,
            .adapters = model.adapters,
            .adapter_bytes = runner_->weights().update_bytes()};
+  if (!model.vision) return;
+  info_.image_token = model.vision->token;
+  info_.image_cell = model.vision->cell();
+  info_.image_side = model.vision->side;
+}
+
+std::vector<float> LoadedModel::encode(const Image& image) {
+  if (!tower_) tower_ = std::make_unique<Tower>(*device_, *loop_options_.terms.vision, weights_);
+  return tower_->encode(image);
 }
 
 }  // namespace tare

@@ -7,6 +7,7 @@
 #include "llm/engine/loop.h"
 #include "llm/models/model.h"
 #include "llm/runtime/runner.h"
+#include "llm/vision/tower.h"
 #include "tare/engine.h"
 
 namespace tare {
@@ -29,6 +30,7 @@ class LoadedModel : public Stepper {
   void read_outputs(int first, std::span<float> into) override {
     runner_->read_outputs(first, into);
   }
+  std::vector<float> encode(const Image& image) override;
 
   // For the engine's thread.
   [[nodiscard]] dev::Device& device() { return *device_; }
@@ -37,6 +39,8 @@ class LoadedModel : public Stepper {
  private:
   std::unique_ptr<dev::Device> device_;
   std::unique_ptr<Runner> runner_;
+  Weights weights_;
+  std::unique_ptr<Tower> tower_;  ///< Loaded for the first image.
   EngineInfo info_;
   LoopOptions loop_options_;
 };

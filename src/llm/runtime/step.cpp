@@ -43,9 +43,9 @@ Step::Step(dev::Device& device, const KvStore& store, const Capacity& capacity, 
   const size_t places = layout_.tables() + 2;
   const size_t bytes =
       capacity.tokens * (4 * sizeof(int32_t) + places * sizeof(TokenPosition) + sizeof(QueryTile) +
-                         sizeof(SequenceSpan)) +
+                         sizeof(SequenceSpan) + sizeof(RopePlace)) +
       capacity.outputs * (2 * sizeof(int32_t) + sizeof(SamplingParams) + sizeof(TextRows)) +
-      13 * kArrayAlignment;
+      14 * kArrayAlignment;
   arrays_.memory = device.allocate(static_cast<int64_t>(bytes));
 }
 
@@ -54,6 +54,7 @@ void Step::upload(std::span<const Segment> segments, const SampledToken* sampled
   tiles_.clear();
   spans_.clear();
   output_rows_.clear();
+  rope_places_.clear();
   size = {};
   for (const Segment& segment : segments) {
     const int count = static_cast<int>(segment.tokens.size());
@@ -71,6 +72,7 @@ void Step::upload(std::span<const Segment> segments, const SampledToken* sampled
     }
     if (kv.states().slot_bytes() > 0 && count > 0)
       add_span(segment, static_cast<int>(&segment - segments.data()));
+    add_rope_places(segment);
     size.rows += count;
     size.prefill_rows += segment.is_prompt ? count : 0;
     for (int back = outputs; back > 0; --back) {
@@ -85,6 +87,7 @@ void Step::upload(std::span<const Segment> segments, const SampledToken* sampled
          size.outputs, capacity_.tokens, capacity_.outputs);
   }
   upload_tables(segments);
+  upload_images(segments);
   samples = !sampling_.empty();
   if (samples && sampling_.size() != output_rows_.size()) {
     fail("a step ends in tokens or in hidden states, not in both");
@@ -96,6 +99,7 @@ void Step::upload(std::span<const Segment> segments, const SampledToken* sampled
   spans = arrays_.add<SequenceSpan>(spans_);
   output_rows = arrays_.add<int32_t>(output_rows_);
   sampling = arrays_.add<SamplingParams>(sampling_);
+  rope_places = arrays_.add<RopePlace>(rope_places_);
   if (text_rules_) add_texts(segments, *text_rules_);
   add_adapters(segments);
   send(arrays_);
@@ -128,6 +132,46 @@ void Step::add_texts(std::span<const Segment> segments, const TextRules& rules) 
   types = arrays_.add<int32_t>(all_types);
   last_places = arrays_.add<TokenPosition>(ends);
   texts = arrays_.add<TextRows>(all_texts);
+}
+
+void Step::add_rope_places(const Segment& segment) {
+  auto image = segment.images.begin();
+  int saved = 0;  // An image takes only as many positions as its longer side has tokens.
+  for (int at = segment.position; at < segment.position + std::ssize(segment.tokens); ++at) {
+    for (; image != segment.images.end() && image->end() <= at; ++image) {
+      saved += image->rows * image->columns - std::max(image->rows, image->columns);
+    }
+    if (image == segment.images.end() || at < image->first) {
+      rope_places_.push_back({at - saved, at - saved, at - saved});
+      continue;
+    }
+    const int start = image->first - saved;
+    const auto [row, column] = std::div(at - image->first, image->columns);
+    rope_places_.push_back({start, start + row, start + column});
+  }
+}
+
+void Step::upload_images(std::span<const Segment> segments) {
+  image_runs_.clear();
+  for (int first_row = 0; const Segment& segment : segments) {
+    const int end = segment.position + static_cast<int>(segment.tokens.size());
+    for (const PlacedImage& image : images_between(segment.images, segment.position, end)) {
+      const int from = std::max(image.first, segment.position);
+      const int count = std::min(image.end(), end) - from;
+      const int row = first_row + from - segment.position;
+      const int64_t width = std::ssize(*image.features) / (image.end() - image.first);
+      if (features_.bytes() == 0) features_ = device_.allocate(4 * width * capacity_.tokens);
+      float* to = features_.as<float>() + row * width;
+      const auto own =
+          std::span(*image.features).subspan((from - image.first) * width, count * width);
+      device_.upload(to, std::as_bytes(own));
+      image_runs_.push_back(
+          {row, image.end(), {to, DType::kF32, count, static_cast<int>(width), width}});
+      std::fill_n(&ids_[row], count, image.stand_in);
+    }
+    first_row += end - segment.position;
+  }
+  image_runs = image_runs_;
 }
 
 void Step::add_adapters(std::span<const Segment> segments) {

@@ -8,6 +8,7 @@
 #include "kernels/sampling/sampling.h"
 #include "llm/ops/token_batch.h"
 #include "llm/ops/token_graph.h"
+#include "llm/vision/placed_image.h"
 
 namespace tare {
 
@@ -49,6 +50,8 @@ struct Segment {
   int hidden_states = 0;
   int adapter = -1;  ///< The number of its LoRA adapter, if it has one.
   Parts parts = {};
+  /// All of the sequence's. Those that these tokens belong to have their features.
+  PlacedImages images = {};
 };
 
 /// What a graph that pools wants of its steps.
@@ -90,6 +93,10 @@ class Step : public TokenBatch {
   /// Sends page tables, adjustments and masks, which the other arrays point to.
   void upload_tables(std::span<const Segment> segments);
   void add_texts(std::span<const Segment> segments, const TextRules& rules);
+  /// Adds the rope places of a segment whose rows come next.
+  void add_rope_places(const Segment& segment);
+  /// Sends the features of images' tokens, and puts their stand-ins among the ids.
+  void upload_images(std::span<const Segment> segments);
   void add_adapters(std::span<const Segment> segments);
 
   dev::Device& device_;
@@ -107,6 +114,9 @@ class Step : public TokenBatch {
   std::vector<SequenceSpan> spans_;
   std::vector<int32_t> output_rows_;
   std::vector<SamplingParams> sampling_;
+  std::vector<RopePlace> rope_places_;
+  std::vector<ImageRun> image_runs_;
+  Buffer features_;  // A row for each of the capacity's tokens, once an image has come.
 };
 
 }  // namespace tare

@@ -21,6 +21,8 @@ class Stepper {
     return step(segments);
   }
   virtual void read_outputs(int first, std::span<float> into) = 0;
+  /// An image's features, if the model takes images. It may throw, and then goes on as before.
+  virtual std::vector<float> encode(const Image& /*image*/) { return {}; }
 
  private:
   std::span<const SampledToken> launched_;

@@ -152,6 +152,8 @@ void Scheduler::plan_prefills() {
     Sequence& sequence = *prefill.entry->sequence;
     const bool fits = share.tokens >= sequence.least_chunk();
     if (!(is_first ? first_runs : fits && tries-- > 0 && admit(prefill))) continue;
+    // The cache may have brought it into an image that has to be finished in one step.
+    if (!is_first && share.tokens < sequence.least_chunk()) continue;
     const int count = add_chunk(sequence, share);
     left_.tokens -= count;
     left_.scores -= std::max(sequence.draw_count(count) - 1, 0);

@@ -74,6 +74,19 @@ void Sequence::finish(const Error& failure) {
   pending_.error_kind = failure.kind();
 }
 
+int Sequence::least_chunk() const {
+  if (pools()) return size();
+  const PlacedImages next = images_in(1);
+  return !next.empty() && next[0].is_span ? next[0].end() - computed_ : 1;
+}
+
+int Sequence::before_cut_span(int count) const {
+  const PlacedImages images = images_in(count);
+  const bool cuts =
+      !images.empty() && images.back().is_span && images.back().end() > computed_ + count;
+  return cuts ? images.back().first - computed_ : count;
+}
+
 int Sequence::uncached_backlog(const PagePool& pool) {
   if (pages_.size() > 0) return backlog();
   pool.extend_match(match_, pages_, adoptable());
@@ -88,7 +101,9 @@ bool Sequence::follows(const Sequence& other) const {
   };
   return computed_ < end && end <= std::ssize(adoptable().tokens) && end <= other.goal() &&
          pages_.is_long == other.pages_.is_long && salt_ == other.salt_ && agree(start, end) &&
-         agree(0, start);
+         agree(0, start) &&
+         std::ranges::equal(images_between(images_, 0, end), images_between(other.images_, 0, end),
+                            {}, &PlacedImage::serial, &PlacedImage::serial);
 }
 
 bool Sequence::may_grow() const {
@@ -110,7 +125,7 @@ void Sequence::adopt_cached(PagePool& pool) {
 
 int Sequence::open_pages(int count, PagePool& pool) {
   const int end = pool.states().chunk_end(pages_.state, computed_, computed_ + count, landmark());
-  return pool.open(pages_, end) - computed_;
+  return before_cut_span(pool.open(pages_, end) - computed_);
 }
 
 StateUse Sequence::state_for(int count, PagePool& pool) {
@@ -181,13 +196,18 @@ Segment Sequence::segment(std::span<const Token> tokens, int position) const {
       .is_long = pages_.is_long,
       .hidden_states = pools() ? 1 : 0,
       .adapter = adapter_,
-      .parts = parts_};
+      .parts = parts_,
+      .images = images_};
 }
 
 std::span<const Token> Sequence::chunk(Budget budget) const {
   int count = std::min(backlog(), std::max(budget.tokens, least_chunk()));
   if (in_prompt()) count = std::min(count, pending_.usage.prompt_tokens - computed_);
   if (scored_ < score_end()) count = std::min(count, scored_ - computed_ + budget.scores);
+  // The tower is slow beside a step, so others wait for it to read only one new image of each.
+  for (int unread = 0; const PlacedImage& image : images_in(count)) {
+    if (image.features->empty() && ++unread == 2) count = image.first - computed_;
+  }
   return std::span(tokens_).subspan(computed_, count);
 }
 
@@ -294,7 +314,7 @@ int Sequence::score_end() const {
 }
 
 Prefix Sequence::prefix(int count) const {
-  return {std::span(tokens_).first(count), salt_, pending_.usage.prompt_tokens};
+  return {std::span(tokens_).first(count), salt_, pending_.usage.prompt_tokens, images_};
 }
 
 Prefix Sequence::adoptable() const {

@@ -48,6 +48,7 @@ class Sequence {
   void close_prompt();
   void set_mask(std::vector<uint32_t> mask) { mask_ = std::move(mask); }
   void set_tap(std::unique_ptr<Tap> tap) { tap_ = std::move(tap); }
+  void set_images(std::vector<PlacedImage> images) { images_ = std::move(images); }
   void finish(FinishReason reason);
   void finish(const Error& failure);
   [[nodiscard]] bool finished() const { return pending_.finish_reason != FinishReason::kNone; }
@@ -58,7 +59,7 @@ class Sequence {
   /// The tokens that could be computed now. Zero while it waits for a mask or for more prompt.
   [[nodiscard]] int backlog() const { return goal() > furthest_ ? goal() - computed_ : 0; }
   /// No chunk of them may be shorter.
-  [[nodiscard]] int least_chunk() const { return pools() ? size() : 1; }
+  [[nodiscard]] int least_chunk() const;
   [[nodiscard]] bool awaits_mask() const { return masked_ && mask_.empty() && !open_; }
   /// The backlog, less what the cache is expected to give.
   int uncached_backlog(const PagePool& pool);
@@ -119,6 +120,10 @@ class Sequence {
   [[nodiscard]] Segment segment(std::span<const Token> tokens, int position) const;
   /// The next tokens to compute: within the budget, and either all given or all generated.
   [[nodiscard]] std::span<const Token> chunk(Budget budget) const;
+  /// The images that a chunk of `count` has tokens of.
+  [[nodiscard]] PlacedImages images_in(int count) const {
+    return images_between(images_, computed_, computed_ + count);
+  }
   /// How many of the last tokens of a chunk of `count` are outputs.
   [[nodiscard]] int draw_count(int count) const;
   void add_draws(int count, std::vector<SamplingParams>& sampling);
@@ -134,6 +139,8 @@ class Sequence {
   [[nodiscard]] int size() const { return static_cast<int>(tokens_.size()) - drafts_; }
   /// How many tokens can be computed with what has been given.
   [[nodiscard]] int goal() const;
+  /// Shortens a chunk of `count` that would end among the tokens of a span.
+  [[nodiscard]] int before_cut_span(int count) const;
   /// The logits of the tokens before this one are wanted for scores.
   [[nodiscard]] int score_end() const;
   [[nodiscard]] Prefix prefix(int count) const;
@@ -162,6 +169,7 @@ class Sequence {
   Sampler sampler_;
   std::vector<Token> tokens_;
   int drafts_ = 0;  ///< This many of the last tokens are draft tokens.
+  std::vector<PlacedImage> images_;
   std::string salt_;
   int context_;
   int max_tokens_;

@@ -5,10 +5,12 @@ const $ = (id) => document.getElementById(id);
 const log = $("log");
 const fields = [...$("settings").querySelectorAll("[name]")];
 
-// Each is {question, answer, reasoning, status}, and has two children of the log.
+// Each is {question, images, answer, reasoning, status}, and has two children of the log.
 let turns = [];
 let models = [];
 let running = null;
+// The data URLs of the images that will go with the next question.
+let attached = [];
 
 // Storage. A tab has a chat of its own, and a new tab starts with the settings last changed.
 // The API key is in neither. A browser may refuse storage, and the page then works without it.
@@ -83,10 +85,17 @@ async function listModels() {
   log.scrollTop = log.scrollHeight;
 }
 
+function contentOf({question, images}) {
+  if (!images?.length) return question;
+  const parts = images.map((url) => ({type: "image_url", image_url: {url}}));
+  return [...parts, {type: "text", text: question}];
+}
+
 function request() {
   const {system, ...numbers} = settings();
-  const messages = turns.flatMap(({question, answer}) =>
-    [{role: "user", content: question}, {role: "assistant", content: answer}]).slice(0, -1);
+  const messages = turns.flatMap((turn) =>
+    [{role: "user", content: contentOf(turn)}, {role: "assistant", content: turn.answer}]);
+  messages.pop();
   if (system.trim()) messages.unshift({role: "system", content: system});
   const body = {model: $("model").value, messages, stream: true, return_token_ids: true};
   for (const [name, value] of Object.entries(numbers)) if (value) body[name] = Number(value);
@@ -130,12 +139,25 @@ const handling = (action) => async (event) => {
 };
 
 function describeModel() {
-  const {weight_bytes: held, dense_bytes: dense} = models[$("model").selectedIndex];
+  const {weight_bytes: held, dense_bytes: dense, input_modalities: takes} =
+    models[$("model").selectedIndex];
+  $("attach").hidden = !takes?.includes("image");
   const size = (bytes) =>
     bytes < 1e9 ? `${(bytes / 1e6).toFixed(1)} MB` : `${(bytes / 1e9).toFixed(2)} GB`;
   const spared = Math.max(dense - held, 0);
   $("memory").textContent = !dense ? "" : `Weights take ${size(held)}: ` +
     `${size(spared)} (${(100 * spared / dense).toFixed(1)}%) of memory saved`;
+}
+
+const picture = (src) => element("img", [], {src, alt: "An attached image"});
+
+function setAttached(images) {
+  attached = images;
+  $("attached").replaceChildren(...images.map((url, at) => element("button", [picture(url)], {
+    ariaLabel: "Remove image",
+    title: "Remove",
+    onclick: () => setAttached(images.filter((_, index) => index !== at)),
+  })));
 }
 
 function showSettings(isShown) {
@@ -187,7 +209,8 @@ function addTurn(turn) {
   }
 
   turns.push(turn);
-  log.append(element("p", [turn.question], {className: "user", dir: "auto"}),
+  const asked = [...(turn.images ?? []).map(picture), turn.question];
+  log.append(element("p", asked, {className: "user", dir: "auto"}),
              element("div", [thinking, answer, bar], {className: "assistant"}));
   draw();
   log.scrollTop = log.scrollHeight;
@@ -209,8 +232,8 @@ function setRunning(controller) {
 }
 
 // If nothing comes of the question, its turn is removed and `undo` is called.
-async function converse(question, undo) {
-  const turn = {question, answer: "", reasoning: "", status: ""};
+async function converse({question, images}, undo) {
+  const turn = {question, images, answer: "", reasoning: "", status: ""};
   const draw = addTurn(turn);
   setRunning(new AbortController());
   try {
@@ -236,27 +259,59 @@ function settingsAreValid() {
 }
 
 async function send() {
-  const question = $("prompt").value;
-  if (!question.trim() || !settingsAreValid()) return;
+  const question = $("prompt").value, images = attached;
+  if (!(question.trim() || images.length) || !settingsAreValid()) return;
   $("prompt").value = "";
-  await converse(question, () => $("prompt").value ||= question);
+  setAttached([]);
+  await converse({question, images}, () => {
+    $("prompt").value ||= question;
+    setAttached([...images, ...attached]);
+  });
+}
+
+async function attach(files) {
+  if ($("attach").hidden) throw new Error("This model takes no images.");
+  for (const file of [...files]) {
+    if (!$("files").accept.split(",").includes(file.type)) {
+      throw new Error(`${file.name} is not an image in PNG, JPEG, WebP, GIF or BMP.`);
+    }
+    const url = await new Promise((resolve, reject) => {
+      const reader = new FileReader();
+      reader.onload = () => resolve(reader.result);
+      reader.onerror = () => reject(reader.error);
+      reader.readAsDataURL(file);
+    });
+    setAttached([...attached, url]);
+  }
 }
 
 async function retry() {
   if (!settingsAreValid()) return;
   const last = removeTurn();
-  await converse(last.question, () => addTurn(last));
+  await converse(last, () => addTurn(last));
 }
 
 $("login").onsubmit = handling(listModels);
 $("chat").onsubmit = handling(() => running ? running.abort() : send());
 $("model").onchange = describeModel;
+$("attach").onclick = () => $("files").click();
+$("files").onchange = handling(({target}) => attach(target.files).finally(() => target.value = ""));
+document.ondragover = (event) => {
+  if (event.dataTransfer.types.includes("Files")) event.preventDefault();
+};
+document.ondrop = document.onpaste = (event) => {
+  const data = event.dataTransfer ?? event.clipboardData;
+  // Text that is copied from a spreadsheet comes with a picture of itself.
+  if (!data.files.length || event.clipboardData?.types.includes("text/plain")) return;
+  handling(() => attach(data.files))(event);
+};
 $("configure").onclick = () => showSettings($("settings").hidden);
 $("settings").oninput = () => store("localStorage", "settings", settings());
 $("settings").onreset = () => store("localStorage", "settings", {});
 $("clear").onclick = handling(() => {
   running?.abort();
   turns = [];
+  setAttached([]);
   log.replaceChildren();
   save();
   $("prompt").focus();

@@ -7,7 +7,7 @@ from typing import Any
 
 from tare.errors import LimitError, TareError
 from tare.text.chat import Chat
-from tare.text.conversation.messages import Message
+from tare.text.conversation.messages import Message, as_parts, has_images
 from tare.text.conversation.syntax import (
     HERMES,
     PHI,
@@ -76,8 +76,9 @@ class Dialect:
 
     def _message(self, original: Message) -> Message:
         message = dict(original)
-        if self.wants_parts and isinstance(message["content"], str):
-            message["content"] = [{"type": "text", "text": message["content"]}]
+        content = message["content"]
+        if isinstance(content, str) and (self.wants_parts or has_images(content)):
+            message["content"] = as_parts(content)
         if "tool_calls" in message and self.wants_null_content:
             message["content"] = original["content"] or None
         if "tool_calls" in message and self.wants_text_arguments:

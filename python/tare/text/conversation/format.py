@@ -11,11 +11,13 @@ from tare.errors import ContextError
 from tare.text.chat import Chat
 from tare.text.conversation.dialect import Dialect, learn_dialect
 from tare.text.conversation.fit import render_fitted
-from tare.text.conversation.messages import FieldError, read_messages
+from tare.text.conversation.messages import FieldError, ImageSource, read_messages
 from tare.text.conversation.reply import ReplyFormat
 from tare.text.conversation.rewrites import Conversation
 from tare.text.conversation.syntax import SYNTAXES, THOUGHTS, Syntax, Thoughts
 from tare.text.conversation.tools import Tools
+from tare.text.image_processors import Processor
+from tare.text.images import ImagePrompt
 from tare.text.tokenizer import Tokenizer
 
 _ALL_MARKUP = " ".join(
@@ -28,6 +30,7 @@ _ALL_MARKUP = " ".join(
 
 @dataclass(frozen=True)
 class Prompt:
+    #: An ImagePrompt, if the conversation has images.
     tokens: list[int]
     reply: ReplyFormat
 
@@ -41,9 +44,10 @@ class ChatFormat:
         tokenizer: Tokenizer,
         template: str | None = None,
         context: int | None = None,
+        images: Processor | None = None,
     ) -> None:
         """`template` replaces the model's. Text far too long for the `context` is refused early."""
-        self._tokenizer, self._context = tokenizer, context
+        self._tokenizer, self._context, self._images = tokenizer, context, images
         self._markers = {
             text: token
             for token, text in tokenizer.added_tokens.items()
@@ -103,7 +107,9 @@ class ChatFormat:
                 f"the maximum context length is {self._context} tokens, "
                 f"which is too few for {len(messages):,} messages"
             )
-        quoted = list(map(chat.quote_message, read_messages(messages)))
+        sources: list[ImageSource] = []
+        read = read_messages(messages, sources if self._images else None)
+        quoted = list(map(chat.quote_message, read))
         variables = dict(variables or {})
         if continues:
             if not isinstance(quoted[-1]["content"], str) or "tool_calls" in quoted[-1]:
@@ -130,7 +136,11 @@ class ChatFormat:
             {marker: token for marker, token in self._markers.items() if marker in markup},
             continues,
         )
-        return Prompt(chat.encode(text, limit or self._context), reply)
+        limit = limit or self._context
+        if not (self._images and sources):
+            return Prompt(chat.encode(text, limit), reply)
+        text, pixels = self._images.expand(text, sources, limit)
+        return Prompt(ImagePrompt(chat.encode(text, limit), pixels), reply)
 
 
 def _thinking_after(

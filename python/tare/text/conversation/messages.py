@@ -1,9 +1,11 @@
 """Checks messages in OpenAI's form, and gives them the form that chat templates expect."""
 
 import json
+import re
+import secrets
 from collections.abc import Mapping
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from tare.errors import TareError
 from tare.text.conversation.syntax import as_text
@@ -13,6 +15,16 @@ Message = dict[str, Any]
 
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _MEDIA = ("image", "image_url", "video", "video_url", "audio", "input_audio")
+MAX_IMAGES = 64  # In a conversation.
+# An image stands in a message's text as this number, which no message contains, and then its index.
+_IMAGE_MARK = str(10**29 + secrets.randbelow(10**29))
+_IMAGE_MARKS = re.compile(_IMAGE_MARK + r"(\d{4})")
+
+
+class ImageSource(NamedTuple):
+    #: To its part, for messages.
+    path: str
+    url: str
 
 
 class FieldError(TareError):
@@ -23,18 +35,37 @@ class FieldError(TareError):
         self.path = message.partition(" ")[0]
 
 
-def read_messages(values: Any) -> list[Message]:
-    """Content becomes a string, and arguments an object. Unknown roles and keys are passed on."""
+def read_messages(values: Any, images: list[ImageSource] | None = None) -> list[Message]:
+    """Content becomes a string, and arguments an object. Unknown roles and keys are passed on.
+
+    `images` gets those that are marked in the content, in order. Without it, they are refused.
+    """
     if not isinstance(values, list | tuple) or not values:
         raise FieldError("messages must be a list of one or more messages")
-    messages = [_message(value, f"messages[{at}]") for at, value in enumerate(values)]
+    messages = [_message(value, f"messages[{at}]", images) for at, value in enumerate(values)]
 
     # Most templates show no ids, so that only its place says which call a result is for.
     ordered: list[Message] = []
     for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
         run = list(group)
         ordered += _in_order_of_calls(run, ordered[-1]) if are_results and ordered else run
+    if images:
+        texts = [each["content"] for each in ordered if isinstance(each["content"], str)]
+        images[:] = [images[int(index)] for text in texts for index in _IMAGE_MARKS.findall(text)]
     return ordered
+
+
+def as_parts(content: str) -> list[dict[str, str]]:
+    """Its texts and its images, as the templates of multimodal models take them."""
+    first, *rest = _IMAGE_MARKS.split(content)[::2]
+    parts = [{"type": "text", "text": first}] if first or not rest else []
+    for text in rest:
+        parts += [{"type": "image"}, *([{"type": "text", "text": text}] if text else [])]
+    return parts
+
+
+def has_images(content: str) -> bool:
+    return _IMAGE_MARK in content
 
 
 def _in_order_of_calls(results: list[Message], caller: Message) -> list[Message]:
@@ -45,7 +76,7 @@ def _in_order_of_calls(results: list[Message], caller: Message) -> list[Message]
     return sorted(results, key=lambda result: places[result["tool_call_id"]])
 
 
-def _message(value: Any, path: str) -> Message:
+def _message(value: Any, path: str, images: list[ImageSource] | None) -> Message:
     if not isinstance(value, Mapping) or not isinstance(value.get("role"), str):
         raise FieldError(f'{path} is not like {{"role": "user", "content": "Hi"}}')
     # Templates test whether a key is there, and would print "None".
@@ -59,7 +90,7 @@ def _message(value: Any, path: str) -> Message:
         message["content"] = message.get("content") or message.pop("refusal", "")
     if "content" not in message:
         raise FieldError(f"{path} has no content")
-    message["content"] = _content(message, f"{path}.content")
+    message["content"] = _content(message, f"{path}.content", images)
 
     calls = message.pop("tool_calls", [])
     if not isinstance(calls, list | tuple):
@@ -76,15 +107,18 @@ def _message(value: Any, path: str) -> Message:
     return message
 
 
-def _content(message: Message, path: str) -> Any:
+def _content(message: Message, path: str, images: list[ImageSource] | None) -> Any:
     content = message["content"]
     is_parts = isinstance(content, list | tuple)
     if message["role"] == "tool" and not (is_parts and all(map(_is_part, content))):
         return content  # Some templates take any JSON as a result.
     if is_parts:
-        return "\n".join(_text(part, f"{path}[{at}]") for at, part in enumerate(content))
+        texts = [_text(part, f"{path}[{at}]", images) for at, part in enumerate(content)]
+        # No line ends beside an image.
+        runs = groupby(texts, has_images)
+        return "".join(("" if are_images else "\n").join(run) for are_images, run in runs)
     if not isinstance(content, str):
-        raise FieldError(f"{path} must be a string or a list of text parts")
+        raise FieldError(f"{path} must be a string or a list of parts")
     return content
 
 
@@ -92,15 +126,27 @@ def _is_part(value: Any) -> bool:
     return isinstance(value, Mapping) and value.get("type") in ("text", *_MEDIA)
 
 
-def _text(part: Any, path: str) -> str:
+def _text(part: Any, path: str, images: list[ImageSource] | None) -> str:
     if isinstance(part, Mapping):
         kind = next((medium for medium in _MEDIA if part.get(medium)), part.get("type", "text"))
+        if kind == "image_url" and images is not None:
+            return _mark(part.get(kind), path, images)
         if kind not in ("text", "refusal"):
-            raise FieldError(f"{path} is of type {str(kind)[:40]}, but only text is supported")
+            known = "text is" if images is None else "text and image_url are"
+            raise FieldError(f"{path} is of type {str(kind)[:40]}, but only {known} supported")
         part = part.get(kind)
     if not isinstance(part, str):
         raise FieldError(f'{path} is not like {{"type": "text", "text": "Hi"}}')
     return part
+
+
+def _mark(image: Any, path: str, images: list[ImageSource]) -> str:
+    if not isinstance(url := image.get("url") if isinstance(image, Mapping) else image, str):
+        raise FieldError(f'{path}.image_url is not like {{"url": "data:image/png;base64,..."}}')
+    if len(images) == MAX_IMAGES:
+        raise FieldError(f"{path} is one image too many: a conversation may have {MAX_IMAGES}")
+    images.append(ImageSource(path, url))
+    return f"{_IMAGE_MARK}{len(images) - 1:04}"
 
 
 def _call(call: Any, path: str) -> dict[str, Any]:

@@ -143,7 +143,9 @@ class Queries {
  private:
   [[nodiscard]] int rows() const { return run_.count * group_; }
   [[nodiscard]] int64_t state_stride() const { return padded_ + kStateTail; }
-  [[nodiscard]] int end_seen(int token) const { return call_.last_seen(place_, token) + 1; }
+  [[nodiscard]] int end_seen(int token) const {
+    return call_.end_seen(call_.last_seen(place_, token));
+  }
   [[nodiscard]] int first_seen(int token) const {
     return first_visible(place_.position + token, call_.window);
   }

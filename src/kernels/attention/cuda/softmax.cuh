@@ -48,7 +48,7 @@ struct WarpAttention {
       }
     }
     first = first_visible(position, call.window);
-    end = position + 1;
+    end = call.end_seen(position);
   }
 
   /// Page number `index` of a sequence whose positions below `written` are in the cache.

@@ -81,6 +81,8 @@ void elementwise(dev::Cpu& device, const ElementwiseCall& call) {
         value =
             call.combine == ElementwiseCall::Combine::kAdd ? hn::Add(value, b) : hn::Mul(value, b);
       }
+      value = hn::IfThenElse(hn::Lt(value, splat(call.lowest)), splat(call.lowest), value);
+      value = hn::IfThenElse(hn::Gt(value, splat(call.highest)), splat(call.highest), value);
       store(value, call.out.row(row) + i, left);
     }
   });

@@ -18,6 +18,8 @@ __global__ void combine_elements(ElementwiseCall call) {
     float value = activate(call.activation, a[call.a.width == 1 ? 0 : i] * call.scale);
     if (call.combine == ElementwiseCall::Combine::kAdd) value += call.b.row(row)[i];
     if (call.combine == ElementwiseCall::Combine::kMultiply) value *= call.b.row(row)[i];
+    if (value < call.lowest) value = call.lowest;
+    if (value > call.highest) value = call.highest;
     store(call.out, row, i, value);
   }
 }

@@ -46,6 +46,7 @@ Model build(const Config& config, WeightStore& weights) {
   };
 
   Value x = graph.scale(decoder.embed(), std::sqrt(static_cast<float>(decoder.sizes().hidden)));
+  x = decoder.with_images(x);
   const Value local = decoder.rope_table(ropes.local);
   const Value global = decoder.rope_table(ropes.global);
   for (int i = 0; i < decoder.sizes().layers; ++i) {

@@ -37,7 +37,7 @@ class Gemma4 {
   }
 
   Model build() && {
-    Value x = graph_.scale(decoder_.embed(), root_of(sizes_.hidden));
+    Value x = decoder_.with_images(graph_.scale(decoder_.embed(), root_of(sizes_.hidden)));
     const Value inputs = input_size_ > 0 ? layer_inputs(x) : Value{};
     for (int i = 0; i < sizes_.layers; ++i) {
       const std::string layer = layer_name(i);
@@ -158,7 +158,8 @@ extern const Family kGemma4Unified = {
       "vocab_size": 262144, "hidden_size": 2304, "intermediate_size": 9216,
       "num_hidden_layers": 30, "num_attention_heads": 8, "num_key_value_heads": 4,
       "head_dim": 256, "hidden_activation": "gelu_pytorch_tanh", "rms_norm_eps": 1e-6,
-      "tie_word_embeddings": true, "max_position_embeddings": 262144, "sliding_window": 1024})",
+      "tie_word_embeddings": true, "max_position_embeddings": 262144, "sliding_window": 1024,
+      "use_bidirectional_attention": "vision"})",
     .build = build,
     .has_layer_settings = true,
 };

@@ -11,7 +11,7 @@ Model build_llama(const Config& config, WeightStore& weights, const LlamaOptions
                      options.attention.is_fused};
   AttentionBlock attention = options.attention;
 
-  Value x = decoder.embed();
+  Value x = decoder.with_images(decoder.embed());
   const Value rope_table = decoder.rope_table(rope);
   for (int i = 0; i < decoder.sizes().layers; ++i) {
     const std::string layer = layer_name(i);
@@ -26,6 +26,7 @@ Model build_llama(const Config& config, WeightStore& weights, const LlamaOptions
     const MixtureBlock* mixture = options.mixture ? options.mixture(i) : nullptr;
     x = graph.add(x, mixture != nullptr ? Mixture(graph, weights, layer, *mixture)(y)
                                         : decoder.mlp(y, layer + ".mlp", mlp));
+    x = decoder.with_images(x, 1 + i);
   }
   decoder.logits(x);
   return decoder.finish();

@@ -56,7 +56,7 @@ Model build_layers(const Config& config, WeightStore& weights, Decoder& decoder,
   const Rope rope = read_rope(config, decoder.sizes().head_size, {.may_be_partial = true});
   AttentionBlock attention{.input_bias = config.flag("attention_bias"), .head_norms = true};
 
-  Value x = decoder.embed();
+  Value x = decoder.with_images(decoder.embed());
   attention.rope_table = decoder.rope_table(rope);
   for (int i = 0; i < decoder.sizes().layers; ++i) {
     const std::string layer = layer_name(i);
