@@ -75,6 +75,19 @@ def _shape(kind: str, hidden: int, inner: int, heads: tuple[int, int], **rest: A
     return json.dumps({"model_type": kind, "vocab_size": 8192, **sizes, **counts, **rest})
 
 
+def _granite4(
+    hidden: int, inner: int, heads: tuple[int, int], layers: list[str], **rest: Any
+) -> str:
+    usual = {"shared_intermediate_size": inner, "num_local_experts": 0, "mamba_d_state": 128}
+    usual |= {
+        "residual_multiplier": 0.22,
+        "attention_multiplier": 1 / 64,
+        "num_hidden_layers": len(layers),
+    }
+    return _shape("granitemoehybrid", hidden, inner, heads, layer_types=layers, **usual | rest)
+
+
+_GRANITE_PERIOD = [*5 * ["mamba"], "attention", *4 * ["mamba"]]
 SHAPES = {
     "SmolLM3-3B": _shape("smollm3", 2048, 11008, (16, 4)),
     "Phi-3.5-mini": _shape("phi3", 3072, 8192, (32, 32)),
@@ -82,12 +95,60 @@ SHAPES = {
     "Qwen3-4B": _shape("qwen3", 2560, 9728, (32, 8), head_dim=128),
     "Gemma-3-4B": _shape("gemma3_text", 2560, 10240, (8, 4)),
     "Gemma-4-E4B": _shape("gemma4_text", 2560, 10240, (8, 2), vocab_size_per_layer_input=8192),
+    "Gemma-2-2B": _shape("gemma2", 2304, 9216, (8, 4)),
+    "Ministral-3-3B": _shape("ministral3", 3072, 9216, (32, 8)),
+    "OLMo-3-7B": _shape("olmo3", 4096, 11008, (32, 32)),
+    "GLM-4-9B": _shape("glm4", 4096, 13696, (32, 2)),
+    "GLM-4.5-Air": _shape("glm4_moe", 4096, 10944, (96, 8), head_dim=128, n_routed_experts=16),
+    "Qwen1.5-MoE": _shape("qwen2_moe", 2048, 5632, (16, 16), num_experts=16),
+    "gpt-oss-20b": _shape("gpt_oss", 2880, 2880, (64, 8), num_local_experts=8),
+    "GPT-2 XL": json.dumps({"model_type": "gpt2", "n_embd": 1600, "n_head": 25}),
+    "DeepSeek-V2-Lite": _shape(
+        "deepseek_v2",
+        2048,
+        10944,
+        (16, 16),
+        q_lora_rank=None,
+        moe_intermediate_size=1408,
+        n_routed_experts=16,
+        num_experts_per_tok=6,
+    ),
+    "DeepSeek-V3": _shape(
+        "deepseek_v3",
+        7168,
+        18432,
+        (128, 128),
+        num_hidden_layers=1,
+        first_k_dense_replace=0,
+        n_routed_experts=16,
+    ),
     "Qwen3.5-0.8B": _shape(
         "qwen3_5_text", 1024, 3584, (8, 2), num_hidden_layers=24, linear_num_value_heads=16
     ),
     "Qwen3.5-9B": _shape("qwen3_5_text", 4096, 12288, (16, 4)),
     "Qwen3.5-35B-A3B": _shape(
         "qwen3_5_moe_text", 2048, 512, (16, 2), num_hidden_layers=8, num_experts=32
+    ),
+    "Qwen3-Next-80B-A3B": _shape(
+        "qwen3_next", 2048, 5120, (16, 2), num_hidden_layers=8, num_experts=32
+    ),
+    "Granite-3.3-8B": _shape("granite", 4096, 12800, (32, 8)),
+    "Granite-4.0-350M": _granite4(
+        1024, 2048, (16, 4), ["attention"] * 28, position_embedding_type="rope"
+    ),
+    "Granite-4.0-H-350M": _granite4(
+        768, 2048, (12, 4), 4 * [*7 * ["mamba"], "attention"], mamba_n_heads=48
+    ),
+    "Granite-4.0-H-Micro": _granite4(2048, 8192, (32, 8), _GRANITE_PERIOD, mamba_n_heads=64),
+    "Granite-4.0-H-Tiny": _granite4(
+        1536,
+        1024,
+        (12, 4),
+        _GRANITE_PERIOD,
+        mamba_n_heads=48,
+        intermediate_size=512,
+        num_local_experts=32,
+        num_experts_per_tok=6,
     ),
 }
 

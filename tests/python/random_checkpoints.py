@@ -1,8 +1,10 @@
 """Small checkpoints with random weights, written and run by transformers."""
 
 import json
+import statistics
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 # No size is a multiple of a tile's.
@@ -37,14 +39,23 @@ def write_checkpoint(
             # and its norms are all alike: a model with those would hide most mistakes.
             if weight.ndim == 1:
                 weight += 0.3 * noise
-            elif "embed_tokens" in name or "_embeddings" in name:
+            elif any(part in name for part in ("embed_tokens", "_embeddings", "wte", "wpe")):
                 weight.copy_(0.3 * noise)
             else:
                 weight.copy_(noise / weight.shape[-1] ** 0.5)
         for name, buffer in model.named_buffers():
             if name.endswith("layer_scalar"):
                 buffer.uniform_(0.6, 1.2, generator=generator)
+            if name.endswith("e_score_correction_bias"):
+                buffer.uniform_(-0.2, 0.2, generator=generator)
     model.to(dtype).save_pretrained(folder, **save_options)
+
+
+def lengthen_memory(folder):
+    """Recurrent heads that forget as fast as transformers' own would hide a lost state."""
+    tensors = load_file(folder / "model.safetensors")
+    tensors |= {name: each - 4 for name, each in tensors.items() if name.endswith("A_log")}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def load_reference(folder, dtype=torch.float32):
@@ -58,3 +69,8 @@ def logits_of(model, tokens):
 
 def relative_error(found, expected):
     return float(torch.linalg.norm(torch.as_tensor(found) - expected) / torch.linalg.norm(expected))
+
+
+def typical_error(found, expected):
+    """That of the median token, since rounding may send a few to other experts."""
+    return statistics.median(relative_error(*pair) for pair in zip(found, expected, strict=True))

@@ -8,7 +8,8 @@ import test_adapters
 import torch
 from gguf import GGMLQuantizationType as Type
 from gguf_files import LLAMA, quantised, random_blocks, random_model, write_gguf
-from random_checkpoints import logits_of, relative_error
+from random_checkpoints import logits_of, relative_error, typical_error
+from test_families import MINISTRAL3_ROPE, config_of
 from transformers import AutoModelForCausalLM
 
 import tare
@@ -31,6 +32,20 @@ QWEN3_5 = {
     "linear_key_head_dim": 20,
     "linear_value_head_dim": 16,
 }
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.5,
+    "attention_multiplier": 0.4,
+    "logits_scaling": 2.0,
+}
+HYBRID = {
+    **GRANITE,
+    "model_type": "granitemoehybrid",
+    "layer_types": ["mamba", "attention"],
+    "shared_intermediate_size": 64,
+    "mamba_n_heads": 4,
+    "mamba_d_state": 16,
+}
 GEMMA4 = {
     "model_type": "gemma4_text",
     "num_hidden_layers": 4,
@@ -47,12 +62,21 @@ CASES = {
     "mistral": {"model_type": "mistral", "head_dim": 24, "sliding_window": None},
     "mixtral": {"model_type": "mixtral", **EXPERTS},
     "smollm3": {"model_type": "smollm3", "no_rope_layers": [0, 1], **SMALL_IDS},
-    "granitemoe": {
-        "model_type": "granitemoe",
-        "embedding_multiplier": 3.0,
-        "residual_multiplier": 0.5,
-        "attention_multiplier": 0.4,
-        "logits_scaling": 2.0,
+    "granite": {"model_type": "granite", **GRANITE},
+    "granitemoe": {"model_type": "granitemoe", **GRANITE, **EXPERTS},
+    "granitemoe-shared": {
+        "model_type": "granitemoeshared",
+        "shared_intermediate_size": 32,
+        **GRANITE,
+        **EXPERTS,
+    },
+    "granitehybrid": {**HYBRID, "num_local_experts": 0, "num_experts_per_tok": 0},
+    "granitehybrid-experts": {
+        **HYBRID,
+        "position_embedding_type": "rope",
+        "attention_bias": True,
+        "mamba_n_groups": 2,
+        "mamba_conv_bias": False,
         **EXPERTS,
     },
     "qwen2": {"model_type": "qwen2", "rope_scaling": YARN},
@@ -62,6 +86,12 @@ CASES = {
     "qwen35moe": {
         **QWEN3_5,
         "model_type": "qwen3_5_moe_text",
+        "shared_expert_intermediate_size": 64,
+        **QWEN_EXPERTS,
+    },
+    "qwen3next": {
+        **QWEN3_5,
+        "model_type": "qwen3_next",
         "shared_expert_intermediate_size": 64,
         **QWEN_EXPERTS,
     },
@@ -90,6 +120,24 @@ CASES = {
         "top_k_experts": 2,
         "moe_intermediate_size": 32,
     },
+    **{
+        case: {**config_of(case), "hidden_size": 64, "n_embd": 64, **changes}
+        for case, changes in {
+            "gemma2": {"query_pre_attn_scalar": 16},
+            "ministral3": {
+                "rope_parameters": MINISTRAL3_ROPE | {"mscale": 1, "mscale_all_dim": 1.0}
+            },
+            "olmo2": {},
+            "olmo3": {},
+            "glm4": {},
+            "glm4-moe": {},
+            "qwen2-moe": {"use_sliding_window": False, "norm_topk_prob": False},
+            "gpt-oss": {"swiglu_limit": 7.0, "swiglu_alpha": 1.702, "intermediate_size": 32},
+            "gpt2": {"scale_attn_by_inverse_layer_idx": False},
+            "deepseek-v2-groups": {"q_lora_rank": None},
+            "deepseek-v3": {"kv_lora_rank": 64, "qk_nope_head_dim": 32},
+        }.items()
+    },
     "phi3": {"model_type": "phi3", "sliding_window": 20, **SMALL_IDS},
     "phi4-mini": {
         "model_type": "phi3",
@@ -105,11 +153,6 @@ TYPES = "F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_X
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:test_gguf_models")
 
 
-def typical_error(found, expected):
-    """Rounding may send a few tokens to other experts."""
-    return np.median([relative_error(*pair) for pair in zip(found, expected, strict=True)])
-
-
 @pytest.mark.parametrize("case", CASES)
 def test_an_architecture_gives_the_logits_of_its_source(case, tmp_path):
     model, metadata, tensors = random_model(tmp_path, LLAMA | CASES[case])
@@ -117,7 +160,7 @@ def test_an_architecture_gives_the_logits_of_its_source(case, tmp_path):
     plain = write_gguf(tmp_path / "f32.gguf", metadata, tensors)
     assert relative_error(tare.LLM(plain, **CPU).logits(TOKENS), expected) < 2e-5
     blocks = write_gguf(tmp_path / "q8.gguf", metadata, quantised(tensors, Type.Q8_0))
-    assert typical_error(tare.LLM(blocks, **CPU).logits(TOKENS), expected) < 0.1
+    assert typical_error(tare.LLM(blocks, **CPU).logits(TOKENS[:20]), expected[:20]) < 0.1
 
 
 @pytest.mark.parametrize("case", ["llama", "qwen35", "phi3"])

@@ -50,7 +50,7 @@ class Translation {
               {"mlp_bias", has_tensor("blk.0.ffn_down.bias")},
               {"is_causal", metadata_.find_flag(prefix_ + "attention.causal").value_or(true)},
               {"rope_parameters", rope()}};
-    if (architecture != "bert")
+    if (architecture != "bert" && architecture != "gpt2")
       config["rms_norm_eps"] = epsilon("attention.layer_norm_rms_epsilon");
     if (const auto size = of_layer("feed_forward_length", 0)) config["intermediate_size"] = *size;
     copy({{"expert_count", "num_experts"},
@@ -72,6 +72,10 @@ class Translation {
   }
   [[nodiscard]] std::optional<double> find_number(std::string_view key) const {
     return metadata_.find_number(prefix_ + std::string(key), kNumbers);
+  }
+
+  [[nodiscard]] std::optional<bool> find_flag(std::string_view key) const {
+    return metadata_.find_flag(prefix_ + std::string(key));
   }
 
   [[nodiscard]] double epsilon(std::string_view key) const {
@@ -178,12 +182,149 @@ void add_smollm3(Translation& model) {
   model.config["no_rope_layers"] = model.by_flags("attention.rope_pattern", 1, 0);
 }
 
-void add_granite(Translation& model) {
+void add_granite_factors(Translation& model) {
   model.copy({{"attention.scale", "attention_multiplier"},
               {"embedding_scale", "embedding_multiplier"},
               {"residual_scale", "residual_multiplier"},
-              {"logit_scale", "logits_scaling"}},
+              {"logit_scale", "logits_scaling"},
+              {"expert_shared_feed_forward_length", "shared_intermediate_size"}},
              model.config);
+}
+
+/// Granite's files use this key to say whether there is any rope.
+constexpr std::string_view kGraniteRotates = "rope.scaling.finetuned";
+
+/// A hybrid model that has no layer of Mamba-2 is written as one of the other two kinds.
+void add_granite(Translation& model) {
+  add_granite_factors(model);
+  if (!model.find_flag(kGraniteRotates).value_or(true)) {
+    model.refuse(kGraniteRotates, "only a hybrid Granite works without rope");
+  }
+  if (model.config.contains("num_experts")) model.config["model_type"] = "granitemoeshared";
+}
+
+/// A layer without KV heads is one of Mamba-2.
+void add_granite_hybrid(Translation& model) {
+  add_granite_factors(model);
+  json& config = model.config;
+  model.copy({{"ssm.conv_kernel", "mamba_d_conv"},
+              {"ssm.state_size", "mamba_d_state"},
+              {"ssm.group_count", "mamba_n_groups"},
+              {"ssm.time_step_rank", "mamba_n_heads"}},
+             config);
+  config["mamba_expand"] = static_cast<double>(model.size("ssm.inner_size")) / model.hidden;
+  config["num_local_experts"] = model.find_size("expert_count", kSizesOrZero).value_or(0);
+  if (model.find_flag(kGraniteRotates).value_or(true)) config["position_embedding_type"] = "rope";
+  for (int i = 0; i < model.layers; ++i) {
+    const int kv_heads = model.of_layer("attention.head_count_kv", i).value_or(model.heads);
+    const auto has_bias = [&](const char* module) {
+      return model.has_tensor(fmt::format("blk.{}.{}.bias", i, module));
+    };
+    config["layer_types"].push_back(kv_heads > 0 ? "attention" : "mamba");
+    if (kv_heads > 0) {
+      config["num_key_value_heads"] = kv_heads;
+      config["attention_bias"] = has_bias("attn_output");
+    } else {
+      config["mamba_conv_bias"] = has_bias("ssm_conv1d");
+      config["mamba_proj_bias"] = has_bias("ssm_in");
+    }
+  }
+}
+
+/// The file has the weight of YaRN's denominator. Its numerator's is the same in these families.
+void add_mscale(Translation& model, double unit) {
+  if (const auto weight = model.find_number("rope.scaling.yarn_log_multiplier")) {
+    model.config["rope_parameters"].update(
+        {{"mscale", *weight / unit}, {"mscale_all_dim", *weight / unit}});
+  }
+}
+
+void add_mistral3(Translation& model) {
+  const auto growth = model.find_number("attention.temperature_scale");
+  if (!growth) return;
+  model.config["model_type"] = "ministral3";
+  json& rope = model.config["rope_parameters"];
+  rope["llama_4_scaling_beta"] = *growth;
+  rope["original_max_position_embeddings"] = model.size("rope.scaling.original_context_length");
+  add_mscale(model, 1);
+}
+
+void add_olmo(Translation& model) {
+  json& config = model.config;
+  if (!config.contains("sliding_window")) return;
+  config["model_type"] = "olmo3";
+  config["layer_types"] =
+      model.by_flags("attention.sliding_window_pattern", "sliding_attention", "full_attention");
+  const json global = config["rope_parameters"];
+  config["rope_parameters"] = {{"full_attention", global},
+                               {"sliding_attention", {{"rope_theta", global["rope_theta"]}}}};
+}
+
+void add_glm(Translation& model) {
+  model.config["attention_bias"] =
+      model.has_tensor("blk.0.attn_q.bias") || model.has_tensor("blk.0.attn_qkv.bias");
+  model.config["partial_rotary_factor"] = 1;  // Unless the rope's parameters have one.
+}
+
+void add_shared_experts(Translation& model) {
+  json& config = model.config;
+  config.update(
+      {{"n_routed_experts", model.size("expert_count")},
+       {"n_shared_experts", model.find_size("expert_shared_count", kSizesOrZero).value_or(0)},
+       {"first_k_dense_replace",
+        model.find_size("leading_dense_block_count", kSizesOrZero).value_or(0)},
+       {"routed_scaling_factor", model.find_number("expert_weights_scale").value_or(1)},
+       {"norm_topk_prob", model.find_flag("expert_weights_norm").value_or(false)},
+       {"n_group", model.find_size("expert_group_count").value_or(1)},
+       {"topk_group", model.find_size("expert_group_used_count").value_or(1)}});
+}
+
+void add_glm_moe(Translation& model) {
+  add_glm(model);
+  add_shared_experts(model);
+  model.config["use_qk_norm"] = model.has_tensor("blk.0.attn_q_norm.weight");
+}
+
+/// Older files have the sizes of a whole head where newer ones have those of the latent.
+void add_deepseek(Translation& model) {
+  constexpr int kSigmoid = 2;
+  add_shared_experts(model);
+  add_mscale(model, 0.1);
+  json& config = model.config;
+  const auto of_head = [&](const std::string& key) {
+    return model.find_size(key + "_mla").value_or(model.size(key));
+  };
+  const int turned = model.size("rope.dimension_count");
+  if (model.find_size("expert_gating_func") == kSigmoid) config["model_type"] = "deepseek_v3";
+  config["rope_parameters"].erase("partial_rotary_factor");
+  config.update({{"head_dim", turned},
+                 {"qk_rope_head_dim", turned},
+                 {"qk_nope_head_dim", of_head("attention.key_length") - turned},
+                 {"v_head_dim", of_head("attention.value_length")},
+                 {"kv_lora_rank", model.size("attention.kv_lora_rank")},
+                 {"q_lora_rank", nullptr},
+                 {"topk_method", "group_limited_greedy"}});
+  model.copy({{"attention.q_lora_rank", "q_lora_rank"}}, config);
+}
+
+void add_gpt2(Translation& model) {
+  model.config.update({{"n_embd", model.hidden},
+                       {"n_layer", model.layers},
+                       {"n_head", model.heads},
+                       {"n_positions", model.rows_of("position_embd.weight")},
+                       {"n_inner", model.rows_of("blk.0.ffn_up.weight")},
+                       {"layer_norm_epsilon", model.epsilon("attention.layer_norm_epsilon")}});
+}
+
+/// Files that do not say are those of the published models, whose ramp is not truncated.
+void add_gpt_oss(Translation& model) {
+  model.config["rope_parameters"]["truncate"] =
+      model.find_flag("rope.scaling.yarn_truncate").value_or(false);
+}
+
+void add_qwen2_moe(Translation& model) {
+  model.config["qkv_bias"] =
+      model.has_tensor("blk.0.attn_q.bias") || model.has_tensor("blk.0.attn_qkv.bias");
 }
 
 void add_qwen3_moe(Translation& model) { model.config["norm_topk_prob"] = true; }
@@ -203,6 +344,11 @@ void add_qwen35(Translation& model) {
       model.by_flags("attention.recurrent_layers", "linear_attention", "full_attention");
 }
 
+void add_qwen3_next(Translation& model) {
+  add_qwen35(model);
+  model.config["linear_tiled_heads"] = false;
+}
+
 void add_gemma(Translation& model) {
   json& config = model.config;
   const char* pattern = "attention.sliding_window_pattern";
@@ -214,6 +360,14 @@ void add_gemma(Translation& model) {
   const json local = {{"rope_theta", model.find_number("rope.freq_base_swa").value_or(10'000)}};
   config["rope_parameters"] = {{"full_attention", config["rope_parameters"]},
                                {"sliding_attention", local}};
+}
+
+/// The file does not give the scale. Only the model of 27B, which has 46 layers, differs from the
+/// usual.
+void add_gemma2(Translation& model) {
+  model.copy({{"attn_logit_softcapping", "attn_logit_softcapping"}}, model.config);
+  model.config["query_pre_attn_scalar"] =
+      model.layers == 46 ? model.hidden / model.heads : model.head_size;
 }
 
 void add_gemma3(Translation& model) {
@@ -285,15 +439,27 @@ struct Architecture {
 constexpr auto kArchitectures = std::to_array<Architecture>({
     {"llama", "llama", kPairsRope, add_llama},
     {"smollm3", "smollm3", kPairsRope, add_smollm3},
+    {"granite", "granite", kPairsRope | kGraniteNames, add_granite},
     {"granitemoe", "granitemoe", kPairsRope | kGraniteNames, add_granite},
+    {"granitehybrid", "granitemoehybrid", kPairsRope | kGraniteNames, add_granite_hybrid},
     {"qwen2", "qwen2"},
     {"qwen3", "qwen3"},
     {"qwen3moe", "qwen3_moe", 0, add_qwen3_moe},
     {"qwen35", "qwen3_5_text", kShiftsNorms | kQwen35Names, add_qwen35},
     {"qwen35moe", "qwen3_5_moe_text", kShiftsNorms | kQwen35Names, add_qwen35},
+    {"qwen3next", "qwen3_next", kShiftsNorms | kQwen35Names, add_qwen3_next},
     {"gemma3", "gemma3_text", kShiftsNorms | kGemmaNames, add_gemma3},
     {"gemma4", "gemma4_text", kGemmaNames | kGemma4Names, add_gemma4},
     {"phi3", "phi3", kFusesProjections},
+    {"gemma2", "gemma2", kShiftsNorms | kGemmaNames, add_gemma2},
+    {"mistral3", "llama", kPairsRope, add_mistral3},
+    {"olmo2", "olmo2", kGemmaNames, add_olmo},
+    {"qwen2moe", "qwen2_moe", kQwen2MoeNames, add_qwen2_moe},
+    {"glm4", "glm4", kGlmNames, add_glm},
+    {"glm4moe", "glm4_moe", kDeepseekNames, add_glm_moe},
+    {"deepseek2", "deepseek_v2", kDeepseekNames, add_deepseek},
+    {"gpt-oss", "gpt_oss", kGptOssNames, add_gpt_oss},
+    {"gpt2", "gpt2", kGpt2Names | kFusesProjections, add_gpt2},
     {"bert", "bert", kBertNames, add_bert},
 });
 
@@ -311,7 +477,8 @@ std::vector<int> end_tokens(const Config& metadata) {
   constexpr int kNormal = 1;
   constexpr auto kSpellings = std::to_array<std::string_view>(
       {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>",
-       "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"});
+       "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>",
+       "<|observation|>"});
   std::vector<int> ids;
   for (const char* name : {"eos", "eot", "eom"}) {
     // Some files have 2^32 - 1 for none.
@@ -320,8 +487,13 @@ std::vector<int> end_tokens(const Config& metadata) {
   }
   const std::vector<std::string> tokens = metadata.texts("tokenizer.ggml.tokens");
   const std::vector<int> types = metadata.integers("tokenizer.ggml.token_type");
+  // In Harmony it ends only one of a turn's messages.
+  const std::string_view spared =
+      metadata.text("general.architecture") == "gpt-oss" ? "<|end|>" : "";
   for (int id = 0; id < std::min(std::ssize(tokens), std::ssize(types)); ++id) {
-    if (types[id] != kNormal && std::ranges::count(kSpellings, tokens[id]) > 0) ids.push_back(id);
+    if (types[id] != kNormal && tokens[id] != spared &&
+        std::ranges::count(kSpellings, tokens[id]) > 0)
+      ids.push_back(id);
   }
   return ids;
 }

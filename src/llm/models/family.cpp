@@ -2,34 +2,49 @@
 
 #include <fmt/ranges.h>
 
-#include <algorithm>
 #include <array>
+#include <set>
 
 #include "llm/models/generation_config.h"
 
 namespace tare {
 
-extern const Family kLlama, kMistral, kMinistral, kQwen2, kQwen3, kQwen35, kQwen35Moe, kGemma3;
-extern const Family kMixtral, kQwen3Moe, kGraniteMoe;
-extern const Family kGemma4, kGemma4Unified, kPhi3, kSmolLm3;
-extern const Family kBert, kRoberta, kXlmRoberta;
-extern const Family kIdefics3, kSmolVlm, kQwen3Vl;
+// clang-format off
+extern const Family
+    kLlama, kSmolLm3, kPhi3, kMistral, kMinistral, kMinistral3, kMixtral,
+    kQwen2, kQwen2Moe, kQwen3, kQwen3Moe, kQwen3Next, kQwen35, kQwen35Moe,
+    kGemma2, kGemma3, kGemma4, kGemma4Unified,
+    kGranite, kGraniteMoe, kGraniteMoeShared, kGraniteMoeHybrid,
+    kOlmo2, kOlmo3, kGlm, kGlm4, kGlm4Moe, kDeepseekV2, kDeepseekV3, kGptOss, kGpt2,
+    kIdefics3, kSmolVlm, kQwen3Vl,
+    kBert, kRoberta, kXlmRoberta;
 
 namespace {
 
 constexpr std::array kFamilies = {
-    &kLlama,   &kMistral, &kMinistral, &kQwen2,      &kQwen3,    &kQwen35,        &kQwen35Moe,
-    &kGemma3,  &kMixtral, &kQwen3Moe,  &kGraniteMoe, &kGemma4,   &kGemma4Unified, &kPhi3,
-    &kSmolLm3, &kBert,    &kRoberta,   &kXlmRoberta, &kIdefics3, &kSmolVlm,       &kQwen3Vl};
+    &kLlama, &kSmolLm3, &kPhi3, &kMistral, &kMinistral, &kMinistral3, &kMixtral,
+    &kQwen2, &kQwen2Moe, &kQwen3, &kQwen3Moe, &kQwen3Next, &kQwen35, &kQwen35Moe,
+    &kGemma2, &kGemma3, &kGemma4, &kGemma4Unified,
+    &kGranite, &kGraniteMoe, &kGraniteMoeShared, &kGraniteMoeHybrid,
+    &kOlmo2, &kOlmo3, &kGlm, &kGlm4, &kGlm4Moe, &kDeepseekV2, &kDeepseekV3, &kGptOss, &kGpt2,
+    &kIdefics3, &kSmolVlm, &kQwen3Vl,
+    &kBert, &kRoberta, &kXlmRoberta};
+// clang-format on
 
 const Family& find_family(const Config& config) {
   const std::string type = config.text("model_type");
-  std::vector<std::string_view> known;
+  // A multimodal model may wrap any of several families.
+  for (const Family* family : kFamilies) {
+    if (family->multimodal_type == type &&
+        config.child("text_config").find_text("model_type") == family->model_type)
+      return *family;
+  }
+  std::set<std::string_view> known;
   for (const Family* family : kFamilies) {
     for (const std::string_view name : {family->model_type, family->multimodal_type}) {
       if (name.empty()) continue;
       if (name == type) return *family;
-      if (std::ranges::count(known, name) == 0) known.push_back(name);
+      known.insert(name);
     }
   }
   config.refuse("model_type", fmt::format("the families that work are {}", fmt::join(known, ", ")));

@@ -43,8 +43,8 @@ class TokenBatch : public Batch {
   const int32_t* output_rows = nullptr;
   const RopePlace* rope_places = nullptr;
   std::span<const ImageRun> image_runs;  ///< On the host. Only prompts have any.
-  // For a graph that pools.
   const int32_t* positions = nullptr;
+  // For a graph that pools.
   const int32_t* types = nullptr;
   const TokenPosition* last_places = nullptr;  ///< Of each token's text.
   const TextRows* texts = nullptr;

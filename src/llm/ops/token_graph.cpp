@@ -18,15 +18,23 @@ Value TokenGraph::image_features(Value x, int part) {
   return append({op::ImageFeatures{part}, {x}, {type(x)}});
 }
 
-Value TokenGraph::rope_table(std::vector<float> frequencies, op::RopeTable table) {
-  const int64_t size = (table.short_context > 0 ? 1 : 2) * std::ssize(frequencies);
+Value TokenGraph::rope_table(std::vector<float> frequencies, RopeScaling scaling,
+                             RopeSections sections) {
+  const int64_t size = (scaling.has_two_sets() ? 1 : 2) * std::ssize(frequencies);
   if (size == 0 || size > kMaxHeadSize) {
     fail("cannot rotate heads of {}; expected 2 to {}", size, kMaxHeadSize);
   }
-  if (table.short_context > 0 && short_context() > 0 && table.short_context != short_context()) {
-    fail("all ropes of a model must change at the same length");
+  if (const RopeScaling other = changing_rope(); scaling.short_context > 0 &&
+                                                 other.short_context > 0 &&
+                                                 (scaling.short_context != other.short_context ||
+                                                  scaling.has_two_sets() != other.has_two_sets())) {
+    fail("all ropes of a model must change in one way, and at the same length");
   }
-  return append({table, {}, {{{static_cast<int>(size)}}}, {}, std::move(frequencies)});
+  return append({op::RopeTable{scaling, sections},
+                 {},
+                 {{{static_cast<int>(size)}}},
+                 {},
+                 std::move(frequencies)});
 }
 
 Value TokenGraph::rope(Value x, Value rope_table, int head_size) {
@@ -49,6 +57,25 @@ Value TokenGraph::attention(Value queries, Value keys, Value values,
     fail("attention cannot group queries of width {}, keys of {} and values of {} in heads of {}",
          width(queries), width(keys), width(values), size);
   }
+  if (!options.sinks.empty() && std::ssize(options.sinks) != width(queries) / size) {
+    fail("{} heads cannot have {} sinks", width(queries) / size, options.sinks.size());
+  }
+  return attend(queries, keys, values, options, false);
+}
+
+Value TokenGraph::latent_attention(Value queries, Value latents, const AttentionOptions& options) {
+  const int size = width(latents);
+  if (size != options.head_size || size % 64 != 0 || size > kMaxLatentSize ||
+      width(queries) % size != 0) {
+    fail("attention has latents of {}; expected a multiple of 64 up to {}", size, kMaxLatentSize);
+  }
+  const std::vector<Value> halves = split(latents, {size / 2, size / 2});
+  return attend(queries, halves[0], halves[1], options, true);
+}
+
+Value TokenGraph::attend(Value queries, Value keys, Value values, const AttentionOptions& options,
+                         bool is_latent) {
+  const int size = is_latent ? width(keys) : options.head_size;
   if (!(options.scale > 0) || options.window < 0 || !is_computable(options.cache_type)) {
     fail("attention needs a positive scale, a window from 0 up, and a BF16, F16 or F32 cache");
   }
@@ -57,11 +84,18 @@ Value TokenGraph::attention(Value queries, Value keys, Value values,
   const auto store = [&](Value x, kv::Part part) {
     return append({op::CacheWrite{layer, part, size}, {x}, {{shape(x), options.cache_type}}});
   };
-  op::Attention attention{layer, options.scale, options.window, options.is_causal};
+  op::Attention attention{layer,       options.scale, options.window, options.is_causal,
+                          options.cap, is_latent};
   attention.image_span = options.image_span;
   return append({attention,
                  {queries, store(keys, kv::Part::kKeys), store(values, kv::Part::kValues)},
-                 {type(queries)}});
+                 {type(queries)},
+                 {},
+                 options.sinks});
+}
+
+Value TokenGraph::join_heads(std::vector<Value> parts, int heads, std::vector<int> shape) {
+  return append({op::JoinHeads{heads}, std::move(parts), {{std::move(shape)}}});
 }
 
 Value TokenGraph::attention_like(Value earlier, Value queries) {
@@ -94,6 +128,12 @@ Value TokenGraph::delta(Value mixed, Value strengths, Value decays, Value gates,
       {rule, {mixed, strengths, decays, gates}, {type(gates)}, {}, std::move(parameters)});
 }
 
+Value TokenGraph::scale_columns(Value x, std::vector<float> factors) {
+  if (std::ssize(factors) != width(x))
+    fail("{} factors cannot scale a width of {}", factors.size(), width(x));
+  return multiply(x, append({op::Constant{}, {}, {type(x)}, {}, std::move(factors)}));
+}
+
 Value TokenGraph::keep_outputs(Value x) {
   if (type(x).outputs_only) return x;
   return append({op::KeepOutputs{}, {x}, {{shape(x), DType::kF32, true}}});
@@ -104,9 +144,10 @@ Value TokenGraph::pool(Value x, op::Pool pooling) {
   return append({std::move(pooling), {x}, {{{columns}, DType::kF32, true}}});
 }
 
-int TokenGraph::short_context() const {
-  const auto* table = find<op::RopeTable>([](const auto& each) { return each.short_context > 0; });
-  return table != nullptr ? table->short_context : 0;
+RopeScaling TokenGraph::changing_rope() const {
+  const auto* table =
+      find<op::RopeTable>([](const auto& each) { return each.scaling.short_context > 0; });
+  return table != nullptr ? table->scaling : RopeScaling{};
 }
 
 }  // namespace tare

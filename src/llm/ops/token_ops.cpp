@@ -19,7 +19,7 @@ void Embed::launch(Launcher& at) const {
 void RopeTable::launch(Launcher& at) const {
   const TokenBatch& batch = tokens_of(at.batch());
   kernels::rope_table(at.device(),
-                      {batch.places, at.vector(), amplitude, at.out(), short_context > 0,
+                      {batch.places, at.vector(), scaling, at.out(),
                        sections != RopeSections{} ? batch.rope_places : nullptr, sections});
 }
 
@@ -48,7 +48,9 @@ void Attention::launch(Launcher& at) const {
                            batch.tiles,
                            batch.tile_count,
                            coded,
-                           is_causal};
+                           is_causal,
+                           cap,
+                           at.vector()};
   kernels::attention(at.device(), call);
   // Images' rows attend again, which spares the prefill kernels a mask of another shape.
   for (const ImageRun& run : image_span > 0 ? batch.image_runs : std::span<const ImageRun>()) {
@@ -70,6 +72,20 @@ int64_t Attention::state_bytes(const Batch& batch) const {
   }
   head_bytes += 2 * tokens * shape.head_size * bytes_of(shape.dtype);
   return step.sequences() * shape.heads * head_bytes;
+}
+
+void JoinHeads::launch(Launcher& at) const {
+  kernels::join_heads(
+      at.device(), {at.input(0), at.input(1), at.out(), at.node().items(at.batch().size), heads});
+}
+
+void ExpertBias::launch(Launcher& at) {
+  kernels::add_expert_biases(at.device(),
+                             {at.input(0), {at.input(1), {0, kMaxExperts}}, at.out(), at.vector()});
+}
+
+void ClampedGate::launch(Launcher& at) const {
+  kernels::clamped_gate(at.device(), {at.input(0), at.out(), sharpness, limit});
 }
 
 void Delta::launch(Launcher& at) const {

@@ -100,8 +100,8 @@ bool Sequence::follows(const Sequence& other) const {
     return std::equal(tokens_.begin() + from, tokens_.begin() + to, other.tokens_.begin() + from);
   };
   return computed_ < end && end <= std::ssize(adoptable().tokens) && end <= other.goal() &&
-         pages_.is_long == other.pages_.is_long && salt_ == other.salt_ && agree(start, end) &&
-         agree(0, start) &&
+         pages_.rope_length == other.pages_.rope_length && salt_ == other.salt_ &&
+         agree(start, end) && agree(0, start) &&
          std::ranges::equal(images_between(images_, 0, end), images_between(other.images_, 0, end),
                             {}, &PlacedImage::serial, &PlacedImage::serial);
 }
@@ -112,7 +112,7 @@ bool Sequence::may_grow() const {
 }
 
 bool Sequence::fit_length(PagePool& pool) {
-  const bool kept = pool.fit_length(pages_, size());
+  const bool kept = pool.fit_length(pages_, size(), pending_.usage.prompt_tokens);
   if (!kept) release_pages(pool);
   return kept;
 }
@@ -124,6 +124,7 @@ void Sequence::adopt_cached(PagePool& pool) {
 }
 
 int Sequence::open_pages(int count, PagePool& pool) {
+  if (tap_ && tap_->pause_at() > computed_) count = std::min(count, tap_->pause_at() - computed_);
   const int end = pool.states().chunk_end(pages_.state, computed_, computed_ + count, landmark());
   return before_cut_span(pool.open(pages_, end) - computed_);
 }
@@ -193,7 +194,7 @@ Segment Sequence::segment(std::span<const Token> tokens, int position) const {
       .pages = std::span(pages_.pages).first(pages_.pages.size() / pages_.size() * pages_for(end)),
       .is_prompt = in_prompt(),
       .copies = std::span(pages_.copies).first(pages_.copies.empty() ? 0 : pages_for(end)),
-      .is_long = pages_.is_long,
+      .rope_length = pages_.rope_length,
       .hidden_states = pools() ? 1 : 0,
       .adapter = adapter_,
       .parts = parts_,

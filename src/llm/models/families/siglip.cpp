@@ -2,6 +2,7 @@
 // patches become tokens: SmolVLM's (and Idefics3's) pixel shuffle, and Gemma 3's average.
 #include <cmath>
 
+#include "layouts/recode.h"
 #include "llm/models/decoder.h"
 #include "llm/models/family.h"
 #include "llm/models/vision.h"
