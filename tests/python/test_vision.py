@@ -25,7 +25,7 @@ PICTURES = [picture(83, 45), picture(17, 29, seed=1)]
 MESSAGES = asking(
     "Here is a text that fills over a page:", PICTURES[0], "and", PICTURES[1], "Well?"
 )
-SAMPLED = {"temperature": 1, "seed": 0, "max_tokens": 12, "ignore_eos": True, "logprobs": 3}
+SAMPLED = {"temperature": 1, "seed": 0, "max_tokens": 12, "ignore_eos": True, "logprobs": 20}
 # One of each way in which a decoder takes an image.
 KINDS = ["smolvlm", "gemma3", "qwen3-vl", "qwen3.5", "gemma4-spans"]
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -58,8 +58,10 @@ def test_logits_match_transformers_in_the_prompt_and_in_decoding(checkpoint, cas
     expected = reference_logits(folder, case, [*prompt, *answer.tokens[:-1]], PICTURES)
     assert (llm.info.notes, prompt[-len(found) - 1]) == ([], IMAGE)
     assert relative_error(found, expected[: len(prompt)][-len(found) :]) < TOLERANCE[dtype]
-    decoded = expected[len(prompt) - 1 :].log_softmax(-1)[range(12), answer.tokens]
-    assert relative_error([each.logprob for each in answer.logprobs], decoded) < TOLERANCE[dtype]
+    likeliest = [each.alternatives for each in answer.logprobs]
+    ids = torch.tensor([[*each] for each in likeliest])
+    decoded = expected[len(prompt) - 1 :].log_softmax(-1).gather(-1, ids)
+    assert relative_error([[*each.values()] for each in likeliest], decoded) < TOLERANCE[dtype]
 
 
 @pytest.mark.parametrize(
@@ -127,12 +129,10 @@ def test_answers_do_not_depend_on_batching_chunks_threads_drafts_or_the_cache(ch
 @pytest.mark.parametrize("case", KINDS)
 def test_preempted_requests_keep_their_images(checkpoint, case):
     folder, options = checkpoint(case), SAMPLED | {"max_tokens": 150}
-    talks = [asking(picture(30, 30, seed), "What?") for seed in range(4)]
+    talks = [asking(picture(30, 30, seed), "What?") for seed in range(8)]
     roomy = load(folder, prefix_cache=False)
     expected = roomy.chat(talks, **options)
-    context = expected[0].prompt_tokens + 150
-    kv_bytes = int(2.6 * context * load(folder, max_context=context).kv_bytes_per_token)
-    llm = load(folder, max_context=context, kv_bytes=kv_bytes, step_tokens=16)
+    llm = load(folder, kv_bytes=roomy.info.context * roomy.kv_bytes_per_token, step_tokens=16)
     assert list(map(scored, llm.chat(talks, **options))) == list(map(scored, expected))
     assert llm.engine.stats().preemptions > 0
 
@@ -234,7 +234,7 @@ def test_an_adapter_takes_images_unless_it_changes_the_tower(checkpoint, tmp_pat
             {f"base_model.model.{module}.lora_{key}.weight": each for key, each in factors.items()},
             tmp_path / name / "adapter_model.safetensors",
         )
-        settings = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": ["q_proj"]}
+        settings = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": [module]}
         (tmp_path / name / "adapter_config.json").write_text(json.dumps(settings))
     llm = load(folder, lora={name: tmp_path / name for name in targets})
     assert not np.array_equal(llm.logits(MESSAGES, lora="text"), llm.logits(MESSAGES))

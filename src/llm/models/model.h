@@ -56,8 +56,8 @@ struct OpenOptions {
   bool to_bf16 = false;             ///< Rounds F32 and F16 tensors as they are read.
   ModelTask task = ModelTask::kAuto;
   std::map<std::string, std::filesystem::path> adapters = {};
-  bool merges = false;        ///< Whether the adapters are added into the weights.
-  bool takes_images = false;  ///< Whether a vision tower comes with the model, if it has one.
+  bool merges = false;       ///< Whether the adapters are added into the weights.
+  bool takes_images = true;  ///< Whether a vision tower comes with the model, if it has one.
 };
 
 /// Opens a Hugging Face folder or a GGUF file. Every weight's name, type and shape is checked. No
