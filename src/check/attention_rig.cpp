@@ -67,10 +67,21 @@ std::vector<float> AttentionRig::attend(int count, bool as_prompt) {
       shape_.is_causal ? places_ + first : on_device(std::vector(count, last));
   CodedCache coded = coded_;
   if (coded.places != nullptr) coded.places += first;
-  kernels::attention(
-      device(), {*queries, *out, key_cache_, value_cache_, scale(), shape_.window, places,
-                 as_prompt ? count : 0, on_device(tiles), static_cast<int>(tiles.size()), coded,
-                 shape_.is_causal, shape_.cap, shape_.has_sinks ? on_device(sinks_) : nullptr});
+  const AttentionCall call{*queries,
+                           *out,
+                           key_cache_,
+                           value_cache_,
+                           scale(),
+                           shape_.window,
+                           places,
+                           as_prompt ? count : 0,
+                           on_device(tiles),
+                           static_cast<int>(tiles.size()),
+                           coded,
+                           shape_.is_causal,
+                           shape_.cap,
+                           shape_.has_sinks ? on_device(sinks_) : nullptr};
+  kernels::attention(device(), shape_.is_span ? call.for_span(0, count, shape_.tokens) : call);
   return out.download();
 }
 
@@ -82,7 +93,7 @@ std::vector<double> AttentionRig::expected(int count) const {
       const float* query = &queries_[token * shape_.width() + head * size];
       std::vector<double> sums(size);
       double mass = shape_.has_sinks ? std::exp(double{sinks_[head]}) : 0;
-      for (int64_t seen = shape_.is_causal ? token : shape_.tokens - 1;
+      for (int64_t seen = shape_.is_causal && !shape_.is_span ? token : shape_.tokens - 1;
            seen >= 0 && (shape_.window == 0 || token - seen < shape_.window); --seen) {
         const int64_t at = seen * shape_.kv_width() + head / shape_.group * size;
         const bool is_coded =

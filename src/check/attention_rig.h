@@ -21,6 +21,7 @@ struct AttentionShape {
   float cap = 0;
   bool has_sinks = false;
   bool is_latent = false;  ///< Then there is one KV head, which has the whole latent's size.
+  bool is_span = false;    ///< Whether tokens see on to the last, as those of an image may.
 
   [[nodiscard]] int kv_width() const { return kv_heads * head_size; }
   [[nodiscard]] int width() const { return group * kv_width(); }

@@ -279,7 +279,14 @@ Cases attention_cases(const Subject& subject) {
                                         {kBF16, 128, 1, 1, 70, 0, kInt4},
                                         {kBF16, 64, 1, 1, 70, 0, kPq},
                                         {kBF16, 32, 2, 1, 70, 0, kExact, false},
-                                        {kF32, 32, 2, 1, 45, 0, kExact, false}};
+                                        {kF32, 32, 2, 1, 45, 0, kExact, false},
+                                        {.dtype = kBF16,
+                                         .head_size = 32,
+                                         .kv_heads = 1,
+                                         .group = 2,
+                                         .tokens = 75,
+                                         .window = 20,
+                                         .is_span = true}};
   if (subject.is_thorough) {
     shapes.insert(shapes.end(), {{kBF16, 10, 2, 11, 31},
                                  {kBF16, 32, 1, 2, 4200},
@@ -296,10 +303,12 @@ Cases attention_cases(const Subject& subject) {
   for (const AttentionShape& shape : shapes) {
     const char* format = std::array{"exact", "fp8", "int4", "pq"}[static_cast<int>(shape.format)];
     const int prefill_tokens = std::min(shape.tokens, subject.is_thorough ? 150 : 19);
-    cases.push_back(
-        {fmt::format("{}attention, {} heads of {}, {} KV", shape.is_causal ? "" : "bidirectional ",
-                     name_of(shape.dtype), shape.head_size, format),
-         [=] { check_attention(subject, shape, prefill_tokens); }});
+    cases.push_back({fmt::format("{}attention, {} heads of {}, {} KV",
+                                 shape.is_span     ? "an image's "
+                                 : shape.is_causal ? ""
+                                                   : "bidirectional ",
+                                 name_of(shape.dtype), shape.head_size, format),
+                     [=] { check_attention(subject, shape, prefill_tokens); }});
   }
   cases.push_back(
       {"attention with a cap and sinks", [=] {

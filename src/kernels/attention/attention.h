@@ -112,7 +112,23 @@ struct AttentionCall {
   float cap = 0;  ///< If not zero, scaled scores become cap * tanh(score / cap).
   /// If set, each head of queries has a further score, whose value is zero.
   const float* sinks = nullptr;
+  /// If not zero, tokens see on up to this position. None is prefilled, and there is no code then.
+  int span_end = 0;
 
+  /// The call in which `count` rows of one sequence, from row `first` on, see up to `end`.
+  [[nodiscard]] AttentionCall for_span(int first, int count, int end) const {
+    AttentionCall span = *this;
+    span.queries = queries.slice(first, count);
+    span.out = out.slice(first, count);
+    span.places += first;
+    span.prefill_rows = span.tile_count = 0;
+    span.span_end = end;
+    return span;
+  }
+  /// The position after the last that a token sees, if its place is at `position`.
+  [[nodiscard]] TARE_HOST_DEVICE int end_seen(int position) const {
+    return position < span_end ? span_end : position + 1;
+  }
   /// Of the queries, and of the results.
   [[nodiscard]] TARE_HOST_DEVICE int head_size() const {
     return keys.is_latent ? 2 * keys.head_size : keys.head_size;

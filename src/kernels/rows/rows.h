@@ -30,6 +30,9 @@ struct ElementwiseCall {
   Combine combine = Combine::kNone;
   Rows b = {};
   const int32_t* picked_rows = nullptr;  ///< If set, row i of `out` comes from this row of `a`.
+  /// Results are clamped to these. A NaN stays one.
+  float lowest = -INFINITY;
+  float highest = INFINITY;
 };
 
 /// gpt-oss's SwiGLU. Columns 2i and 2i + 1 of `x` are a gate, which is capped at `limit`, and a
@@ -125,6 +128,26 @@ struct PoolCall {
   }
 };
 
+/// M-RoPE (Wang et al., 2024): pairs turn by a token's time, row and column in turn. So many turn
+/// by each of the last two, and all others by its time.
+struct RopeSections {
+  int rows = 0;
+  int columns = 0;
+
+  bool operator==(const RopeSections&) const = default;
+};
+
+struct RopePlace {
+  int32_t time;
+  int32_t row;
+  int32_t column;
+
+  [[nodiscard]] TARE_HOST_DEVICE int of_pair(int pair, RopeSections sections) const {
+    if (pair % 3 == 1 && pair / 3 < sections.rows) return row;
+    return pair % 3 == 2 && pair / 3 < sections.columns ? column : time;
+  }
+};
+
 /// How RoPE changes with a sequence's length.
 struct RopeScaling {
   float amplitude = 1;
@@ -149,6 +172,8 @@ struct RopeTableCall {
   const float* frequencies;
   RopeScaling scaling;
   Rows out;
+  const RopePlace* rope_places = nullptr;  ///< If set, they stand in for the positions.
+  RopeSections sections = {};
 };
 
 /// The angle is rounded to F32, as it is in transformers.
@@ -169,7 +194,10 @@ TARE_HOST_DEVICE void write_rope_entry(const RopeTableCall& call, int row, int i
   if (const int periods = place.position / scaling.growth_period; scaling.growth != 0) {
     amplitude *= 1 + scaling.growth * logf(static_cast<float>(1 + periods));
   }
-  const float angle = static_cast<float>(place.position) * frequency;
+  const int position = call.rope_places != nullptr
+                           ? call.rope_places[row].of_pair(index, call.sections)
+                           : place.position;
+  const float angle = static_cast<float>(position) * frequency;
   call.out.row(row)[index] = cosf(angle) * amplitude;
   call.out.row(row)[index + pairs] = sinf(angle) * amplitude;
 }

@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/files/untrusted_text.h"
+#include "llm/models/vision.h"
 
 namespace tare {
 namespace {
@@ -51,9 +52,16 @@ Value Decoder::embed() {
   return graph().embed(std::move(table));
 }
 
+Value Decoder::with_images(Value x, int part) {
+  const Vision* vision = weights_.vision;
+  return vision != nullptr && part < vision->parts ? graph().image_features(x, part) : x;
+}
+
 Value Decoder::rope_table(const Rope& rope) {
   model_.context_length = std::max(model_.context_length, rope.stretched_context);
-  return graph().rope_table(rope.frequencies, rope.scaling);
+  return graph().rope_table(
+      rope.frequencies, rope.scaling,
+      weights_.vision != nullptr ? weights_.vision->rope_sections : RopeSections{});
 }
 
 Value Decoder::attention(Value x, const std::string& name, const AttentionBlock& block) {
@@ -89,7 +97,8 @@ Value Decoder::attend(Value queries, Value keys, Value values, const std::string
        .window = block.window,
        .cache_type = model_.dtype,
        .cap = static_cast<float>(block.cap),
-       .sinks = std::move(sinks)});
+       .sinks = std::move(sinks),
+       .image_span = weights_.vision != nullptr ? weights_.vision->span_in(block.window) : 0});
 }
 
 Value Decoder::gated(Value x, const std::string& name, const MlpBlock& block) {

@@ -70,6 +70,8 @@ class Decoder {
   TokenGraph& graph() { return model_.graph; }
 
   Value embed();
+  /// With that part of images' features in their tokens' rows, if the model has one: see Vision.
+  Value with_images(Value x, int part = 0);
   /// Of the embedding, and of the KV cache.
   [[nodiscard]] DType dtype() const { return model_.dtype; }
   Value rope_table(const Rope& rope);

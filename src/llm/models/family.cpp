@@ -16,6 +16,7 @@ extern const Family
     kGemma2, kGemma3, kGemma4, kGemma4Unified,
     kGranite, kGraniteMoe, kGraniteMoeShared, kGraniteMoeHybrid,
     kOlmo2, kOlmo3, kGlm, kGlm4, kGlm4Moe, kDeepseekV2, kDeepseekV3, kGptOss, kGpt2,
+    kIdefics3, kSmolVlm, kQwen3Vl,
     kBert, kRoberta, kXlmRoberta;
 
 namespace {
@@ -26,6 +27,7 @@ constexpr std::array kFamilies = {
     &kGemma2, &kGemma3, &kGemma4, &kGemma4Unified,
     &kGranite, &kGraniteMoe, &kGraniteMoeShared, &kGraniteMoeHybrid,
     &kOlmo2, &kOlmo3, &kGlm, &kGlm4, &kGlm4Moe, &kDeepseekV2, &kDeepseekV3, &kGptOss, &kGpt2,
+    &kIdefics3, &kSmolVlm, &kQwen3Vl,
     &kBert, &kRoberta, &kXlmRoberta};
 // clang-format on
 
@@ -91,7 +93,7 @@ Model Architecture::build(WeightStore& weights) const {
   });
   add_end_tokens(config_, model);
   add_end_tokens(text_, model);
-  if (is_multimodal_)
+  if (is_multimodal_ && weights.vision == nullptr)
     model.notes.emplace_back("this model is multimodal: only its text model runs");
   return model;
 }

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "llm/ops/image_ops.h"
 
 namespace tare {
 
@@ -13,7 +14,12 @@ Value TokenGraph::embed(TensorSource table, op::Embed lookup) {
   return append({lookup, {}, {{{columns}}}, std::move(table)});
 }
 
-Value TokenGraph::rope_table(std::vector<float> frequencies, RopeScaling scaling) {
+Value TokenGraph::image_features(Value x, int part) {
+  return append({op::ImageFeatures{part}, {x}, {type(x)}});
+}
+
+Value TokenGraph::rope_table(std::vector<float> frequencies, RopeScaling scaling,
+                             RopeSections sections) {
   const int64_t size = (scaling.has_two_sets() ? 1 : 2) * std::ssize(frequencies);
   if (size == 0 || size > kMaxHeadSize) {
     fail("cannot rotate heads of {}; expected 2 to {}", size, kMaxHeadSize);
@@ -24,8 +30,11 @@ Value TokenGraph::rope_table(std::vector<float> frequencies, RopeScaling scaling
                                                   scaling.has_two_sets() != other.has_two_sets())) {
     fail("all ropes of a model must change in one way, and at the same length");
   }
-  return append(
-      {op::RopeTable{scaling}, {}, {{{static_cast<int>(size)}}}, {}, std::move(frequencies)});
+  return append({op::RopeTable{scaling, sections},
+                 {},
+                 {{{static_cast<int>(size)}}},
+                 {},
+                 std::move(frequencies)});
 }
 
 Value TokenGraph::rope(Value x, Value rope_table, int head_size) {
@@ -75,8 +84,10 @@ Value TokenGraph::attend(Value queries, Value keys, Value values, const Attentio
   const auto store = [&](Value x, kv::Part part) {
     return append({op::CacheWrite{layer, part, size}, {x}, {{shape(x), options.cache_type}}});
   };
-  return append({op::Attention{layer, options.scale, options.window, options.is_causal, options.cap,
-                               is_latent},
+  op::Attention attention{layer,       options.scale, options.window, options.is_causal,
+                          options.cap, is_latent};
+  attention.image_span = options.image_span;
+  return append({attention,
                  {queries, store(keys, kv::Part::kKeys), store(values, kv::Part::kValues)},
                  {type(queries)},
                  {},

@@ -17,6 +17,7 @@ struct AttentionOptions {
   bool is_causal = true;  ///< If not, a token sees all of its text, and the graph must pool.
   float cap = 0;          ///< As in AttentionCall.
   std::vector<float> sinks = {};  ///< One for each head of queries, or none.
+  int image_span = 0;  ///< If not zero, a token sees all of its image, of up to so many tokens.
 };
 
 struct RoutingOptions {
@@ -29,8 +30,11 @@ class TokenGraph : public Graph {
  public:
   /// The row of `table` [ids, width] for each token.
   Value embed(TensorSource table, op::Embed lookup = {});
+  /// See op::ImageFeatures.
+  Value image_features(Value x, int part);
   /// The angles of each token: its position times each frequency. Layers share one such value.
-  Value rope_table(std::vector<float> frequencies, RopeScaling scaling = {});
+  Value rope_table(std::vector<float> frequencies, RopeScaling scaling = {},
+                   RopeSections sections = {});
   /// Rotary position embedding. Of each head, the first two elements for each frequency turn. By
   /// default those are all.
   Value rope(Value x, Value rope_table, int head_size = 0);

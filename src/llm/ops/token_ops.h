@@ -29,6 +29,7 @@ struct Embed {
 /// The cosines and sines of each token's position times the frequencies in its vector.
 struct RopeTable {
   RopeScaling scaling = {};
+  RopeSections sections = {};
 
   static int column_group() { return 0; }
   static Steps steps(const PlanNode& /*node*/) { return {"angles"}; }
@@ -46,6 +47,7 @@ struct Attention {
   float cap = 0;
   bool is_latent = false;     ///< As in Cache.
   bool shares_cache = false;  ///< Whether an earlier attention has read the same one.
+  int image_span = 0;         ///< As in AttentionOptions.
 
   /// Its caches keep the heads whole, and all heads read a latent.
   [[nodiscard]] int column_group() const { return is_latent ? 0 : 1; }

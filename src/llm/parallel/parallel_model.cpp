@@ -210,7 +210,7 @@ std::span<const SampledToken> ParallelModel::lead(Order order,
 void ParallelModel::announce(Order order, std::span<const Segment> segments) {
   words_ = {0, static_cast<int32_t>(order)};
   for (const auto& [tokens, position, pages, is_prompt, sampling, copies, rope_length, state,
-                    unsampled, adapter, parts] : segments) {
+                    unsampled, adapter, parts, images] : segments) {
     for (const size_t count : {tokens.size(), pages.size(), sampling.size(), copies.size()}) {
       words_.push_back(static_cast<int32_t>(count));
     }

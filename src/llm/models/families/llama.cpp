@@ -11,7 +11,7 @@ Model build_llama(const Config& config, WeightStore& weights, const LlamaOptions
                      options.attention.is_fused};
   AttentionBlock attention = options.attention;
 
-  Value x = decoder.embed();
+  Value x = decoder.with_images(decoder.embed());
   const Value rope_table = decoder.rope_table(rope);
   if (options.query_growth != 0) {
     rope.scaling.growth = options.query_growth;
@@ -31,6 +31,7 @@ Model build_llama(const Config& config, WeightStore& weights, const LlamaOptions
     const MixtureBlock* mixture = options.mixture ? options.mixture(i) : nullptr;
     x = mixture != nullptr ? add_mixture(decoder, weights, x, y, layer, *mixture)
                            : graph.add(x, decoder.mlp(y, layer + ".mlp", mlp));
+    x = decoder.with_images(x, 1 + i);
   }
   decoder.logits(x);
   return decoder.finish();
