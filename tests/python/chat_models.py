@@ -51,6 +51,22 @@ def xml(name, arguments):
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
 
+def glm(space):
+    def spell(name, arguments):
+        parameters = "".join(
+            f"<arg_key>{key}</arg_key>{space}"
+            f"<arg_value>{value if isinstance(value, str) else dumps(value)}</arg_value>{space}"
+            for key, value in arguments.items()
+        )
+        return f"<tool_call>{name}{space}{parameters}</tool_call>"
+
+    return each(spell, space)
+
+
+def keywords(name, arguments):
+    return f"{name}({', '.join(f'{key}={dumps(value)}' for key, value in arguments.items())})"
+
+
 def gemma(value):
     if isinstance(value, dict):
         return "{" + ",".join(f"{key}:{gemma(item)}" for key, item in sorted(value.items())) + "}"
@@ -93,6 +109,56 @@ def deepseek_template(call):
         before="{{ (messages | selectattr('role', 'eq', 'system') | list or [{}])[-1].content }}",
     )
 
+
+def glm_family(space, thoughts):
+    call = (
+        f"<tool_call>{{{{ f.name }}}}{space}{{% for key, value in f.arguments.items() %}}"
+        f"<arg_key>{{{{ key }}}}</arg_key>{space}<arg_value>{{{{ value }}}}</arg_value>{space}"
+        "{% endfor %}</tool_call>"
+    )
+    names = ("tool_call", "arg_key", "arg_value", "think")
+    tokens = tuple(f"<{slash}{name}>" for name in names for slash in ("", "/"))
+    return Family(turns(TURN + for_calls(call) + END, before=TOOLS), glm(space), tokens, thoughts)
+
+
+# One call a turn, with thoughts or text but not both. Those vanish once an answer follows, as does
+# a late system message. A result needs a call, and a tool a description.
+HARMONY = Family(
+    turns(
+        "{% if m.tool_calls %}{% set f = m.tool_calls[0].function %}{% set n.name = f.name %}"
+        + refuse("m.content and m.thinking")
+        + "{% if (m.content or m.thinking) and not messages[loop.index:]"
+        " | selectattr('role', 'eq', 'assistant') | rejectattr('tool_calls') | list %}"
+        "<|start|>assistant<|channel|>analysis<|message|>{{ m.content or m.thinking }}<|end|>"
+        "{% endif %}<|start|>assistant to=functions.{{ f.name }}<|channel|>commentary json"
+        "<|message|>{{ f.arguments | tojson }}<|call|>{% elif m.role == 'tool' %}"
+        + refuse("not n.name")
+        + "<|start|>functions.{{ n.name }} to=assistant<|channel|>commentary<|message|>"
+        "{{ m.content | tojson }}<|end|>{% elif m.role == 'assistant' %}{% set n.name = '' %}"
+        "<|start|>assistant<|channel|>final<|message|>{{ m.content }}<|end|>"
+        "{% elif m.role == 'user' or loop.first %}"
+        "<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% endif %}",
+        before="{% set n = namespace(name='') %}"
+        "<|start|>system<|message|>Reasoning: {{ reasoning_effort or 'medium' }}<|end|>"
+        "{% for t in tools or [] %}{{ t.function.name + t.function.description }}{% endfor %}",
+        prompt="{{ '<|start|>assistant' if add_generation_prompt }}",
+    ),
+    each(
+        lambda name, arguments: (
+            f"<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>"
+            + dumps(arguments)
+        )
+    ),
+    (
+        "<|start|>",
+        "<|channel|>",
+        "<|constrain|>",
+        "<|message|>",
+        "<|end|>",
+        "<|call|>",
+        "<|return|>",
+    ),
+)
 
 FAMILIES = {
     "hermes": Family(
@@ -218,6 +284,33 @@ FAMILIES = {
         ),
         DEEPSEEK_TOKENS,
         THINK,
+    ),
+    "glm45": glm_family("\n", ("\n<think>", "</think>\n")),
+    "glm47": glm_family("", ("<think>", "</think>")),
+    # A call's name is its message's metadata, and a result is an observation.
+    "glm4": Family(
+        turns(
+            "{% if m.role == 'observation' %}<|observation|>{{ m.content }}"
+            "{% elif m.role != 'tool' %}<|{{ m.role }}|>{{ m.metadata }}\n"
+            "{{ m.content }}{% endif %}",
+            before=TOOLS,
+            prompt="<|assistant|>",
+        ),
+        each(lambda name, arguments: f"<|assistant|>{name}\n{dumps(arguments)}"),
+        ("<|assistant|>", "<|observation|>"),
+    ),
+    "olmo3": Family(
+        turns(
+            TURN
+            + for_calls(
+                "<function_calls>{{ f.name }}({% for key, value in f.arguments.items() %}"
+                "{{ key }}={{ value | tojson }}{% endfor %})</function_calls>"
+            )
+            + END,
+            before=TOOLS,
+        ),
+        each(keywords, "\n", "<function_calls>", "</function_calls>"),
+        ("<function_calls>", "</function_calls>"),
     ),
     # It knows of neither tools nor system messages, whatever its comment says.
     "plain": Family(

@@ -146,6 +146,11 @@ def test_the_terminal_prints_thoughts_apart_from_the_answer(family, llm, capsys)
     assert (printed.out, printed.err.startswith("Hm.\n")) == ("Yes.\n", bool(family.thoughts))
 
 
+def bare(calls):
+    """Without an opening that a reply may leave out."""
+    return calls.removeprefix("<|python_tag|>").removeprefix("<|assistant|>")
+
+
 def accepts(model, text, **options):
     """Whether a request's grammar lets the model say `text` and end."""
     matcher = ChatTask(model, ChatRequest(messages=HI, **options)).guide.matcher
@@ -157,7 +162,7 @@ def test_a_grammar_holds_calls_to_their_schemas(family, model, choice):
     def allows(*calls, text=""):
         written = family.write(calls) if calls else ""
         if choice == "required":
-            written = written.removeprefix("<|python_tag|>")
+            written = bare(written)
         tools = [tool(strict=True), TOOLS[1]]
         return accepts(model, thinking(family) + text + written, tools=tools, tool_choice=choice)
 
@@ -184,7 +189,7 @@ def test_a_tool_that_is_not_strict_is_held_to_what_can_be_enforced(family, model
 
     def allows(arguments, properties, **more):
         tools = [tool("f", {"properties": properties, "required": ["n"]}, **more)]
-        written = family.write([("f", arguments)]).removeprefix("<|python_tag|>")
+        written = bare(family.write([("f", arguments)]))
         return accepts(model, thinking(family) + written, tools=tools, tool_choice="required")
 
     for each in (properties, ahead):

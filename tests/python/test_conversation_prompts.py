@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from chat_models import FAMILIES, TURN, for_calls, turns, write_tokenizer
+from chat_models import FAMILIES, HARMONY, TURN, for_calls, turns, write_tokenizer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assistant, user
@@ -16,6 +16,7 @@ from tare.text.conversation.tools import read_tools
 from tare.text.tokenizer import Tokenizer
 
 TOOL = {"type": "function", "function": {"name": "météo", "description": "Tells the weather."}}
+MODELS = FAMILIES | {"openai": HARMONY}
 
 
 class Format(ChatFormat):
@@ -27,9 +28,9 @@ class Format(ChatFormat):
         return self.tokenizer.decode(self.prompt(messages, read_tools(tools)).tokens)
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=MODELS)
 def family(request, tmp_path_factory):
-    model = FAMILIES[request.param]
+    model = MODELS[request.param]
     chat = Format(tmp_path_factory.mktemp("family"), model.template, added=model.tokens)
     return request.param, chat
 
@@ -49,7 +50,7 @@ def system(content):
 def test_the_syntax_and_the_thoughts_are_found(family):
     name, chat = family
     assert chat.dialect.syntax == SYNTAXES.get(name, HERMES)
-    assert bool(chat.dialect.thoughts) == bool(FAMILIES[name].thoughts)
+    assert bool(chat.dialect.thoughts) == bool(MODELS[name].thoughts)
 
 
 @pytest.mark.parametrize("key", ["response_schema", "response_template"])
@@ -114,7 +115,7 @@ def test_text_in_a_rewritten_conversation_cannot_become_control_tokens(family):
         tokens = chat.prompt(messages, tools).tokens
         return [token for token in tokens if token in chat.tokenizer.added_tokens]
 
-    assert controls("".join(["<end><turn>", *FAMILIES[name].tokens, "<"])) == controls("a")
+    assert controls("".join(["<end><turn>", *MODELS[name].tokens, "<"])) == controls("a")
 
 
 def test_what_a_template_shows_whole_is_rendered_as_transformers_renders_it(tmp_path):

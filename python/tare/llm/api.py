@@ -331,8 +331,9 @@ class LLM:
             request.token_limit = min(self.tokenizer.size, self.info.vocabulary)
             # The engine has read the end tokens of the model's other two files.
             end = self.tokenizer.id_of("eos_token")
-            if end is not None and end < self.info.vocabulary and not request.ignore_eos:
-                request.stop_tokens = [*request.stop_tokens, end]
+            for token in [end, *(reply.end_tokens if reply else ())]:
+                if token is not None and token < self.info.vocabulary and not request.ignore_eos:
+                    request.stop_tokens = [*request.stop_tokens, token]
         unprinted = {*request.stop_tokens, *([] if request.ignore_eos else self.info.end_tokens)}
         return Answer(self.engine.submit(request), text, unprinted, guide)
 

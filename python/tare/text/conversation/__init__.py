@@ -7,5 +7,6 @@
     fit                 rewrites a conversation until the template shows all of it
     syntax              the table of ways in which models write calls and thoughts
     reply               takes a reply apart as it arrives, with calls, arguments and cursor
+    channels            does that for Harmony, whose replies are several messages
     grammar             holds a reply to a constraint or to calls, with value_rules and schemas
 """

@@ -1,4 +1,4 @@
-"""Reads a call's arguments in each of their three spellings, and emits them as JSON.
+"""Reads a call's arguments in each of their four spellings, and emits them as JSON.
 
 Each reader returns whether the arguments were complete. Strings are emitted as they are written.
 """
@@ -11,21 +11,15 @@ from typing import Any
 
 from tare.text.conversation.cursor import Cursor, Emit, Reading
 from tare.text.conversation.schemas import TYPES, Schema, branches_of
-from tare.text.conversation.syntax import (
-    FUNCTION_END,
-    GEMMA_QUOTE,
-    PARAMETER,
-    PARAMETER_END,
-    QWEN_XML,
-    to_json,
-)
+from tare.text.conversation.syntax import CALL_END, FUNCTION_END, GEMMA_QUOTE, Tags, to_json
 
 _IN_STRING = re.compile(r'[^"\\]*')
 _BETWEEN_BRACES = re.compile(r'[^"{}<]*')
 _BARE_WORD = re.compile(r"[^{}\[\],:<]*")
 _KEY = re.compile(r"[^<>\n]*")
 _BEFORE_TAG = re.compile(r"[^<]*")
-_DEPTHS = {"{": 1, "[": 1, "}": -1, "]": -1}
+_KEYWORD = re.compile(r"[^=(),<\n]*")
+_DEPTHS = {"{": 1, "[": 1, "(": 1, "}": -1, "]": -1, ")": -1}
 _NUMBERS = {"integer", "number"}
 
 
@@ -82,30 +76,68 @@ def read_gemma(text: Cursor, emit: Emit) -> Reading[bool]:
             emit(to_json(word) if is_key else _typed(word, {"any"}))
 
 
-def read_xml(text: Cursor, emit: Emit, schema: Schema) -> Reading[bool]:
-    """<parameter=KEY>VALUE</parameter>... Strings are bare, so only the schema tells 1 from "1"."""
+def read_python(text: Cursor, emit: Emit) -> Reading[bool]:
+    """key="text", other=[1, True]), with values in JSON or Python."""
+    emit("{")
+    separator = ""
+    while not (yield from text.take(")")):
+        key = (yield from text.run(_KEYWORD)).strip()
+        if not (yield from text.take("=")):
+            return False
+        emit(f"{separator}{to_json(key)}: ")
+        value = (yield from _read_literal(text)).strip()
+        if not (yield from text.peek()):
+            emit(value)
+            return False
+        emit(_typed(value, {"any"}, is_quoted=True))
+        separator = ", "
+        yield from text.take(",")
+        yield from text.space()
+    emit("}")
+    return True
+
+
+def _read_literal(text: Cursor) -> Reading[str]:
+    """Up to a comma or a parenthesis outside any string or bracket, or a tag outside any string."""
+    letters, depth, quote = [], 0, ""
+    while letter := (yield from text.peek()):
+        if not quote and (letter == "<" or (depth <= 0 and letter in ",)")):
+            break
+        letters.append((yield from text.next()))
+        if not quote:
+            depth += _DEPTHS.get(letter, 0)
+            quote = letter if letter in "'\"" else ""
+        elif letter == "\\":
+            letters.append((yield from text.next()))
+        elif letter == quote:
+            quote = ""
+    return "".join(letters)
+
+
+def read_xml(text: Cursor, emit: Emit, tags: Tags, schema: Schema) -> Reading[bool]:
+    """Up to the tag that ends the call. Strings are bare, so only the schema tells 1 from "1"."""
     emit("{")
     separator = ""
     while True:
         yield from text.run(_BEFORE_TAG)
-        if (yield from text.take(FUNCTION_END)) or (yield from text.take(QWEN_XML.closing)):
+        if (yield from text.take(FUNCTION_END)) or (yield from text.take(CALL_END)):
             emit("}")
             return True
-        if not (yield from text.take(PARAMETER)):
+        if not (yield from text.take(tags.before_key)):
             if not (yield from text.next()):
                 return False
             continue
         key = (yield from text.run(_KEY)).strip()
-        if (yield from text.take(">")):
+        if (yield from text.take(tags.after_key)):
             emit(f"{separator}{to_json(key)}: ")
             separator = ", "
-            yield from _read_xml_value(text, emit, _kinds_of(key, schema))
+            yield from _read_xml_value(text, emit, tags, _kinds_of(key, schema))
 
 
-def _read_xml_value(text: Cursor, emit: Emit, kinds: set[str]) -> Reading[None]:
-    if (yield from text.peek()) == "\n":
+def _read_xml_value(text: Cursor, emit: Emit, tags: Tags, kinds: set[str]) -> Reading[None]:
+    if tags.after_key.endswith("\n") and (yield from text.peek()) == "\n":
         yield from text.next()
-    ends = [f"\n{PARAMETER_END}", PARAMETER_END]
+    ends = [tags.after_value.rstrip(), tags.after_value.strip()]
     if kinds == {"string"}:
         emit('"')
         if (yield from text.until(ends, lambda part: emit(_escape(part)))):
@@ -114,7 +146,7 @@ def _read_xml_value(text: Cursor, emit: Emit, kinds: set[str]) -> Reading[None]:
         parts: list[str] = []
         is_whole = yield from text.until(ends, parts.append)
         emit(_typed("".join(parts), kinds) if is_whole else "".join(parts))
-    yield from text.take(PARAMETER_END)
+    yield from text.take(tags.after_value)
 
 
 def _kinds_of(key: str, root: Schema) -> set[str]:
@@ -128,8 +160,8 @@ def _kinds_of(key: str, root: Schema) -> set[str]:
     return kinds or {"string"}
 
 
-def _typed(text: str, kinds: set[str]) -> str:
-    """As JSON. It stays a string unless it can be read as one of the other kinds."""
+def _typed(text: str, kinds: set[str], *, is_quoted: bool = False) -> str:
+    """As JSON. It stays a string unless it can be read as one of the other kinds, or is quoted."""
     for read in (json.loads, _read_python):
         try:
             value = read(text)
@@ -137,8 +169,10 @@ def _typed(text: str, kinds: set[str]) -> str:
             if kind == "number" and kinds & _NUMBERS == {"integer"} and value.is_integer():
                 value, kind = int(value), "integer"
             fits = kind in kinds or (kind == "integer" and "number" in kinds)
-            if kind != "string" and (fits or "string" not in kinds):
-                return json.dumps(value, ensure_ascii=False, allow_nan=False)
+            if (is_quoted or kind != "string") and (fits or "string" not in kinds):
+                # An escape may have spelled half of a surrogate pair, which is no text.
+                spelled = json.dumps(value, ensure_ascii=False, allow_nan=False)
+                return spelled.encode(errors="backslashreplace").decode()
         except (ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError):
             continue
     return to_json(text)

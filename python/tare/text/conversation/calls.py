@@ -5,12 +5,13 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tare.text.conversation.arguments import read_gemma, read_json, read_xml
+from tare.text.conversation.arguments import read_gemma, read_json, read_python, read_xml
 from tare.text.conversation.cursor import Cursor, Reading
 from tare.text.conversation.schemas import Schema
-from tare.text.conversation.syntax import Syntax, as_text
+from tare.text.conversation.syntax import CALL_END, Syntax, Tags, as_text
 
 _NAME = re.compile(r'[^"\\<>\[\]{}\n]*')
+_PYTHON_NAME = re.compile(r"[^\s(<]*")
 _JSON_NAME = re.compile(r'[^"\\\n]*')
 
 
@@ -67,7 +68,7 @@ class CallReader:
                 pass
             yield from self._text.skip("]" if in_list else ";")
             if opening == "<tool_call>":
-                yield from self._text.skip("</tool_call>")
+                yield from self._text.skip(CALL_END)
         yield from self._text.skip(syntax.closing)
         yield from self._text.space()
         return True
@@ -88,22 +89,38 @@ class CallReader:
         text, syntax = self._text, self._syntax
         if syntax.is_json or not (yield from text.take(syntax.before_name)):
             return False
-        name = (yield from text.run(_NAME)).strip()
+        if syntax.arguments == "python":
+            yield from text.space()
+        name = (
+            yield from text.run(_PYTHON_NAME if syntax.arguments == "python" else _NAME)
+        ).strip()
         if syntax.before_id and (yield from text.take(syntax.before_id)):
             yield from text.run(_NAME)
         if not self._is_tool(name) or not (yield from text.take(syntax.after_name)):
             return False
-        if syntax.arguments != "xml" and not (yield from self._object_follows()):
+        if not (yield from self._arguments_follow()):
             return False
         self._begin(name)
-        if syntax.arguments == "xml":
-            is_whole = yield from read_xml(text, self._add, self._schemas.get(name, {}))
+        if isinstance(kind := syntax.arguments, Tags):
+            is_whole = yield from read_xml(text, self._add, kind, self._schemas.get(name, {}))
         else:
-            read = read_json if syntax.arguments == "json" else read_gemma
+            read = {"json": read_json, "gemma": read_gemma, "python": read_python}[kind]
             is_whole = yield from read(text, self._add)
         self._emit(CallPart(ends=is_whole))
         yield from text.skip(syntax.after_arguments)
         return True
+
+    def _arguments_follow(self) -> Reading[bool]:
+        """Where no markup ends a name, only they tell that it is one."""
+        text, kind = self._text, self._syntax.arguments
+        if kind in ("json", "gemma"):
+            return (yield from self._object_follows())
+        if not isinstance(kind, Tags) or self._syntax.after_name.strip():
+            return True
+        start = text.position
+        found = (yield from text.take(kind.before_key)) or (yield from text.take(CALL_END))
+        text.position = start
+        return found
 
     def _json_call(self) -> Reading[bool]:
         text = self._text

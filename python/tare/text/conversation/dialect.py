@@ -7,8 +7,11 @@ from typing import Any
 
 from tare.errors import LimitError, TareError
 from tare.text.chat import Chat
+from tare.text.conversation.channels import FINAL
 from tare.text.conversation.messages import Message
 from tare.text.conversation.syntax import (
+    GLM_4,
+    HARMONY,
     HERMES,
     PHI,
     SYNTAXES,
@@ -54,6 +57,8 @@ class Dialect:
     wants_null_content: bool = False
     #: Tools are a string in the system message's `tools`, and not a variable.
     wants_tools_in_system: bool = False
+    #: Each call is a message with its name in `metadata`, and results have the role "observation".
+    wants_metadata: bool = False
     #: Which of the roles "developer" and "tool" it renders differently from an unknown role.
     roles: frozenset[str] = frozenset()
     #: Those of `_OPTIONAL_VARIABLES` that change what it renders.
@@ -67,6 +72,8 @@ class Dialect:
         self, messages: Sequence[Message], tools: Sequence[Tool] | None
     ) -> dict[str, Any]:
         """The template's `messages` and `tools`."""
+        if self.wants_metadata:
+            messages = [each for message in messages for each in _with_metadata(message)]
         messages = [self._message(message) for message in messages]
         if tools and self.wants_tools_in_system:
             if messages[0]["role"] != "system":
@@ -86,6 +93,17 @@ class Dialect:
                 for call in message["tool_calls"]
             ]
         return message
+
+
+def _with_metadata(message: Message) -> list[Message]:
+    if message["role"] == "tool":
+        return [{"role": "observation", "content": as_text(message["content"])}]
+    calls = [
+        {"role": "assistant", "metadata": each["name"], "content": as_text(each["arguments"])}
+        for each in (call["function"] for call in message.get("tool_calls", ()))
+    ]
+    said = {key: value for key, value in message.items() if key != "tool_calls"}
+    return [said, *calls] if said["content"] or not calls else calls
 
 
 def with_arguments(call: Mapping[str, Any], arguments: Any) -> dict[str, Any]:
@@ -112,9 +130,15 @@ def learn_dialect(chat: Chat, tokens: Collection[str], config: Mapping[str, Any]
     lesson = prober.adopt("probe_tool", [_QUESTION], _TOOLS, {"wants_tools_in_system": True})
     text, null = {"wants_text_arguments": True}, {"wants_null_content": True}
     call = prober.adopt("probe_value", [_QUESTION, _CALLING], _TOOLS, text, null, text | null)
+    if not call:
+        prober.adopt("probe_call", [_QUESTION, _CALLING], _TOOLS, {"wants_metadata": True})
 
     usual = PHI if prober.dialect.wants_tools_in_system else HERMES
     syntax = _syntax_of(call, [patterns, lesson, tokens]) or usual
+    if prober.dialect.wants_metadata:
+        syntax = GLM_4
+    if FINAL in prober.render([_QUESTION, _ANSWER, _QUESTION]):
+        syntax, call = HARMONY, ""
     # The parser takes the keys of a call in JSON in any order, and OpenAI's form is no syntax.
     head = '"name":"probe_call"' if syntax.opening in call else '"function":{"name":"probe_call"'
     is_json_call = head in _squash(call)
@@ -192,11 +216,12 @@ class _Prober:
 
 def _syntax_of(call: str, sources: list[Collection[str]]) -> Syntax | None:
     """The rendered call's syntax, or else the first whose signs are all in one of the sources."""
-    written = [syntax for syntax in SYNTAXES.values() if _is_written_in(syntax, call)]
+    known = [syntax for syntax in SYNTAXES.values() if syntax.signs]
+    written = [syntax for syntax in known if _is_written_in(syntax, call)]
     signed = [
         syntax
         for source in [call, *sources]
-        for syntax in SYNTAXES.values()
+        for syntax in known
         if all(sign in source for sign in syntax.signs)
     ]
     # Granite's calls begin as Phi's do.

@@ -5,16 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from tare.errors import ContextError
 from tare.text.chat import Chat
+from tare.text.conversation import channels
 from tare.text.conversation.dialect import Dialect, learn_dialect
 from tare.text.conversation.fit import render_fitted
 from tare.text.conversation.messages import FieldError, read_messages
 from tare.text.conversation.reply import ReplyFormat
 from tare.text.conversation.rewrites import Conversation
-from tare.text.conversation.syntax import SYNTAXES, THOUGHTS, Syntax, Thoughts
+from tare.text.conversation.syntax import HARMONY, SYNTAXES, THOUGHTS, Syntax, Thinking, Thoughts
 from tare.text.conversation.tools import Tools
 from tare.text.tokenizer import Tokenizer
 
@@ -22,6 +23,7 @@ _ALL_MARKUP = " ".join(
     [
         *(syntax.markup for syntax in SYNTAXES.values()),
         *(thoughts.opening + thoughts.closing for thoughts in THOUGHTS),
+        *channels.MARKERS,
     ]
 )
 
@@ -73,6 +75,8 @@ class ChatFormat:
         if effort is None:
             return {}
         thinks = effort not in ("none", "minimal")
+        if self.dialect.syntax == HARMONY:
+            effort = channels.EFFORTS.get(effort, effort)
         known = {"reasoning_effort": effort, "enable_thinking": thinks, "thinking": thinks}
         return {name: value for name, value in known.items() if name in self.dialect.variables}
 
@@ -96,7 +100,7 @@ class ChatFormat:
         the last message.
         """
         chat, dialect = self._chat, self.dialect
-        if syntax is not None:
+        if syntax is not None and dialect.syntax != HARMONY:
             dialect = replace(dialect, syntax=syntax, has_foreign_calls=False)
         if self._context and isinstance(messages, list | tuple) and len(messages) > self._context:
             raise ContextError(
@@ -122,6 +126,12 @@ class ChatFormat:
             thinking = "open" if is_open and is_own else "closed"
         markup = thoughts.opening + thoughts.closing if thoughts else ""
         markup += dialect.syntax.markup if tools else ""
+        if dialect.syntax == HARMONY:
+            thoughts, thinking, markup = (
+                None,
+                channels.thinking_after(text),
+                "".join(channels.MARKERS),
+            )
         reply = ReplyFormat(
             thoughts,
             thinking,
@@ -133,9 +143,7 @@ class ChatFormat:
         return Prompt(chat.encode(text, limit or self._context), reply)
 
 
-def _thinking_after(
-    prompt: str, usual: Thoughts | None
-) -> tuple[Thoughts | None, Literal["unopened", "open", "closed"]]:
+def _thinking_after(prompt: str, usual: Thoughts | None) -> tuple[Thoughts | None, Thinking]:
     end = prompt.rstrip()
     for thoughts in THOUGHTS:
         if end.endswith((thoughts.opening, thoughts.closing)):

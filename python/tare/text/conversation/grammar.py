@@ -1,14 +1,16 @@
 """The text of the grammars, in llguidance's Lark, that hold a reply to a constraint or to calls."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from tare.errors import TareError
+from tare.text.conversation import channels
 from tare.text.conversation.constraint import Constraint
 from tare.text.conversation.reply import ReplyFormat
 from tare.text.conversation.rules import ANY_TEXT, Rules, check_size
 from tare.text.conversation.schemas import Schema
-from tare.text.conversation.syntax import Syntax
+from tare.text.conversation.syntax import HARMONY, Syntax, Tags
 from tare.text.conversation.tools import Tools
 from tare.text.conversation.value_rules import ValueRules
 
@@ -31,7 +33,11 @@ def grammars(
         loosenings += [_without_patterns, _only_required_names]
     for loosen in loosenings:
         try:
-            source = _grammar(constraint, reply, Rules(special), loosen)
+            rules = Rules(special)
+            start = _messages if reply.syntax == HARMONY else _reply
+            source = rules.source(start(constraint, reply, rules, loosen))
+            if len(source) > MAX_GRAMMAR_CHARACTERS:
+                raise TareError(f"the schemas have over {MAX_GRAMMAR_CHARACTERS:,} characters")
         except TareError:
             if loosen is loosenings[-1]:
                 raise
@@ -39,7 +45,7 @@ def grammars(
             yield source
 
 
-def _grammar(
+def _reply(
     constraint: Constraint | None,
     reply: ReplyFormat,
     rules: Rules,
@@ -59,10 +65,31 @@ def _grammar(
         lead = rules.text_until(thoughts.closing) + r" /\n{0,2}/"
         if reply.thinking == "unopened":
             lead = f"({rules.literal(thoughts.opening)} {lead})?"
-    source = rules.source(f"{lead} {rules.add(answers)}")
-    if len(source) > MAX_GRAMMAR_CHARACTERS:
-        raise TareError(f"the schemas have over {MAX_GRAMMAR_CHARACTERS:,} characters")
-    return source
+            lead = f"{rules.literal(syntax.before_reply)}? {lead}" if syntax.before_reply else lead
+    return f"{lead} {rules.add(answers)}"
+
+
+def _messages(
+    constraint: Constraint | None,
+    reply: ReplyFormat,
+    rules: Rules,
+    loosen: Callable[[Schema], Schema],
+) -> str:
+    """In Harmony: any thoughts, and then an answer or one call, which an end token follows."""
+    tools, literal = reply.tools, rules.literal
+    to_next = f"{rules.text_until(channels.END)} {literal(channels.NEXT_TURN)}"
+    may_answer = not (tools and tools.required)
+    answer = constraint.rule(rules) if constraint and may_answer else rules.terminal(ANY_TEXT)
+    lasts = [f"{literal(channels.FINAL)} {answer}"] if may_answer else []
+    if tools:
+        call = _calls(rules, HARMONY, replace(tools, parallel=False), loosen)
+        lasts.append(f"{literal(HARMONY.opening)} {call}")
+    last = rules.add(lasts)
+    if may_answer and constraint is None:
+        last = f"({literal(channels.COMMENTARY)} {to_next})? {last}"
+    if reply.thinking == "unopened":
+        return f"({literal(channels.ANALYSIS)} {to_next})? {last}"
+    return answer if reply.thinking == "closed" and may_answer else f"{to_next} {last}"
 
 
 def _calls(rules: Rules, syntax: Syntax, tools: Tools, loosen: Callable[[Schema], Schema]) -> str:
@@ -72,14 +99,17 @@ def _calls(rules: Rules, syntax: Syntax, tools: Tools, loosen: Callable[[Schema]
         is_strict = name in tools.strict
         if not is_strict:
             schema = loosen(schema) if tools.required else _ANY_OBJECT
-        if not syntax.is_json and {*name} & {*"<>[]{}"}:
+        if not syntax.is_json and {*name} & {*"<>[]{}()"}:
             raise TareError(f"this model's calls cannot have a bracket in a name, as in {name}")
         if syntax.arguments == "json":
             arguments = rules.json(schema, lenient=not is_strict)
         else:
             check_size(schema)
             values = ValueRules(rules, schema, lenient=not is_strict)
-            arguments = values.xml() if syntax.arguments == "xml" else values.gemma(schema)
+            if isinstance(syntax.arguments, Tags):
+                arguments = values.xml(syntax.arguments)
+            else:
+                arguments = values.gemma(schema) if syntax.arguments == "gemma" else values.python()
         head = rules.literal(syntax.before_name + name + syntax.after_name)
         functions.append(f"{head} {arguments} {rules.literal(syntax.after_arguments)}")
     call = rules.add(functions)
@@ -96,7 +126,8 @@ def _text_then_calls(rules: Rules, syntax: Syntax, calls: str) -> list[str]:
     """Wherever the parser would find a call, the grammar holds it to its schema."""
     start, text, answers = _start(rules, syntax), ANY_TEXT, []
     if syntax.may_be_bare:
-        text = rf"{ANY_TEXT} & ~/\s*(\[\s*)?\{{(?s:.*)/"
+        head = r"\s*(\[\s*)?" + ("" if syntax.is_json else r"|[^\S\n]*[^\s{]+\s*")
+        text = rf"{ANY_TEXT} & ~/({head})\{{(?s:.*)/"
         answers.append(f"{start} {calls}")
     text = rules.terminal(text)
     for opening in syntax.openings:

@@ -3,11 +3,12 @@
 import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from tare.text.conversation.calls import CallPart, CallReader, Event
+from tare.text.conversation.channels import END_TOKENS, ChannelReader
 from tare.text.conversation.cursor import Cursor, Reading
-from tare.text.conversation.syntax import HERMES, Syntax, Thoughts
+from tare.text.conversation.syntax import HARMONY, HERMES, Syntax, Thinking, Thoughts
 from tare.text.conversation.tools import Tools
 from tare.text.stream import TextStream
 
@@ -22,8 +23,7 @@ class ReplyFormat:
     """What may follow one prompt."""
 
     thoughts: Thoughts | None = None
-    #: A template may open the thoughts, or close them at once to turn them off.
-    thinking: Literal["unopened", "open", "closed"] = "unopened"
+    thinking: Thinking = "unopened"
     syntax: Syntax = HERMES
     #: None if no call is looked for.
     tools: Tools | None = None
@@ -31,6 +31,11 @@ class ReplyFormat:
     tokens: Mapping[str, int] = field(default_factory=dict)
     #: Whether the prompt ends inside a message.
     continues: bool = False
+
+    @property
+    def end_tokens(self) -> list[int]:
+        """Those that end it, even if the model's own list lacks them."""
+        return [self.tokens[marker] for marker in END_TOKENS if marker in self.tokens]
 
 
 class Reply(TextStream):
@@ -83,6 +88,11 @@ class Reply(TextStream):
 
     def _read(self) -> Reading[None]:
         text, form = self._text, self._form
+        if form.syntax == HARMONY:
+            channels = ChannelReader(
+                text, self._think, self._on_event, finds_calls=bool(form.tools)
+            )
+            return (yield from channels.read(form.thinking))
         is_open = form.thinking == "open"
         while True:
             if form.thoughts and ((yield from text.take(form.thoughts.opening)) or is_open):

@@ -6,7 +6,7 @@ from typing import Any
 Schema = Mapping[str, Any]
 
 TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string"}
-TYPES |= {list: "array", dict: "object"}
+TYPES |= {list: "array", tuple: "array", dict: "object"}
 
 _MAX_BRANCHES = 1000
 

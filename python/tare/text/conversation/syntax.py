@@ -5,10 +5,29 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-PARAMETER, PARAMETER_END, FUNCTION_END = "<parameter=", "</parameter>", "</function>"
+FUNCTION_END, CALL_END = "</function>", "</tool_call>"
 GEMMA_QUOTE = '<|"|>'
 
 _JSON_NAME = '{"name": "'
+
+
+#: A template may open the thoughts, or close them at once to turn them off.
+Thinking = Literal["unopened", "open", "closed"]
+
+
+@dataclass(frozen=True)
+class Tags:
+    """An argument in XML is `before_key KEY after_key VALUE after_value`."""
+
+    before_key: str
+    after_key: str
+    after_value: str
+
+    def spell(self, arguments: Mapping[str, Any]) -> str:
+        return "".join(
+            f"{self.before_key}{key}{self.after_key}{as_text(value)}{self.after_value}"
+            for key, value in arguments.items()
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,12 +41,13 @@ class Syntax:
     start: str = ""
     before_name: str = _JSON_NAME
     after_name: str = '", "arguments": '
-    arguments: Literal["json", "xml", "gemma"] = "json"
+    arguments: Literal["json", "gemma", "python"] | Tags = "json"
     after_arguments: str = "}"
     separator: str
     closing: str = ""
-    #: A model has this syntax if its vocabulary, or what it says of tools, has all of these.
-    signs: tuple[str, ...]
+    #: A model has this syntax if its vocabulary, or what it says of tools, has all of these. One
+    #: without any is known by the form of the template's turns.
+    signs: tuple[str, ...] = ()
     #: What models also write in place of `opening`.
     other_openings: tuple[str, ...] = ()
     #: Whether a reply that begins with a call may leave the opening out.
@@ -36,6 +56,8 @@ class Syntax:
     before_id: str = ""
     #: The role that results had in training, for templates that print any role as it is.
     result_role: str = ""
+    #: What the model writes first in a reply, even before its thoughts.
+    before_reply: str = ""
 
     @property
     def is_json(self) -> bool:
@@ -53,7 +75,8 @@ class Syntax:
 
     def spell(self, calls: Iterable[tuple[str, Any]]) -> str:
         """Names and arguments as the model would write them. A string of arguments stays as is."""
-        spell = {"json": to_json, "xml": _spell_xml, "gemma": spell_gemma}[self.arguments]
+        kind, spellings = self.arguments, {"gemma": spell_gemma, "python": _spell_python}
+        spell = kind.spell if isinstance(kind, Tags) else spellings.get(kind, to_json)
         spelled = (
             f"{self.before_name}{name}{self.after_name}"
             f"{arguments if isinstance(arguments, str) else spell(arguments)}{self.after_arguments}"
@@ -73,9 +96,55 @@ QWEN_XML = replace(
     HERMES,
     before_name="<function=",
     after_name=">\n",
-    arguments="xml",
+    arguments=Tags("<parameter=", ">\n", "\n</parameter>\n"),
     after_arguments=FUNCTION_END,
     signs=("<tool_call>", "<function=", "<parameter="),
+)
+GLM_45 = Syntax(
+    opening="<tool_call>",
+    before_name="",
+    after_name="\n",
+    arguments=Tags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
+    after_arguments=CALL_END,
+    separator="\n<tool_call>",
+    signs=("<tool_call>", "</arg_key>\n<arg_value>"),
+    before_reply="\n",
+)
+GLM_47 = replace(
+    GLM_45,
+    after_name="",
+    arguments=Tags("<arg_key>", "</arg_key><arg_value>", "</arg_value>"),
+    separator="<tool_call>",
+    signs=("<tool_call>", "<arg_key>"),
+    before_reply="",
+)
+# Each call is a turn of its own, and the first follows the prompt's own opening.
+GLM_4 = Syntax(
+    opening="",
+    before_name="",
+    after_name="\n",
+    after_arguments="",
+    separator="<|assistant|>",
+    other_openings=("<|assistant|>",),
+    may_be_bare=True,
+)
+OLMO = Syntax(
+    opening="<function_calls>",
+    before_name="",
+    after_name="(",
+    arguments="python",
+    after_arguments=")",
+    separator="\n",
+    closing="</function_calls>",
+    signs=("<function_calls>", "<functions>"),
+)
+# Only its grammars come from here: `channels` reads it.
+HARMONY = Syntax(
+    opening="<|channel|>commentary",
+    before_name=" to=functions.",
+    after_name=" <|constrain|>json<|message|>",
+    after_arguments="",
+    separator="<|call|><|start|>assistant<|channel|>commentary",
 )
 LLAMA = Syntax(
     opening="",
@@ -160,6 +229,11 @@ SYNTAXES = {
     "mistral_array": MISTRAL_ARRAY,
     "phi4_mini_json": PHI,
     "granite": GRANITE,
+    "glm45": GLM_45,
+    "glm47": GLM_47,
+    "glm4": GLM_4,
+    "olmo3": OLMO,
+    "openai": HARMONY,
     "qwen3_xml": QWEN_XML,
     "qwen3_coder": QWEN_XML,
     "hermes": HERMES,
@@ -198,8 +272,5 @@ def spell_gemma(value: Any) -> str:
     return f"{GEMMA_QUOTE}{value}{GEMMA_QUOTE}" if isinstance(value, str) else to_json(value)
 
 
-def _spell_xml(arguments: Mapping[str, Any]) -> str:
-    return "".join(
-        f"{PARAMETER}{key}>\n{as_text(value)}\n{PARAMETER_END}\n"
-        for key, value in arguments.items()
-    )
+def _spell_python(arguments: Mapping[str, Any]) -> str:
+    return ", ".join(f"{key}={to_json(value)}" for key, value in arguments.items())

@@ -1,22 +1,15 @@
-"""The rules that hold arguments to a JSON schema, in the two spellings that are not JSON."""
+"""The rules that hold arguments to a JSON schema, in the spellings that are not JSON."""
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tare.errors import TareError
 from tare.text.conversation.rules import Rules, quote
 from tare.text.conversation.schemas import Schema, branches_of
-from tare.text.conversation.syntax import (
-    GEMMA_QUOTE,
-    PARAMETER,
-    PARAMETER_END,
-    as_text,
-    spell_gemma,
-)
+from tare.text.conversation.syntax import GEMMA_QUOTE, Tags, as_text, spell_gemma
 
-_VALUE_END = f"\n{PARAMETER_END}\n"
 _ESCAPES = {"/": r"\/", "\n": r"\n", "\\": r"\\"}
 # A grammar of one member after another cannot say these.
 _UNENFORCEABLE = {
@@ -50,34 +43,50 @@ class ValueRules:
         self._names: dict[str, str] = {}
         self._depth = 0
 
-    def xml(self) -> str:
+    def xml(self, tags: Tags) -> str:
         """All of a call's parameters."""
-        alternatives = []
-        for branch in self._branches(self._root):
-            if "const" in branch:
-                raise TareError("XML tool calls cannot be held to enum or const at a schema's top")
+        literal, alternatives = self._rules.literal, []
+        for branch in self._top_branches():
             members, others = self._members(branch, "<>\n")
             parts = []
             for key, value, is_required in members:
-                tag = quote(f"{PARAMETER}{key}>\n")
-                parts.append(f"({tag} {self._xml_value(value)}){'' if is_required else '?'}")
+                tag = literal(tags.before_key + key + tags.after_key)
+                parts.append(f"({tag} {self._xml_value(value, tags)}){'' if is_required else '?'}")
             if others is not False:
-                parts.append(rf'({quote(PARAMETER)} /[^<>\s]+/ ">\n" {self._xml_value(others)})*')
+                tag = rf"{literal(tags.before_key)} /[^<>\s]+/ {literal(tags.after_key)}"
+                parts.append(f"({tag} {self._xml_value(others, tags)})*")
             alternatives.append(" ".join(parts) or '""')
         return self._rules.add(alternatives)
 
-    def _xml_value(self, schema: Any) -> str:
+    def _xml_value(self, schema: Any, tags: Tags) -> str:
         """A value and the tag after it."""
         rules, alternatives = self._rules, []
+        tag, end = tags.after_value.strip(), rules.literal(tags.after_value)
         for branch in branches_of(schema, self._root):
             if "const" in branch:
-                alternatives.append(quote(as_text(branch["const"]) + _VALUE_END))
-            elif branch.get("type", "string") == "string":
-                text = self._string(self._checked(branch), PARAMETER_END)
-                alternatives.append(rules.terminal(f"({text}) {quote(_VALUE_END)}"))
+                alternatives.append(rules.literal(as_text(branch["const"]) + tags.after_value))
+            elif branch.get("type", "string") != "string":
+                alternatives.append(f"{self._json(branch)} {end}")
+            elif tag in rules.special:
+                text = rules.terminal(self._string(self._checked(branch), tag))
+                alternatives.append(f"{text} {end}")
             else:
-                alternatives.append(f"{self._json(branch)} {quote(_VALUE_END)}")
+                text = self._string(self._checked(branch), tag)
+                alternatives.append(rules.terminal(f"({text}) {end}"))
         return rules.add(alternatives)
+
+    def python(self) -> str:
+        """All of a call's keyword arguments, with their values in JSON."""
+        alternatives = []
+        for branch in self._top_branches():
+            members, others = self._members(branch, "=(),<\n")
+            spelled = [
+                (f"{quote(key + '=')} {self._json(value)}", is_required)
+                for key, value, is_required in members
+            ]
+            other = "" if others is False else rf"/\w+=/ {self._json(others)}"
+            alternatives.append(self._in_order(spelled, other, ", "))
+        return self._rules.add(alternatives)
 
     def gemma(self, schema: Any) -> str:
         key = json.dumps(schema)
@@ -122,18 +131,30 @@ class ValueRules:
 
     def _gemma_object(self, schema: Schema) -> str:
         members, others = self._members(schema, "{}[],:<")
-        if others is not False:
-            member = rf'/[^\s{{}}\[\],:<"]+:/ {self.gemma(others)}'
-            first = self._rules.add([f'({member} ("," {member})*)?'])
-            rest = self._rules.add([f'("," {member})*'])
-        else:
-            first = rest = '""'
-        # From each member on: as the first that is written, and after a comma. Gemma sorts them.
-        for key, value, is_required in sorted(members, key=lambda m: m[0].lower(), reverse=True):
-            member = f"{quote(key + ':')} {self.gemma(value)}"
-            first = self._rules.add([f"{member} {rest}", *([] if is_required else [first])])
-            rest = self._rules.add([f'("," {member}){"" if is_required else "?"} {rest}'])
-        return f'"{{" {first} "}}"'
+        spelled = [
+            (f"{quote(key + ':')} {self.gemma(value)}", is_required)
+            for key, value, is_required in sorted(members, key=lambda member: member[0].lower())
+        ]
+        other = "" if others is False else rf'/[^\s{{}}\[\],:<"]+:/ {self.gemma(others)}'
+        return f'"{{" {self._in_order(spelled, other, ",")} "}}"'
+
+    def _in_order(self, members: list[tuple[str, bool]], other: str, separator: str) -> str:
+        """Members, each with whether it is required, and then any number of `other`."""
+        add, comma = self._rules.add, quote(separator)
+        first = rest = '""'
+        if other:
+            first, rest = add([f"({other} ({comma} {other})*)?"]), add([f"({comma} {other})*"])
+        # From each member on: as the first that is written, and after a comma.
+        for member, is_required in reversed(members):
+            first = add([f"{member} {rest}", *([] if is_required else [first])])
+            rest = add([f"({comma} {member}){'' if is_required else '?'} {rest}"])
+        return first
+
+    def _top_branches(self) -> list[Schema]:
+        branches = self._branches(self._root)
+        if any("const" in branch for branch in branches):
+            raise TareError("this model's calls cannot be held to enum or const at a schema's top")
+        return branches
 
     def _branches(self, schema: Any) -> list[Schema]:
         return list(map(self._checked, branches_of(schema, self._root)))
@@ -158,7 +179,8 @@ class ValueRules:
         ]
         return found, False if members else others
 
-    def _json(self, schema: Schema) -> str:
+    def _json(self, schema: Any) -> str:
+        schema = schema if isinstance(schema, Mapping) else {}
         definitions = {
             key: self._root[key] for key in ("$defs", "definitions") if key in self._root
         }
