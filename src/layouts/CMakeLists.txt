@@ -6,6 +6,7 @@
 set(TARE_LAYOUTS
   ggml
   scaled
+  codebook
   integer
   binary
   sparse

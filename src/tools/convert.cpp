@@ -296,7 +296,7 @@ ConvertReport convert(const fs::path& source, const fs::path& destination,
     fail("{} is already converted, and the losses would add up: convert its source instead",
          source.string());
   }
-  if (read_quantisation(Config::read(source / "config.json"))) {
+  if (read_quantisation(Config::read(source / "config.json"), source)) {
     fail("{} is already quantised, and runs as it is: convert its source instead", source.string());
   }
   if (!options.lora.empty()) {

@@ -54,7 +54,7 @@ std::map<std::string, int64_t> restore_if_quantised(Checkpoint& checkpoint,
   std::error_code ignored;
   if (!std::filesystem::is_regular_file(folder / "config.json", ignored)) return {};
   try {
-    const auto scheme = read_quantisation(Config::read(folder / "config.json"));
+    const auto scheme = read_quantisation(Config::read(folder / "config.json"), folder);
     if (!scheme) return {};
     Checkpoint restored = checkpoint;
     auto stored_bytes = restore_quantised(restored, *scheme, folder.string());

@@ -6,6 +6,7 @@
 #include "core/random_tensor.h"
 #include "kernels/harness.h"
 #include "layouts/binary/format.h"
+#include "layouts/codebook/format.h"
 #include "layouts/encodings.h"
 #include "layouts/ggml/format.h"
 #include "layouts/integer/format.h"
@@ -183,6 +184,48 @@ TEST_P(SmallerFormats, ScaledWeightsAreNeverRoundedAndProductsAreIndependentOfTh
     EXPECT_TRUE(is_close(multiply(*matrix, x), product_of(weights, x, columns), 5e-5));
     x[0] = NAN;
     EXPECT_TRUE(std::isnan(multiply(*matrix, std::span(x).first(columns))[0]));
+  }
+}
+
+TEST_P(SmallerFormats, CodebooksDecodeExactlyAndTheirProductsAreIndependentOfTheBatch) {
+  for (const codebook::Type* type : codebook::kTypes) {
+    for (const auto [rows, columns] : {std::array{1, 16}, {70, 208}}) {
+      SCOPED_TRACE(testing::Message() << type->name << ' ' << rows << " x " << columns);
+      const TensorSource source = with_rows(find_format(type->name)->random(rows, columns), 1, 2);
+      const auto matrix = kernels::pack(device(), source, Weights::kLossless);
+      std::vector<float> weights = decode_rows(source);
+      expect_weights(*matrix, weights);
+      if (on_gpu() && !type->has_run_scales) weights = rounded_to(DType::kBF16, weights);
+
+      // Signs lose nothing on their way to integers. Only NF4's levels do, and only on the CPU.
+      std::vector<float> x(static_cast<size_t>(19) * columns);
+      for (size_t i = 0; i < x.size(); ++i) x[i] = static_cast<float>(mix_bits(i) % 3) - 1;
+      const std::vector<float> all = multiply(*matrix, x, {.prefill_rows = 19});
+      const double tolerance = type == &codebook::kNf4 && !on_gpu() ? 5e-5 : 2e-6;
+      EXPECT_TRUE(is_close(all, product_of(weights, x, columns), tolerance));
+      EXPECT_EQ(multiply(*matrix, std::span(x).last(columns)),
+                std::vector(all.end() - rows, all.end()));
+
+      x = random_values("x", 9, columns, source.dtype);
+      EXPECT_TRUE(is_close(multiply(*matrix, x), product_of(weights, x, columns), 2e-4));
+      for (const float bad : {NAN, INFINITY}) {
+        x[3] = bad;
+        EXPECT_FALSE(std::isfinite(multiply(*matrix, std::span(x).first(columns))[0]));
+      }
+    }
+  }
+}
+
+TEST_P(SmallerFormats, TheLargestLevelsOfACodebookOverflowNoSum) {
+  std::vector<uint32_t> row(codebook::row_words(64), 0xffffffff);
+  row.front() = row.back() = bit_cast<uint32_t>(1.0F);
+  TensorSource source = view_of("ones", DType::kU8, {40}, std::as_bytes(std::span(row)));
+  source = {"ones", DType::kBF16, {1, 64}, source.read, codebook::encoding_of(codebook::kNf4, 64)};
+  const auto matrix = kernels::pack(device(), source, Weights::kLossless);
+  for (const int count : {1, 2, 3, 64}) {
+    std::vector<float> x(64);
+    std::fill_n(x.begin(), count, -3.0F);
+    EXPECT_NEAR(multiply(*matrix, x)[0], -3.0 * count, 1e-4) << count;
   }
 }
 

@@ -23,6 +23,15 @@ class Kind:
     def is_float(self):
         return self.method == "fp8" or self.format == "float-quantized"
 
+    @property
+    def config(self):
+        return config_of(self)
+
+    def pack(self, weight, _name):
+        """A module's tensors, and the weights that they stand for."""
+        matrix = quantise(weight, self)
+        return tensors_of(matrix, self), matrix.weights
+
 
 @dataclass
 class Matrix:
@@ -124,15 +133,12 @@ def write_quantised(source, folder, kind, chosen=lambda name: name.endswith("_pr
     tensors = load_file(source / "model.safetensors")
     dequantised = dict(tensors)
     for name in filter(chosen, dequantised):
-        matrix = quantise(tensors.pop(name), kind)
-        dequantised[name] = matrix.weights
-        for part, tensor in tensors_of(matrix, kind).items():
+        parts, dequantised[name] = kind.pack(tensors.pop(name), name)
+        for part, tensor in parts.items():
             tensors[name.removesuffix("weight") + part] = tensor.contiguous()
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     config = json.loads((source / "config.json").read_text())
-    (folder / "config.json").write_text(
-        json.dumps(config | {"quantization_config": config_of(kind)})
-    )
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": kind.config}))
     return dequantised
 
 

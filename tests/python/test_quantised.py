@@ -137,12 +137,24 @@ def with_weights(**changes):
 
 
 GPTQ = config_of(KINDS["gptq"])
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 128}
 
 
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"quant_method": "bitsandbytes"}, "bitsandbytes.*awq, compressed-tensors, .*gptq"),
+        ({"quant_method": "hqq"}, "hqq.*awq, bitsandbytes, compressed-tensors, .*gptq"),
+        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "load_in_8bit.*4-bit"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ.*fp8, .*nvfp4"),
+        ({"quant_algo": "NVFP4", "group_size": 32}, "group_size.* 32.*groups of 16"),
+        (
+            {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "MXFP8"}}},
+            "MXFP8",
+        ),
+        (AUTO_ROUND | {"packing_format": "auto_round:mlx"}, "mlx.*auto_gptq"),
+        (AUTO_ROUND | {"data_type": "mx_fp"}, "mx_fp.*int"),
+        (AUTO_ROUND | {"extra_config": {"lm_head": {"bits": 2}}}, "lm_head.bits.* 2"),
+        (AUTO_ROUND | {"rotation_config": {"hadamard_type": "hadamard"}}, "rotated"),
         ({"load_in_8bit": True}, "quant_method.*missing"),
         ({"quant_method": "awq", "version": "GEMV"}, "GEMV.*gemm"),
         ({"quant_method": "awq", "zero_point": False}, "zero_point"),
@@ -153,10 +165,10 @@ GPTQ = config_of(KINDS["gptq"])
         (GPTQ | {"checkpoint_format": "marlin"}, "marlin.*gptq, gptq_v2"),
         (GPTQ | {"dynamic": {"+:.*up.*": {"bits": 2}}}, "dynamic.*bits.* 2"),
         (GPTQ | {"rotation": "hadamard"}, "hadamard"),
-        (with_weights() | {"format": "nvfp4-pack-quantized"}, "nvfp4.*pack-quantized"),
+        (with_weights() | {"format": "mxfp4-pack-quantized"}, "mxfp4.*pack-quantized"),
         (with_weights() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
         (with_weights() | {"transform_config": {"config_groups": {}}}, "transform_config"),
-        (with_weights(type="float"), "num_bits.*only 8"),
+        (with_weights(type="float"), "group_size.*groups of 16"),
         (with_weights(strategy="tensor_group"), "tensor_group.*channel"),
     ],
 )

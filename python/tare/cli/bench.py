@@ -93,7 +93,7 @@ def matmul(
     ] = None,
     matrix_format: Annotated[
         str,
-        typer.Option("--format", help="bf16, int8, int4, binary, scaled-int8, scaled-int4 or fp8."),
+        typer.Option("--format", help="bf16, or a layout such as int8, scaled-int4, fp8 or nf4."),
     ] = "bf16",
     sparsity: Annotated[float, typer.Option(help="The share of BF16 weights that are zeros.")] = 0,
     working_set_mb: WorkingSet = 400,

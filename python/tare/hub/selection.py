@@ -17,7 +17,7 @@ DECIDING_FILES = (CONFIG, "adapter_config.json")
 
 _READ_TO_RUN = re.compile(
     r"special_tokens_map\.json|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja"
-    r"|modules\.json|sentence_bert_config\.json|config_sentence_transformers\.json"
+    r"|hf_quant_config\.json|modules\.json|sentence_bert_config\.json|config_sentence_transformers\.json"
     r"|[0-9]+_[A-Za-z]+/(config\.json|model\.safetensors)"
 )
 _TOP_LEVEL_TEXT = re.compile(r"[^/.]+|[^/.][^/]*\.(json|jinja|txt|model|md)")

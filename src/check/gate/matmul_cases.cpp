@@ -8,6 +8,7 @@
 #include "check/rig.h"
 #include "core/random_tensor.h"
 #include "kernels/matmul/bf16_rows.h"
+#include "layouts/codebook/format.h"
 #include "layouts/encodings.h"
 #include "layouts/ggml/format.h"
 #include "layouts/scaled/format.h"
@@ -64,6 +65,9 @@ std::vector<Format> formats_to_check() {
   for (const WeightFormat& format : weight_formats()) {
     if (format.encoding != nullptr) all.push_back({std::string(format.name), format.random});
   }
+  for (const codebook::Type* type : {&codebook::kNf4, &codebook::kNvfp4}) {
+    all.push_back({std::string(type->name), find_format(type->name)->random});
+  }
   for (const ggml::Type& type : ggml::kTypes) {
     all.push_back({std::string(type.name), find_format(type.name)->random, Weights::kLossless,
                    type.block_columns});
@@ -80,7 +84,7 @@ struct Operands {
         matrix(kernels::pack(rig.device(), source, format.weights)),
         weights(decode_rows(source)),
         label(fmt::format("{} x {}", rows, source.shape[1])) {
-    if (rig.is_on_gpu() && !source.encoding.is_scaled())
+    if (rig.is_on_gpu() && !source.encoding.is_scaled() && format.name != codebook::kNvfp4.name)
       weights = rounded_to(source.dtype, weights);
   }
 

@@ -9,6 +9,7 @@
 #include "core/error.h"
 #include "core/files/untrusted_text.h"
 #include "core/slices.h"
+#include "io/quantised/four_bits.h"
 #include "io/quantised/stacks.h"
 #include "io/quantised/stored_matrix.h"
 #include "layouts/scaled/format.h"
@@ -23,75 +24,28 @@ using Shape = std::vector<int64_t>;
 constexpr auto kActivationScales = std::to_array<std::string_view>(
     {"input_scale", "input_zero_point", "input_scale_ub", "activation_scale", "output_scale",
      "output_zero_point", "q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale", "q_zero_point",
-     "k_zero_point", "v_zero_point"});
+     "k_zero_point", "v_zero_point", "input_global_scale", "k_bias", "v_bias"});
+/// Each quantised module has just one of these.
+constexpr auto kMarkingParts = std::to_array<std::string_view>(
+    {"qweight", "weight_scale", "weight_scale_inv", "weight_blocks"});
+constexpr std::string_view kAbsmax = ".weight.absmax";
 
-/// What follows the last dot.
-std::string_view part_of(std::string_view name) { return name.substr(name.rfind('.') + 1); }
-
-template <class T>
-std::vector<T> read_all(const TensorSource& tensor) {
-  std::vector<T> values(tensor.bytes() / sizeof(T));
-  tensor.read(0, std::as_writable_bytes(std::span(values)));
-  return values;
-}
-
-/// Takes one module's tensors out of a checkpoint.
+/// Reads a module of integers or FP8.
 class ModuleReader {
  public:
-  /// `prefix` ends in a dot.
-  ModuleReader(TensorMap& tensors, const Quantisation& scheme, std::string prefix)
-      : tensors_(tensors), scheme_(scheme), prefix_(std::move(prefix)) {}
+  ModuleReader(ModuleParts& parts, const Quantisation& scheme) : parts_(parts), scheme_(scheme) {}
 
-  /// All but its name, origin and type.
+  /// All but its label and type.
   StoredMatrix read() {
     if (scheme_.method == Method::kAwq || scheme_.method == Method::kGptq) {
       read_transposed();
     } else {
       read_row_major();
     }
-    // Anything else, such as an adapter or a second scale, would change the product.
-    for (auto left = tensors_.lower_bound(prefix_);
-         left != tensors_.end() && left->first.starts_with(prefix_); ++left) {
-      if (left->first != prefix_ + "bias") fail("Tare has no use for {}", quote(left->first));
-    }
     return std::move(matrix_);
   }
 
-  [[nodiscard]] int64_t stored_bytes() const { return stored_bytes_; }
-
  private:
-  [[nodiscard]] bool has(const std::string& part) const {
-    return tensors_.contains(prefix_ + part);
-  }
-
-  TensorSource take(const std::string& part, std::initializer_list<DType> types) {
-    auto entry = tensors_.extract(prefix_ + part);
-    if (!entry) fail("its {} is missing", part);
-    if (std::ranges::count(types, entry.mapped().dtype) == 0) {
-      std::vector<std::string_view> names;
-      for (const DType type : types) names.push_back(name_of(type));
-      fail("its {} is {}; expected {}", part, name_of(entry.mapped().dtype),
-           fmt::join(names, " or "));
-    }
-    stored_bytes_ += entry.mapped().bytes();
-    return std::move(entry.mapped());
-  }
-
-  TensorSource take_matrix(const std::string& part, std::initializer_list<DType> types) {
-    TensorSource tensor = take(part, types);
-    if (tensor.shape.size() != 2 || std::ranges::min(tensor.shape) < 1 ||
-        std::ranges::max(tensor.shape) > kMaxMatrixSide) {
-      fail("its {} has the shape {}; expected a matrix with sides from 1 to {}", part, tensor.shape,
-           kMaxMatrixSide);
-    }
-    return tensor;
-  }
-
-  static void require_shape(const TensorSource& tensor, const Shape& shape) {
-    if (tensor.shape == shape) return;
-    fail("its {} has the shape {}; expected {}", part_of(tensor.name), tensor.shape, shape);
-  }
-
   /// The kind of which `count` codes take that many words.
   static std::string_view integers_in(const TensorSource& tensor, int64_t words, int64_t count) {
     if (words == ceil_div(count, 8)) return formats::kScaledInt4;
@@ -103,9 +57,9 @@ class ModuleReader {
   /// AWQ and GPTQ store [inputs, outputs].
   void read_transposed() {
     const bool is_awq = scheme_.method == Method::kAwq;
-    const TensorSource codes = take_matrix("qweight", {DType::kI32});
-    const TensorSource zeros = take_matrix("qzeros", {DType::kI32});
-    matrix_.scales = take_matrix("scales", {DType::kF16, DType::kBF16, DType::kF32});
+    const TensorSource codes = parts_.take_matrix("qweight", {DType::kI32});
+    const TensorSource zeros = parts_.take_matrix("qzeros", {DType::kI32});
+    matrix_.scales = parts_.take_matrix("scales", {DType::kF16, DType::kBF16, DType::kF32});
     const int64_t groups = matrix_.scales.shape[0];
     const int64_t rows = matrix_.rows = matrix_.scales.shape[1];
     const std::string_view kind =
@@ -123,13 +77,17 @@ class ModuleReader {
   }
 
   void read_row_major() {
-    const std::string_view kind = has("weight_packed") ? read_packed_codes() : read_byte_codes();
-    matrix_.scales = take(has("weight_scale_inv") ? "weight_scale_inv" : "weight_scale",
-                          {DType::kF16, DType::kBF16, DType::kF32});
+    const std::string_view kind =
+        parts_.has("weight_packed") ? read_packed_codes() : read_byte_codes();
+    matrix_.scales =
+        parts_.take(parts_.has("weight_scale_inv") ? "weight_scale_inv" : "weight_scale",
+                    {DType::kF16, DType::kBF16, DType::kF32});
     Shape grid = matrix_.scales.shape;
+    // ModelOpt keeps a dimension for the inside of a block.
+    if (grid.size() == 4 && grid[1] == 1 && grid[3] == 1) grid = {grid[0], grid[2]};
     if (grid.size() > 2) fail("its scales have the shape {}; expected at most a matrix", grid);
     grid.resize(2, 1);
-    if (has("weight_zero_point")) {
+    if (parts_.has("weight_zero_point")) {
       read_zeros(kind, grid);
     } else if (scheme_.needs_zeros) {
       fail("it is not symmetric, but its weight_zero_point is missing");
@@ -138,9 +96,9 @@ class ModuleReader {
   }
 
   std::string_view read_packed_codes() {
-    matrix_.codes = {take_matrix("weight_packed", {DType::kI32}), Packing::kRows};
+    matrix_.codes = {parts_.take_matrix("weight_packed", {DType::kI32}), Packing::kRows};
     const TensorSource& codes = matrix_.codes.tensor;
-    const TensorSource sides = take("weight_shape", {DType::kI64, DType::kI32});
+    const TensorSource sides = parts_.take("weight_shape", {DType::kI64, DType::kI32});
     require_shape(sides, {2});
     matrix_.rows = codes.shape[0];
     matrix_.columns =
@@ -153,8 +111,8 @@ class ModuleReader {
 
   std::string_view read_byte_codes() {
     const TensorSource codes = scheme_.method == Method::kFp8
-                                   ? take_matrix("weight", {DType::kF8E4M3})
-                                   : take_matrix("weight", {DType::kF8E4M3, DType::kI8});
+                                   ? parts_.take_matrix("weight", {DType::kF8E4M3})
+                                   : parts_.take_matrix("weight", {DType::kF8E4M3, DType::kI8});
     const bool is_float = codes.dtype == DType::kF8E4M3;
     matrix_.rows = codes.shape[0];
     matrix_.columns = codes.shape[1];
@@ -164,11 +122,12 @@ class ModuleReader {
 
   void read_zeros(std::string_view kind, const Shape& grid) {
     if (kind == formats::kFp8) {
-      const auto bytes = read_all<uint8_t>(take("weight_zero_point", {DType::kF8E4M3, DType::kI8}));
+      const auto bytes =
+          read_all<uint8_t>(parts_.take("weight_zero_point", {DType::kF8E4M3, DType::kI8}));
       if (std::ranges::count(bytes, 0) != std::ssize(bytes)) fail("only symmetric FP8 works");
       return;
     }
-    const TensorSource zeros = take("weight_zero_point", {DType::kI8, DType::kI32});
+    const TensorSource zeros = parts_.take("weight_zero_point", {DType::kI8, DType::kI32});
     const bool is_packed = zeros.dtype == DType::kI32;
     require_shape(
         zeros, is_packed ? Shape{ceil_div(grid[0], kind == formats::kScaledInt4 ? 8 : 4), grid[1]}
@@ -197,8 +156,8 @@ class ModuleReader {
 
   /// The columns, group by group. It is empty if they are so already.
   std::vector<int32_t> read_order(const std::string& part, int group_columns) {
-    if (!has(part)) return {};
-    const TensorSource tensor = take(part, {DType::kI32});
+    if (!parts_.has(part)) return {};
+    const TensorSource tensor = parts_.take(part, {DType::kI32});
     require_shape(tensor, {matrix_.columns});
     const auto group_of = read_all<int32_t>(tensor);
     // compressed-tensors leaves -1 in one that it does not use.
@@ -226,11 +185,9 @@ class ModuleReader {
     }
   }
 
-  TensorMap& tensors_;
+  ModuleParts& parts_;
   const Quantisation& scheme_;
-  std::string prefix_;
   StoredMatrix matrix_;
-  int64_t stored_bytes_ = 0;
 };
 
 }  // namespace
@@ -253,23 +210,41 @@ std::map<std::string, int64_t> restore_quantised(Checkpoint& checkpoint, const Q
     const std::string_view part = part_of(name);
     if (part == "weight" && tensor.dtype == DType::kBF16) is_half = false;
     if (part == "weight" && tensor.dtype == DType::kF32 && tensor.shape.size() > 1) is_half = false;
-    if (part == "qweight" || part == "weight_scale" || part == "weight_scale_inv") {
+    if (scheme.method == Method::kBitsAndBytes) {
+      if (name.ends_with(kAbsmax))
+        prefixes.push_back(name.substr(0, name.size() - kAbsmax.size() + 1));
+    } else if (std::ranges::count(kMarkingParts, part) > 0) {
       prefixes.push_back(name.substr(0, name.size() - part.size()));
     }
   }
   const MatrixReaders readers;
   std::map<std::string, int64_t> stored_bytes;
   const auto restore = [&](TensorMap& tensors, const std::string& prefix, const std::string& name) {
-    ModuleReader reader(tensors, scheme, prefix);
-    StoredMatrix matrix = reader.read();
-    matrix.name = name;
-    matrix.origin = origin;
-    matrix.dtype = is_half && matrix.encoding.format != formats::kFp8 ? DType::kF16 : DType::kBF16;
-    checkpoint.tensors[name] = readers.source_of(std::move(matrix));
-    stored_bytes[name] = reader.stored_bytes();
+    ModuleParts parts(tensors, prefix);
+    const std::string label = fmt::format("{}: {}", origin, quote(name));
+    TensorSource source;
+    if (scheme.method == Method::kBitsAndBytes) {
+      source = read_bitsandbytes_matrix(parts, label);
+    } else if (scheme.method == Method::kMxfp4) {
+      source = read_mxfp4_matrix(parts, label);
+    } else if (parts.has("weight_scale_2") || parts.has("weight_global_scale")) {
+      source = read_nvfp4_matrix(parts, label);
+    } else {
+      StoredMatrix matrix = ModuleReader(parts, scheme).read();
+      matrix.label = label;
+      matrix.dtype =
+          is_half && matrix.encoding.format != formats::kFp8 ? DType::kF16 : DType::kBF16;
+      source = readers.source_of(std::move(matrix));
+    }
+    parts.finish();
+    source.name = name;
+    checkpoint.tensors[name] = std::move(source);
+    stored_bytes[name] = parts.stored_bytes();
   };
   for (const std::string& prefix : prefixes) {
-    const std::string name = prefix + "weight";
+    // MXFP4 is only for stacks of experts, which are bare parameters.
+    const std::string name =
+        scheme.method == Method::kMxfp4 ? prefix.substr(0, prefix.size() - 1) : prefix + "weight";
     try {
       std::vector<TensorMap> experts = take_stacked_module(checkpoint.tensors, prefix);
       if (experts.empty()) restore(checkpoint.tensors, prefix, name);

@@ -10,9 +10,9 @@
 namespace tare {
 
 /// Replaces the tensors of each quantised module, whatever its name, by an encoded `NAME.weight`,
-/// or for a stack of experts by `NAME.weight.0` and so on. Drops the scales of activations and of
-/// the KV cache. It checks every type and shape, but reads no weight. Returns the bytes that each
-/// new matrix takes in the files.
+/// or for a stack of experts by `NAME.weight.0` and so on. MXFP4's are `NAME.0`. Drops the scales
+/// of activations and of the KV cache. It checks every type and shape, but reads no weight. Returns
+/// the bytes that each new matrix takes in the files.
 std::map<std::string, int64_t> restore_quantised(Checkpoint& checkpoint, const Quantisation& scheme,
                                                  const std::string& origin);
 

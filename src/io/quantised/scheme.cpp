@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cctype>
 
+#include "core/files/file.h"
 #include "core/tensor_source.h"
 #include "layouts/groups.h"
 
@@ -15,7 +16,8 @@ using Method = Quantisation::Method;
 using Names = std::initializer_list<std::string_view>;
 
 constexpr const char* kMethods =
-    "the quantisation methods that work are awq, compressed-tensors, fbgemm_fp8, fp8 and gptq";
+    "the quantisation methods that work are auto-round, awq, bitsandbytes, compressed-tensors, "
+    "fbgemm_fp8, fp8, gptq, modelopt and mxfp4";
 
 /// The value in lower case, or `otherwise` if it is missing. Any other than `names` is refused.
 std::string choose(const Config& config, std::string_view key, Names names,
@@ -110,22 +112,93 @@ Quantisation read_gptq(const Config& config) {
   return scheme;
 }
 
+/// Of the whole model, or of the layers that differ from it.
+void read_auto_round_layers(Quantisation& scheme, const Config& settings) {
+  if (settings.find_integer("bits", {1, 64}).value_or(0) >= 16) return;  // They are not quantised.
+  choose(settings, "data_type", {"int", "int_sym", "int_asym"});
+  if (settings.has("bits") && scheme.method == Method::kAwq) require_bits(settings, "bits", {4});
+  if (settings.has("bits")) require_bits(settings, "bits", {4, 8});
+  read_group(scheme, settings, "group_size", -1);
+}
+
+Quantisation read_auto_round(const Config& config) {
+  const std::string packing =
+      choose(config, either(config, "packing_format", "backend"),
+             {"auto_round:auto_gptq", "auto_round:gptq", "auto_round:gptqmodel", "auto_round",
+              "auto_round:auto_awq", "auto_round:awq"},
+             "auto_round:auto_gptq");
+  Quantisation scheme{.method = packing.ends_with("awq") ? Method::kAwq : Method::kGptq,
+                      .zeros_are_lowered = packing.ends_with("gptq"),
+                      .needs_zeros = true};
+  for (const char* key :
+       {"rotation_config", "rotation_configs", "spinquant_config", "hadamard_config"}) {
+    if (config.has(key)) config.refuse(key, "only weights that were not rotated work");
+  }
+  read_auto_round_layers(scheme, config);
+  const Config exceptions = config.child("extra_config");
+  for (const std::string& name : exceptions.keys()) {
+    read_auto_round_layers(scheme, exceptions.child(name));
+  }
+  return scheme;
+}
+
+Quantisation read_bitsandbytes(const Config& config) {
+  if (!config.flag(either(config, "load_in_4bit", "_load_in_4bit"))) {
+    config.refuse(config.flag("load_in_8bit") ? "load_in_8bit" : "load_in_4bit",
+                  "only the 4-bit types of bitsandbytes work");
+  }
+  choose(config, "bnb_4bit_quant_type", {"nf4", "fp4"});
+  return {Method::kBitsAndBytes};
+}
+
+void require_nvfp4_group(const Config& config) {
+  if (config.find_integer("group_size", {-1, kMaxMatrixSide}).value_or(16) != 16) {
+    config.refuse("group_size", "only NVFP4's groups of 16 work for 4-bit floats");
+  }
+}
+
+/// Of the whole model, or of one layer. With no algorithm, only the KV cache was quantised.
+void read_modelopt_layers(Quantisation& scheme, const Config& settings) {
+  const std::string algorithm = choose(
+      settings, "quant_algo",
+      {"fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "nvfp4", "w4a16_nvfp4", "mixed_precision"});
+  if (algorithm.ends_with("nvfp4")) require_nvfp4_group(settings);
+  if (algorithm != "fp8_pb_wo") return;
+  const int side = settings.find_integer("group_size", {1, kMaxMatrixSide}).value_or(128);
+  add_block(scheme, {side, side}, settings, "group_size");
+}
+
+/// Its FP8 modules are those of the method fp8, and its NVFP4 ones are known by their parts.
+Quantisation read_modelopt(const Config& config) {
+  const Config settings = config.has("quantization") ? config.child("quantization") : config;
+  Quantisation scheme{Method::kFp8};
+  read_modelopt_layers(scheme, settings);
+  const Config layers = settings.child("quantized_layers");
+  for (const std::string& name : layers.keys()) read_modelopt_layers(scheme, layers.child(name));
+  return scheme;
+}
+
 /// Returns whether they are symmetric.
 bool read_weights(Quantisation& scheme, const Config& weights) {
   const bool is_float = choose(weights, "type", {"int", "float"}) == "float";
-  if (weights.has("num_bits") && is_float) require_bits(weights, "num_bits", {8});
   if (weights.has("num_bits")) require_bits(weights, "num_bits", {4, 8});
+  const bool is_symmetric = weights.find_flag("symmetric").value_or(true);
+  if (is_float && !is_symmetric) weights.refuse("symmetric", "only symmetric floats work");
+  if (is_float && weights.equals("num_bits", "4")) {
+    require_nvfp4_group(weights);
+    choose(weights, "strategy", {"tensor_group"});
+    return true;
+  }
   const std::string strategy = choose(weights, "strategy", {"tensor", "channel", "group", "block"});
   if (strategy == "block") read_block(scheme, weights, "block_structure");
   if (strategy == "group" || strategy.empty()) read_group(scheme, weights, "group_size", -1);
-  const bool is_symmetric = weights.find_flag("symmetric").value_or(true);
-  if (is_float && !is_symmetric) weights.refuse("symmetric", "only symmetric FP8 works");
   return is_symmetric;
 }
 
 Quantisation read_compressed_tensors(const Config& config) {
   Quantisation scheme{.method = Method::kCompressedTensors};
-  const Names formats = {"pack-quantized", "int-quantized", "float-quantized", "naive-quantized"};
+  const Names formats = {"pack-quantized", "int-quantized", "float-quantized", "naive-quantized",
+                         "nvfp4-pack-quantized"};
   const bool is_mixed = config.find_text("format") == "mixed-precision";
   choose(config.child("sparsity_config"), "format", {"dense"});
   if (!config.child("transform_config").empty()) {
@@ -158,7 +231,20 @@ std::optional<Quantisation> read_quantisation(const Config& config) {
   if (method == "awq") return read_awq(scheme);
   if (method == "gptq") return read_gptq(scheme);
   if (method == "compressed-tensors") return read_compressed_tensors(scheme);
+  if (method == "auto-round" || method == "intel/auto-round") return read_auto_round(scheme);
+  if (method == "bitsandbytes") return read_bitsandbytes(scheme);
+  if (method == "mxfp4") return Quantisation{Method::kMxfp4};
+  if (method.starts_with("modelopt") || (method.empty() && scheme.has("quant_algo"))) {
+    return read_modelopt(scheme);
+  }
   scheme.refuse("quant_method", kMethods);
+}
+
+std::optional<Quantisation> read_quantisation(const Config& config,
+                                              const std::filesystem::path& folder) {
+  if (auto scheme = read_quantisation(config)) return scheme;
+  const std::filesystem::path file = folder / "hf_quant_config.json";
+  return is_present(file) ? std::optional(read_modelopt(Config::read(file))) : std::nullopt;
 }
 
 }  // namespace tare

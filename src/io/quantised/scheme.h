@@ -11,7 +11,7 @@ namespace tare {
 /// Which modules are quantised, and with which of the settings, is left to their tensors: those say
 /// it exactly, where the configuration has patterns over names that differ between libraries.
 struct Quantisation {
-  enum class Method : uint8_t { kFp8, kAwq, kGptq, kCompressedTensors };
+  enum class Method : uint8_t { kFp8, kAwq, kGptq, kCompressedTensors, kBitsAndBytes, kMxfp4 };
 
   /// The weights that share a scale.
   struct Block {
@@ -30,5 +30,10 @@ struct Quantisation {
 
 /// Empty for a checkpoint that is not quantised. Throws for a scheme or option that Tare lacks.
 std::optional<Quantisation> read_quantisation(const Config& config);
+
+/// The same for the config.json of a folder, in which ModelOpt may have written
+/// hf_quant_config.json.
+std::optional<Quantisation> read_quantisation(const Config& config,
+                                              const std::filesystem::path& folder);
 
 }  // namespace tare

@@ -44,6 +44,7 @@ void name_stacks_as_modules(TensorMap& tensors) {
   for (const auto& [name, tensor] : tensors) {
     const size_t end = name.find("_proj_", name.rfind('.') + 1);
     if (end == std::string::npos || name.find(".experts.") == std::string::npos) continue;
+    if (name.ends_with("_proj_bias")) continue;
     parts.emplace_back(name.substr(end + kEnd.size() + 1), name.substr(0, end + kEnd.size()));
   }
   for (const auto& [part, module] : parts) {
@@ -56,8 +57,8 @@ void name_stacks_as_modules(TensorMap& tensors) {
 
 std::vector<TensorMap> take_stacked_module(TensorMap& tensors, const std::string& prefix) {
   std::vector<TensorMap> experts;
-  for (const char* codes : {"weight", "weight_packed", "qweight"}) {
-    const auto found = tensors.find(prefix + codes);
+  for (const char* matrices : {"weight", "weight_packed", "qweight", "weight_scales"}) {
+    const auto found = tensors.find(prefix + matrices);
     if (found == tensors.end() || found->second.shape.size() != 3) continue;
     const int64_t count = found->second.shape[0];
     if (count < 1 || count > kMaxStacked) {

@@ -12,7 +12,7 @@
 
 #include "core/buffer.h"
 #include "core/error.h"
-#include "core/files/untrusted_text.h"
+#include "io/quantised/parts.h"
 #include "layouts/scaled/format.h"
 
 namespace tare {
@@ -21,13 +21,6 @@ namespace {
 using Packing = StoredMatrix::Packing;
 
 constexpr int64_t kSliceColumns = 256;
-
-template <class T>
-std::vector<T> read_part(const TensorSource& tensor, int64_t first, int64_t count) {
-  std::vector<T> part(count);
-  tensor.read(first * int64_t{sizeof(T)}, std::as_writable_bytes(std::span(part)));
-  return part;
-}
 
 /// Where AWQ keeps the row that is number `row` of a word's eight.
 constexpr int64_t awq_slot(int64_t row) { return row / 2 + row % 2 * 4; }
@@ -158,7 +151,7 @@ class OpenMatrix {
       for (const std::byte code : from) {
         largest = std::max(largest, static_cast<uint8_t>(code & std::byte{0x7f}));
       }
-      if (largest == 0x7f) fail("{}: {} holds a NaN", stored_->origin, quote(stored_->name));
+      if (largest == 0x7f) fail("{} holds a NaN", stored_->label);
     }
   }
 
@@ -169,7 +162,7 @@ class OpenMatrix {
             stored_->scales_are_transposed ? group * bands_ + band : band * parts_.groups + group;
         std::memcpy(&scale, &scales_[index * sizeof scale], sizeof scale);
         if (!std::isfinite(widen(scale))) {
-          fail("{}: {} has a scale that is not finite", stored_->origin, quote(stored_->name));
+          fail("{} has a scale that is not finite", stored_->label);
         }
         std::memcpy(row + parts_.scales + group * sizeof scale, &scale, sizeof scale);
       }
@@ -240,8 +233,7 @@ TensorSource MatrixReaders::source_of(StoredMatrix matrix) const {
     std::mutex mutex;
     std::weak_ptr<OpenMatrix> matrix;
   };
-  TensorSource source{
-      matrix.name, matrix.dtype, {matrix.rows, matrix.columns}, {}, matrix.encoding};
+  TensorSource source{"", matrix.dtype, {matrix.rows, matrix.columns}, {}, matrix.encoding};
   source.read = [stored = std::make_shared<const StoredMatrix>(std::move(matrix)),
                  latch = std::make_shared<Latch>(),
                  recent = recent_](int64_t offset, std::span<std::byte> into) {

@@ -25,8 +25,7 @@ struct StoredMatrix {
     Packing packing;
   };
 
-  std::string name;
-  std::string origin;  ///< Names the checkpoint in messages.
+  std::string label;  ///< Names the checkpoint and the matrix in messages.
   DType dtype = DType::kBF16;
   int64_t rows = 0;
   int64_t columns = 0;
@@ -49,7 +48,8 @@ class MatrixReaders {
  public:
   MatrixReaders();
 
-  /// It gives whole rows, and throws if one has a NaN or a scale that is not finite.
+  /// It has no name. It gives whole rows, and throws if one has a NaN or a scale that is not
+  /// finite.
   [[nodiscard]] TensorSource source_of(StoredMatrix matrix) const;
 
  private:

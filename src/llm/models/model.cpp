@@ -78,7 +78,7 @@ Model open_model(const fs::path& folder, const OpenOptions& options) {
       file ? std::move(file->checkpoint) : open_checkpoint(folder, options.base);
   std::vector<TensorSource> stored;
   for (const auto& [name, tensor] : checkpoint.tensors) stored.push_back(tensor);
-  if (const auto& scheme = architecture.quantisation()) {
+  if (const auto scheme = read_quantisation(config, folder)) {
     restore_quantised(checkpoint, *scheme, folder.string());
   }
   if (to_bf16) {

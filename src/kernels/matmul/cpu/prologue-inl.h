@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "kernels/experts/cpu/experts.h"
+#include "kernels/matmul/cpu/codebook_product-inl.h"
 #include "kernels/matmul/cpu/integer_product-inl.h"
 #include "kernels/matmul/cpu/product-inl.h"
 #include "kernels/matmul/cpu/scaled_product-inl.h"
@@ -70,6 +71,9 @@ struct Operand<ggml::Panels> : ByteOperand {
 template <class Code>
 requires(!Code::kIsFloat) struct Operand<ScaledPanels<Code>> : ShortOperand {
 };
+
+template <>
+struct Operand<codebook::Panels> : CodebookOperand {};
 
 /// A call's operand, for each worker. They share one, unless the rows have a norm, are routed, or
 /// are one that needs converting. Then each makes its own as it comes to a work tile, which is

@@ -119,7 +119,7 @@ class Matrix final : public PackedMatrix {
   bool run_chosen(MatmulArguments call, const NormRopeCall* next_norm) const {
     const MatmulLaunch chosen = variants_.choose(call);
     const int32_t* order = nullptr;
-    if constexpr (kIsScaled<Format>) order = format_.order();
+    if constexpr (requires { format_.order(); }) order = format_.order();
     if (order != nullptr || (call.norm.weights != nullptr && !chosen.normalises)) {
       call = with_prepared_rows<Element>(device_, call, order);
     }
