@@ -29,7 +29,7 @@ TEST_P(DeltaRule, MatchesTheTextbookOnRealAndRaggedShapes) {
 }
 
 TEST_P(DeltaRule, ChunksDraftsAndSnapshotsChangeNoBit) {
-  for (const DeltaShape& shape : {DeltaShape{1, 2, 40, 24, 4}, as_mamba({1, 2, 40, 24, 4})}) {
+  for (const DeltaShape& shape : {DeltaShape{1, 2, 40, 24, 4}, as_mamba({1, 8, 40, 24, 4})}) {
     SCOPED_TRACE(shape.is_mamba);
     const Layer layer(shape, 40);
     const std::vector<float> whole = run(layer, dirty_slots(layer), {{0, 0, 0, 40, 40, 0, 0}});

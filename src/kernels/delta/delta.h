@@ -61,8 +61,8 @@ struct DeltaShape {
     return first + key_head * key_size;
   }
 
-  // Of one value head's state, in floats. Heads that share keys each remember them, so that no two
-  // tasks touch the same memory, and a layer is one launch.
+  // Of one value head's state, in floats. Heads that share keys each have room for them, so that no
+  // two tasks touch the same memory, and a layer is one launch. The first of them always uses it.
   [[nodiscard]] TARE_HOST_DEVICE int matrix_size() const {
     return round_up(key_size, kDeltaBlock) * round_up(value_size, kDeltaBlock);
   }
@@ -127,6 +127,9 @@ class DeltaHead {
   [[nodiscard]] TARE_HOST_DEVICE float* matrix(int slot) const {
     return call.states + slot * call.slot_stride + int64_t{index} * shape.head_size();
   }
+  [[nodiscard]] TARE_HOST_DEVICE float* in_ring(int slot, int part, int position) const {
+    return matrix(slot) + shape.index_in_ring(part, position);
+  }
 
   /// From this step's rows, or from the ring if the token came earlier.
   [[nodiscard]] TARE_HOST_DEVICE const float* input(int part, int position) const {
@@ -180,9 +183,10 @@ class DeltaHead {
 
   /// Fills the ring of a slot whose matrix holds `held` tokens, up to `end`. Each of `threads`
   /// does its share. The source's own ring must no longer be needed.
-  TARE_HOST_DEVICE void remember(int slot, int held, int end, int thread, int threads) const {
+  TARE_HOST_DEVICE void remember(int slot, int held, int end, int thread, int threads,
+                                 int first_part = DeltaShape::kQuery) const {
     for (int position = window_start(held); position < end; ++position) {
-      for (int part = DeltaShape::kQuery; part <= DeltaShape::kDecay; ++part) {
+      for (int part = first_part; part <= DeltaShape::kDecay; ++part) {
         const float* from = input(part, position);
         float* to = in_ring(slot, part, position);
         const int count = from == to ? 0 : size(part);
@@ -204,9 +208,6 @@ class DeltaHead {
   }
   [[nodiscard]] TARE_HOST_DEVICE const float* rates() const {
     return call.parameters + int64_t{shape.taps} * shape.channels();
-  }
-  [[nodiscard]] TARE_HOST_DEVICE float* in_ring(int slot, int part, int position) const {
-    return matrix(slot) + shape.index_in_ring(part, position);
   }
 };
 

@@ -210,8 +210,9 @@ bool Loop::read_messages() {
     change.apply(*job.sequence);
     if (job.sequence->finished()) touched_.push_back(&job);
   }
+  if (!touched_.empty()) report();  // A task may need the pages of one that was just cancelled.
   for (Task& task : messages.tasks) task(pool_, loans_);
-  if (!touched_.empty() || !messages.tasks.empty()) report();
+  if (!messages.tasks.empty()) report();
   return !messages.closed;
 }
 

@@ -19,30 +19,32 @@ StateConverter::StateConverter(dev::Device& device, const StateStore& store) : s
 
 template <class Visit>
 void StateConverter::for_each_float(int tokens, const Visit& visit) const {
-  size_t in_image = 0;
-  size_t in_plain = 0;
+  size_t image = 0;
+  size_t plain = 0;
   for (size_t layer = 0; layer < shapes_.size(); ++layer) {
     const DeltaShape& shape = store_.shapes()[layer];
-    const int window = shapes_[layer].window;
-    const size_t window_start = in_plain + 4 * indices_[layer].size() * shape.value_heads;
-    for (int head = 0; head < shape.value_heads; ++head) {
-      for (const size_t index : indices_[layer]) {
-        visit(in_image + 4 * index, in_plain);
-        in_plain += 4;
-      }
-      // Heads that share a query and a key each have a copy of them, and the plain form has one.
-      for (int row = 0; row < window; ++row) {
+    const std::vector<uint16_t>& indices = indices_[layer];
+    const int rows = shapes_[layer].window;
+    const size_t window = plain + 4 * indices.size() * shape.value_heads;
+    // Of the heads that share a query and a key, only the first is sure to have them, so it is
+    // last.
+    for (int head = shape.value_heads - 1; head >= 0; --head) {
+      const size_t own = image + size_t{4} * head * shape.head_size();
+      const size_t matrix = plain + 4 * indices.size() * head;
+      for (size_t i = 0; i < indices.size(); ++i)
+        visit(own + size_t{4} * indices[i], matrix + 4 * i);
+      for (int row = 0; row < rows; ++row) {
         for (int part = DeltaShape::kQuery; part <= DeltaShape::kValue; ++part) {
-          const size_t in_ring = shape.index_in_ring(part, tokens - window + row);
+          const size_t in_ring = shape.index_in_ring(part, tokens - rows + row);
           const size_t in_window = row * shape.channels() + shape.channel(part, head);
           for (int i = 0; i < shape.size(part); ++i) {
-            visit(in_image + 4 * (in_ring + i), window_start + 4 * (in_window + i));
+            visit(own + 4 * (in_ring + i), window + 4 * (in_window + i));
           }
         }
       }
-      in_image += size_t{4} * shape.head_size();
     }
-    in_plain += size_t{4} * window * shape.channels();
+    image += shape.state_bytes();
+    plain += shapes_[layer].bytes();
   }
 }
 

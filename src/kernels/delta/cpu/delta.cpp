@@ -3,6 +3,8 @@
 // it.
 #include "kernels/delta/delta.h"
 
+#include <numeric>
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/delta/cpu/delta.cpp"
 #include <hwy/foreach_target.h>
@@ -28,9 +30,17 @@ struct Prepared {
   float skip;
 };
 
-void prepare(const DeltaHead& head, int position, Prepared& token) {
+/// How many neighbouring heads a task takes. They share a query and a key, which only the first of
+/// them convolves and remembers. Together they are no more work than one head of the largest size.
+int heads_in_task(const DeltaShape& shape) {
+  const int most = kMaxDeltaHeadSize / round_up(shape.value_size, kDeltaBlock);
+  return shape.is_tiled ? 1 : std::gcd(shape.value_heads / shape.key_heads, most);
+}
+
+/// Prepares the token's parts from `first_part` on.
+void prepare(const DeltaHead& head, int position, int first_part, Prepared& token) {
   const int taps = position - head.window_start(position) + 1;
-  for (int part = kQuery; part <= kValue; ++part) {
+  for (int part = first_part; part <= kValue; ++part) {
     const float* inputs[kMaxTaps];
     const float* weights[kMaxTaps];
     for (int back = 0; back < taps; ++back) {
@@ -40,15 +50,19 @@ void prepare(const DeltaHead& head, int position, Prepared& token) {
     const int size = head.size(part);
     const float* bias = head.bias(part);
     float* out = token.parts[part];
-    Floats squares = splat(0);
     for (int i = 0; i < round_up(size, kDeltaBlock); i += kLanes) {
       Floats sum = bias != nullptr && i < size ? load(bias + i, size - i) : splat(0);
       for (int back = 0; back < taps && i < size; ++back) {
         sum = hn::MulAdd(load(inputs[back] + i, size - i), load(weights[back] + i, size - i), sum);
       }
-      sum = activate(head.call.activation, sum);
-      squares = hn::MulAdd(sum, sum, squares);
       store(sum, out + i);
+    }
+    // In a loop of their own, the activations' long chains of instructions overlap.
+    Floats squares = splat(0);
+    for (int i = 0; i < size; i += kLanes) {
+      const Floats activated = activate(head.call.activation, load(out + i));
+      squares = hn::MulAdd(activated, activated, squares);
+      store(activated, out + i);
     }
     if (part == kValue) break;
     const Floats scale = splat(head.unit_scale(part, sum_of(squares)));
@@ -59,14 +73,16 @@ void prepare(const DeltaHead& head, int position, Prepared& token) {
   token.skip = head.skip();
 }
 
-/// Asks at once for all that `prepare` would wait for piece by piece.
-HWY_INLINE void fetch_ahead(const DeltaHead& head) {
+/// Asks at once for all that `prepare` and `remember` would wait for piece by piece.
+HWY_INLINE void fetch_ahead(const DeltaHead& head, int first_part) {
   const int position = head.span.start;
-  for (int part = kQuery; part <= kValue; ++part) {
+  for (int part = first_part; part <= kValue; ++part) {
+    const int bytes = 4 * head.size(part) + kCacheLine;  // Rows of a ring are not aligned.
     for (int at = head.window_start(position); at <= position; ++at) {
-      prefetch(head.input(part, at), 0, 4 * head.size(part));
-      prefetch(head.tap(part, position - at), 0, 4 * head.size(part));
+      prefetch(head.input(part, at), 0, bytes);
+      prefetch(head.tap(part, position - at), 0, bytes);
     }
+    prefetch(head.in_ring(head.span.target, part, position), 0, bytes);
   }
 }
 
@@ -123,10 +139,7 @@ void finish(const DeltaHead& head, int position, float* result) {
   }
 }
 
-void run_chunk(const DeltaHead& head, int first, int end, float* matrix) {
-  Prepared room[kChunkTokens];
-  const auto tokens = std::span(room).first(end - first);
-  for (int at = first; at < end; ++at) prepare(head, at, tokens[at - first]);
+void run_chunk(const DeltaHead& head, int first, std::span<Prepared> tokens, float* matrix) {
   const int rows = head.shape.key_size;
   const auto rule = head.shape.is_mamba ? apply<true> : apply<false>;
   for (int column = 0; column < head.shape.value_size; column += kDeltaBlock) {
@@ -137,41 +150,56 @@ void run_chunk(const DeltaHead& head, int first, int end, float* matrix) {
                                 : panel + int64_t{kDeltaBlock} * rows;
     for (Prepared& token : tokens) rule(token, panel, next, rows, column);
   }
-  for (int at = std::max(first, head.span.position); at < end; ++at) {
+  for (int at = std::max(first, head.span.position); at < first + std::ssize(tokens); ++at) {
     finish(head, at, tokens[at - first].parts[kValue]);
   }
 }
 
-/// The target's matrix changes in place. Tokens past `keep` go on in `scratch`.
-void run_head(const DeltaHead& head, float* scratch) {
-  const SequenceSpan& span = head.span;
-  const int size = head.shape.matrix_size();
-  float* matrix = head.matrix(span.target);
-  fetch_ahead(head);
-  if (span.start == 0) {
-    std::fill_n(matrix, size, 0.F);
-  } else if (span.source != span.target) {
-    std::copy_n(head.matrix(span.source), size, matrix);
+/// The targets' matrices change in place. Tokens past `keep` go on in `scratch`.
+void run_heads(const DeltaCall& call, int span_index, int first_head, int count, float* scratch) {
+  const auto for_each_head = [&](const auto& use) {
+    for (int i = 0; i < count; ++i) {
+      use(DeltaHead(call, span_index, first_head + i), i == 0 ? kQuery : kValue);
+    }
+  };
+  const SequenceSpan& span = call.spans[span_index];
+  const int size = call.shape.matrix_size();
+  for_each_head([&](const DeltaHead& head, int first_part) {
+    fetch_ahead(head, first_part);
+    if (span.start == 0) {
+      std::fill_n(head.matrix(span.target), size, 0.F);
+    } else if (span.source != span.target) {
+      std::copy_n(head.matrix(span.source), size, head.matrix(span.target));
+    }
+  });
+  Prepared room[kChunkTokens];
+  for (int at = span.start, end = 0; at < span.end; at = end) {
+    end = DeltaHead(call, span_index, first_head).chunk_end(at, kChunkTokens);
+    for_each_head([&](const DeltaHead& head, int first_part) {
+      float* matrix = head.matrix(span.target);
+      float* spare = scratch + int64_t{head.index - first_head} * size;
+      if (at == span.keep) std::copy_n(matrix, size, spare);
+      if (at >= span.keep) matrix = spare;
+      for (int i = 0; i < end - at; ++i) prepare(head, at + i, first_part, room[i]);
+      run_chunk(head, at, std::span(room).first(end - at), matrix);
+      if (end != span.snapshot_at) return;
+      std::copy_n(matrix, size, head.matrix(span.snapshot));
+      head.remember(span.snapshot, end, end, 0, 1, first_part);
+    });
   }
-  for (int at = span.start; at < span.end;) {
-    if (at == span.keep) matrix = std::copy_n(matrix, size, scratch) - size;
-    const int end = head.chunk_end(at, kChunkTokens);
-    run_chunk(head, at, end, matrix);
-    at = end;
-    if (at != span.snapshot_at) continue;
-    std::copy_n(matrix, size, head.matrix(span.snapshot));
-    head.remember(span.snapshot, at, at, 0, 1);
-  }
-  head.remember(span.target, span.keep, span.end, 0, 1);
+  for_each_head([&](const DeltaHead& head, int first_part) {
+    head.remember(span.target, span.keep, span.end, 0, 1, first_part);
+  });
 }
 
 }  // namespace
 
 void delta(dev::Cpu& device, const DeltaCall& call) {
   // Passages vary fastest, so that every thread has its share of a long prompt.
-  device.pool.run(call.span_count * call.shape.value_heads, [&](int task, int worker) {
-    run_head({call, task % call.span_count, task / call.span_count},
-             device.scratch(worker, call.shape.matrix_size()));
+  const int count = heads_in_task(call.shape);
+  device.pool.run(call.span_count * call.shape.value_heads / count, [&](int task, int worker) {
+    run_heads(call, task % call.span_count, task / call.span_count * count, count,
+              device.scratch(worker, int64_t{count} * call.shape.matrix_size()));
   });
 }
 

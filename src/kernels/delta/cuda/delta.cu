@@ -30,6 +30,7 @@ __device__ __forceinline__ void save_if_wanted(const DeltaHead& head, int at,
   if (at == head.span.snapshot_at) share.save(head.shape, head.matrix(head.span.snapshot));
 }
 
+template <bool IsMamba>
 __device__ __forceinline__ void run_span(const DeltaHead& head) {
   __shared__ Prepared tokens[kChunkTokens];
   const SequenceSpan& span = head.span;
@@ -45,8 +46,7 @@ __device__ __forceinline__ void run_span(const DeltaHead& head) {
     }
     __syncthreads();
     for (int i = 0; i < count; ++i) {
-      const Quad result =
-          head.shape.is_mamba ? share.apply<true>(tokens[i]) : share.apply<false>(tokens[i]);
+      const Quad result = share.apply<IsMamba>(tokens[i]);
       __syncwarp();
       if (lane_id() % kSharers == 0) share.value_of(tokens[i]) = result;
     }
@@ -60,13 +60,14 @@ __device__ __forceinline__ void run_span(const DeltaHead& head) {
 }
 
 /// Block (x, y) takes head x of span y. It comes last, and fills the rings of every span.
-__global__ void __launch_bounds__(kMaxDeltaHeadSize / 4 * kSharers)
+template <bool IsMamba>
+__global__ void __launch_bounds__(kMaxDeltaHeadSize / 4 * kSharers, 1)
     run_head(const __grid_constant__ DeltaCall call) {
   admit_next_kernel();
   wait_for_inputs();
   const DeltaHead head(call, static_cast<int>(blockIdx.y), static_cast<int>(blockIdx.x));
   const SequenceSpan& span = head.span;
-  if (!is_parallel(call, span)) run_span(head);
+  if (!is_parallel(call, span)) run_span<IsMamba>(head);
   if (span.snapshot_at >= span.start && span.snapshot_at <= span.end) {
     head.remember(span.snapshot, span.snapshot_at, span.snapshot_at, thread_id(), block_threads());
     __syncthreads();
@@ -231,7 +232,8 @@ void delta(dev::Cuda& device, const DeltaCall& call) {
     rest.prefill_rows = 0;
   }
   const int threads = round_up(call.shape.value_size, kDeltaBlock) / 4 * kSharers;
-  launch(device.gpu, run_head, dim3(call.shape.value_heads, call.span_count), threads, 0, rest);
+  launch(device.gpu, call.shape.is_mamba ? run_head<true> : run_head<false>,
+         dim3(call.shape.value_heads, call.span_count), threads, 0, rest);
 }
 
 /// As in MatrixShard::with_memory.
