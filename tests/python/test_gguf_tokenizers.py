@@ -7,7 +7,13 @@ import tokenizers
 from gguf_files import vocabulary_of, write_gguf
 from hypothesis import example, given
 from hypothesis import strategies as st
-from transformers import GemmaTokenizer, GPT2Tokenizer, LlamaTokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer
+from transformers import (
+    GemmaTokenizer,
+    GPT2Tokenizer,
+    LlamaTokenizer,
+    Qwen2Tokenizer,
+    Qwen3_5Tokenizer,
+)
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from tare import TareError
@@ -15,7 +21,22 @@ from tare.text.chat import Chat
 from tare.text.tokenizer import Tokenizer
 
 AWKWARD = [
-    *("a", "ab", " the", "The", "HTTPServer", "'s", "'LL", "1", "12345", "  1", "²", ".", "?!", "/"),
+    *(
+        "a",
+        "ab",
+        " the",
+        "The",
+        "HTTPServer",
+        "'s",
+        "'LL",
+        "1",
+        "12345",
+        "  1",
+        "²",
+        ".",
+        "?!",
+        "/",
+    ),
     *(" ", "  ", "\n", "\r\n", "\t", "\xa0", "\0", "e\u0301", "é", "हिन्दी", "漢字", "🦙", "▁"),
     *("<|im_end|>", "<|im_", "<s>", "</s>", "[INST]"),
 ]
