@@ -337,13 +337,15 @@ TEST_P(SameTokens, WithMambaUnderDraftsChunksPreemptionAndTheCache) {
 }
 
 TEST_P(SameTokens, RecurrentLayersAndSharedExpertsGiveTheLogitsOfTheCpu) {
-  const RandomModel model{tiny_recurrent_shape(true)};
-  Engine cpu(model, {.device = {.device = Device::kCpu, .threads = 2}, .step_tokens = 1});
-  Engine engine(model, options);
-  const std::vector<float> expected = logits_of(cpu, random_tokens(6, 1));
-  const std::vector<float> found = logits_of(engine, random_tokens(6, 1));
-  for (size_t i = 0; i < found.size(); ++i) {
-    ASSERT_NEAR(found[i], expected[i], GetParam() == Device::kCpu ? 0 : 0.05) << i;
+  for (const RandomModel& model :
+       {RandomModel{tiny_recurrent_shape(true)}, RandomModel{tiny_mamba_shape()}}) {
+    Engine cpu(model, {.device = {.device = Device::kCpu, .threads = 2}, .step_tokens = 1});
+    Engine engine(model, options);
+    const std::vector<float> expected = logits_of(cpu, random_tokens(6, 1));
+    const std::vector<float> found = logits_of(engine, random_tokens(6, 1));
+    for (size_t i = 0; i < found.size(); ++i) {
+      ASSERT_NEAR(found[i], expected[i], GetParam() == Device::kCpu ? 0 : 0.05) << i;
+    }
   }
 }
 

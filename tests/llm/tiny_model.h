@@ -52,8 +52,8 @@ inline std::string tiny_mamba_shape() {
            "shared_intermediate_size": 64, "num_local_experts": 0, "num_hidden_layers": 2,
            "layer_types": ["mamba", "attention"], "num_attention_heads": 2,
            "num_key_value_heads": 1, "head_dim": 32, "attention_multiplier": 0.2,
-           "mamba_n_heads": 2, "mamba_d_state": 36, "initializer_range": 0.1,
-           "max_position_embeddings": 128}})",
+           "mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_state": 36,
+           "initializer_range": 0.1, "max_position_embeddings": 128}})",
       kTinyVocabulary);
 }
 

@@ -23,11 +23,8 @@ LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.1, 1.2] * 2, "long_facto
 SMALL_IDS = {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 2}
 EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
 QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-# Recurrent layers magnify what follows when rounding sends a token to another expert.
-NEARLY_ALL_EXPERTS = QWEN_EXPERTS | {
-    "num_experts_per_tok": 4,
-    "shared_expert_intermediate_size": 64,
-}
+# With a tiny epsilon, the norms of random recurrent heads would magnify the rounding of Q8_0.
+SHARED_EXPERTS = {**QWEN_EXPERTS, "shared_expert_intermediate_size": 64, "rms_norm_eps": 0.01}
 QWEN3_5 = {
     "model_type": "qwen3_5_text",
     "num_hidden_layers": 4,
@@ -88,8 +85,8 @@ CASES = {
     "qwen3": {"model_type": "qwen3", "head_dim": 32},
     "qwen3moe": {"model_type": "qwen3_moe", "norm_topk_prob": True, **QWEN_EXPERTS},
     "qwen35": QWEN3_5,
-    "qwen35moe": {**QWEN3_5, "model_type": "qwen3_5_moe_text", **NEARLY_ALL_EXPERTS},
-    "qwen3next": {**QWEN3_5, "model_type": "qwen3_next", **NEARLY_ALL_EXPERTS},
+    "qwen35moe": {**QWEN3_5, "model_type": "qwen3_5_moe_text", **SHARED_EXPERTS},
+    "qwen3next": {**QWEN3_5, "model_type": "qwen3_next", **SHARED_EXPERTS},
     "gemma3": {
         "model_type": "gemma3_text",
         "num_hidden_layers": 6,

@@ -16,7 +16,6 @@ from random_checkpoints import (
     write_checkpoint,
     write_config,
 )
-from support import on_emulator
 from test_families import TOKENS, check_against_transformers, cpu_logits
 
 import tare
@@ -95,12 +94,6 @@ def test_prompts_and_decoding_match_transformers(checkpoint, case, dtype, device
     if tare.LLM(folder, threads=1).info.device.name != "cuda" and device == "cuda":
         pytest.skip("no GPU can be used")
     check_against_transformers(folder, dtype, CPU | {"device": device}, TOKENS)
-
-
-def test_the_cuda_kernels_match_transformers(checkpoint):
-    folder, tokens = checkpoint("hybrid-options"), TOKENS[:18]
-    found = on_emulator(folder, {"deterministic": True}, f"llm.logits({tokens})")
-    assert relative_error(found, logits_of(load_reference(folder), tokens)) < 1e-3
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -126,7 +126,7 @@ def fits_product(x: Tensor, handle: Tensor, bias: Tensor | None, outputs: int, i
 
 
 def product(x: Tensor, handle: Tensor, bias: Tensor | None, direct: bool) -> Tensor:
-    """x @ W.T + bias, or if `direct` x @ W + bias. The arguments must have passed fits_product()."""
+    """x @ W.T + bias, or if `direct` x @ W + bias. The arguments must pass fits_product()."""
     matrix = matrix_of(handle)
     if direct == isinstance(matrix, _Transpose):
         return _linear(x, handle, matrix, bias)
