@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "core/numeric.h"
 #include "core/slices.h"
 #include "io/quantised/modules.h"
 #include "layouts/encodings.h"

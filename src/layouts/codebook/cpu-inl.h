@@ -48,11 +48,12 @@ class CodebookReader {
   /// NVFP4's have no low bytes.
   template <bool HasRunScales>
   [[nodiscard]] HWY_INLINE Levels levels(int word, int part) const {
-    const Bytes both = load_word(block_, word, part);
+    const auto both = hn::BitCast(kWords, load_word(block_, word, part));
     Levels found;
 #pragma GCC unroll 2
     for (int i = 0; i < 2; ++i) {
-      const Bytes codes = bits_in_bytes(both, 4 * i, 15);
+      const Bytes codes = hn::And(hn::BitCast(kBytes, i == 0 ? both : hn::ShiftRight<4>(both)),
+                                  hn::Set(kBytes, 15));
       const Bytes low = HasRunScales ? hn::Zero(kBytes) : hn::TableLookupBytes(lows_, codes);
       const Bytes high = hn::TableLookupBytes(highs_, codes);
       found.pairs[i] = hn::BitCast(kShorts, hn::InterleaveLower(kBytes, low, high));
@@ -63,7 +64,9 @@ class CodebookReader {
 
   /// Asks for a run's share of a block that is some way ahead.
   HWY_INLINE void prefetch_run(int run) const {
-    prefetch_words(block_, 2 * run, run + 1 < codebook::kRuns ? 2 : 3);
+    const int bytes = kCacheLine * (run + 1 < codebook::kRuns ? 2 : 3);
+    prefetch(block_.at(int64_t{2} * run, 0), kWordsAheadBytes, bytes);
+    prefetch(block_.at(int64_t{2} * run, WordPanels::kHalfRows), kWordsAheadBytes, bytes);
   }
   HWY_INLINE void end_block() { block_.skip(codebook::kBlockWords); }
 
