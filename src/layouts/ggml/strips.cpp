@@ -93,7 +93,8 @@ StripForm::StripForm(const Type& type, const TensorSource& source)
       has_exponent(type.has_exponent()),
       multiplier_bits(type.multipliers.bits()),
       multiplier_zero(zero_of(type.multipliers)),
-      second_run_shift(type.run_columns == kGroupColumns ? 0 : 8),
+      second_run_shift(
+          type.run_columns == kGroupColumns ? 0 : multiplier_bits * (type.has_min() ? 2 : 1)),
       has_records(type.has_multipliers() || type.has_min()),
       record_shift(type.has_multipliers() ? 2 : 0),
       tile_bytes(bits * kPieceBytes + kRecordBytes),
