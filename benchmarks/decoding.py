@@ -1,18 +1,15 @@
 """Prefill, decoding and start-up on the CPU."""
 
 import json
-import os
 import statistics
-import subprocess
 import tempfile
 from collections.abc import Sequence
 from functools import partial
-from subprocess import DEVNULL
 from typing import Any
 
-from harness import Rows, figure, llama_cpp, main, ratio, take_turns, timed
+from harness import Rows, figure, llama_cpp, main, ratio, take_turns
 from harness.inputs import MODEL, model_folder
-from harness.processes import TARE, tare_json
+from harness.processes import TARE, tare_json, time_command
 
 from tare import _native
 
@@ -20,7 +17,9 @@ from tare import _native
 def time_tare(model: object, prompt_tokens: int, tokens: int, *flags: str) -> dict[str, float]:
     sizes = ("--prompt-tokens", prompt_tokens, "--tokens", tokens, "--repeats", 1)
     report = tare_json("bench", "decode", model, "--device=cpu", *sizes, *flags)
+    checks = {f"{each['drafts']} drafts": each["seconds"] for each in report["checks"]}
     return {
+        **checks,
         "prefill": report["prompt_tokens_per_second"],
         "decode": report["decode_tokens_per_second"],
         "of limit": report["fraction_of_limit"],
@@ -37,17 +36,14 @@ def speed(
 
     llama.cpp is timed with and without flash attention, and the better median counts.
     """
-
-    def time_llama_cpp(flash: int) -> dict[str, float]:
-        prefill = llama_cpp.bench(gguf, "-fa", flash, "-p", prompt_tokens, "-n", 0)["avg_ts"]
-        return {"prefill": prefill, **llama_cpp.decode(gguf, prompt_tokens, tokens, flash)}
-
     folder = model_folder(model)
     tare = partial(time_tare, folder, prompt_tokens, tokens)
     contenders = {"packed": tare, "dense": partial(tare, "--weights=dense")}
     if llama_cpp.is_present():
-        gguf = llama_cpp.gguf_of(folder)
-        contenders |= {"plain": partial(time_llama_cpp, 0), "flash": partial(time_llama_cpp, 1)}
+        other = partial(
+            llama_cpp.prefill_and_decode, llama_cpp.gguf_of(folder), prompt_tokens, tokens
+        )
+        contenders |= {"plain": partial(other, 0), "flash": partial(other, 1)}
     packed, dense, *peers = take_turns(contenders, rounds).values()
     for title, phase in (("Decoding", "decode"), ("Prefill", "prefill")):
         peer = max((each[phase] for each in peers), key=statistics.median, default=None)
@@ -129,21 +125,12 @@ def startup(model: str = MODEL, *, tune: bool = False) -> Rows:
     with tempfile.TemporaryDirectory() as cache:
         for name, flags, remark in commands:
             prompt = ["Hello", "--max-tokens=1"] if name == "run" else []
-            seconds, peak = timed(_peak_memory, [name, folder, *prompt, *flags.split()], cache)
+            used = time_command(*TARE, name, folder, *prompt, *flags.split(), TARE_CACHE=cache)
             yield {
                 "Command": f"`tare {name} {flags}".strip() + "`" + (remark and f", {remark}"),
-                "Seconds": figure(seconds),
-                "Peak resident memory, MB": figure(peak / 1e6, ",.0f"),
+                "Seconds": figure(used["seconds"]),
+                "Peak resident memory, MB": figure(used["peak_mb"], ",.0f"),
             }
-
-
-def _peak_memory(arguments: list[str], cache: str) -> int:
-    command, environment = [*TARE, *arguments], os.environ | {"TARE_CACHE": cache}
-    with subprocess.Popen(command, stdout=DEVNULL, stderr=DEVNULL, env=environment) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    if status != 0:
-        raise subprocess.CalledProcessError(os.waitstatus_to_exitcode(status), command)
-    return 1024 * usage.ru_maxrss
 
 
 if __name__ == "__main__":

@@ -31,11 +31,6 @@ def converted(folder: Path, name: str, text: Path | None = None, tokens: int = 0
     return cached(name, lambda to: tare.convert(folder, to, kind, **options), folder, text, tokens)
 
 
-def quantised(gguf: Path, name: str, *flags: object) -> Path:
-    command = (llama_cpp.program("quantize"), *flags, gguf)
-    return cached(f"{name}.gguf", lambda to: run(*command, to, name), gguf, *flags)
-
-
 def read_windows(tool: str, gguf: Path, *flags: object) -> str:
     common = ("-m", gguf, "-c", CONTEXT, "-b", CONTEXT, "-t", THREADS)
     return run(llama_cpp.program(tool), *common, *flags)
@@ -68,12 +63,12 @@ def quality(
     peers = {}
     if llama_cpp.is_present():
         gguf = llama_cpp.gguf_of(folder)
-        peers = {name: quantised(gguf, name) for name in PEERS}
+        peers = {name: llama_cpp.quantised(gguf, name) for name in PEERS}
         if calibration and calibration_tokens:  # Q8_0 makes no use of it.
             matrix = written_by("imatrix", gguf, calibration, calibration_tokens // CONTEXT, "-o")
-            peers["Q4_0 imatrix"] = quantised(gguf, "Q4_0", "--imatrix", matrix)
+            peers["Q4_0 imatrix"] = llama_cpp.quantised(gguf, "Q4_0", "--imatrix", matrix)
         logits = written_by("perplexity", gguf, text, windows, "--kl-divergence-base")
-        tokens = _tokens_in(logits)
+        tokens = tokens_in(logits)
     else:
         tokens = encode_corpus(reference.tokenizer, read_corpus(text), windows * CONTEXT)
     if (start := start_token(reference.tokenizer)) is not None:
@@ -95,7 +90,7 @@ def quality(
         yield _quality_row(f"llama.cpp {name}", bits, *scores, *perplexities)
 
 
-def _tokens_in(logits: Path) -> list[int]:
+def tokens_in(logits: Path) -> list[int]:
     """In llama-perplexity's file, they follow a magic word and three sizes."""
     words = array("i")
     with logits.open("rb") as file:
@@ -138,7 +133,7 @@ def speed(
         for name in formats
     }
     for name in PEERS if llama_cpp.is_present() else ():
-        decode = partial(llama_cpp.decode, quantised(llama_cpp.gguf_of(folder), name))
+        decode = partial(llama_cpp.decode, llama_cpp.quantised(llama_cpp.gguf_of(folder), name))
         for flash in (0, 1):
             contenders[f"llama.cpp {name}", flash] = partial(decode, prompt_tokens, tokens, flash)
     found = take_turns(contenders, rounds)

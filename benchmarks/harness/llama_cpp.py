@@ -26,9 +26,16 @@ def program(name: str) -> Path:
 
 
 def gguf_of(folder: Path) -> Path:
-    """The same weights, in BF16."""
+    """The same weights, in BF16. A GGUF file is itself."""
+    if folder.is_file():
+        return folder
     convert = (sys.executable, Path(os.environ["LLAMA_CPP"], "convert_hf_to_gguf.py"), folder)
     return cached("bf16.gguf", lambda to: run(*convert, "--outtype=bf16", "--outfile", to), folder)
+
+
+def quantised(gguf: Path, name: str, *flags: object) -> Path:
+    command = (program("quantize"), *flags, gguf)
+    return cached(f"{name}.gguf", lambda to: run(*command, to, name), gguf, *flags)
 
 
 def bench(gguf: Path, *flags: object, repeats: int = 1) -> Any:
@@ -41,6 +48,11 @@ def bench(gguf: Path, *flags: object, repeats: int = 1) -> Any:
 def decode(gguf: Path, prompt_tokens: int, tokens: int, flash: int) -> dict[str, float]:
     report = bench(gguf, "-fa", flash, "-p", 0, "-n", tokens, "-d", prompt_tokens)
     return {"decode": report["avg_ts"], "bits": bits_in(report)}
+
+
+def prefill_and_decode(gguf: Path, prompt_tokens: int, tokens: int, flash: int) -> dict[str, float]:
+    prefill = bench(gguf, "-fa", flash, "-p", prompt_tokens, "-n", 0)["avg_ts"]
+    return {"prefill": prefill, **decode(gguf, prompt_tokens, tokens, flash)}
 
 
 def bits_in(report: Any) -> float:

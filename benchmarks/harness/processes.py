@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,17 @@ def run(*command: object) -> str:
     if result.returncode != 0:
         sys.exit(f"{' '.join(words)} ended with status {result.returncode}:\n{result.stderr}")
     return result.stdout
+
+
+def time_command(*command: object, **variables: str) -> dict[str, float]:
+    """The seconds and the peak resident memory of a program, with these environment variables."""
+    words, start = list(map(str, command)), time.perf_counter()
+    silent = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    with subprocess.Popen(words, env=os.environ | variables, **silent) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    if status != 0:
+        raise subprocess.CalledProcessError(os.waitstatus_to_exitcode(status), words)
+    return {"seconds": time.perf_counter() - start, "peak_mb": 1024 * usage.ru_maxrss / 1e6}
 
 
 def json_from(command: Sequence[object]) -> Any:

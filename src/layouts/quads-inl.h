@@ -1,9 +1,11 @@
 // What the SIMD decoders that yield bytes share.
 //
 // Their reader is a cursor over groups of 32 columns, which may be copied:
-//   kForm            a QuadForm
-//   start_group()    comes first for each group
-//   decode(part)     gives the QuadGroup of rows part * kLanes onwards
+//   kForm                a QuadForm
+//   start_group()        comes first for each group
+//   levels(quad, part)   four columns of rows part * kLanes onwards, a byte each
+//   scale(run, part)     a weight is scale * level + min
+//   min(run, part)       if the form has them
 //   end_group()
 #if defined(TARE_LAYOUTS_QUADS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TARE_LAYOUTS_QUADS_INL_H
@@ -30,29 +32,24 @@ struct QuadForm {
   bool has_mins = false;  ///< If so, the offset is zero and the bytes are not signed.
 };
 
-/// A weight is scale * level + min.
-struct QuadGroup {
-  Bytes quads[kQuads];
-  Floats scales[2];
-  Floats mins[2];
-};
-
 HWY_INLINE Bytes load_word(const WordPanels::Cursor& words, int64_t word, int part) {
   return hn::BitCast(kBytes, hn::Load(kWords, words.at(word, part * kLanes)));
 }
 
-/// Asks for `count` words, some way ahead of the given one.
-HWY_INLINE void prefetch_words(const WordPanels::Cursor& words, int word, int count) {
+/// Asks for `count` words, some way ahead.
+HWY_INLINE void prefetch_words(const WordPanels::Cursor& words, int count) {
 #pragma GCC unroll 16
   for (int i = 0; i < 2 * count; ++i) {
-    prefetch(words.at(word + i / 2, i % 2 * WordPanels::kHalfRows), kWordsAheadBytes, kCacheLine);
+    prefetch(words.at(i / 2, i % 2 * WordPanels::kHalfRows), kWordsAheadBytes, kCacheLine);
   }
 }
 
-/// Of each byte, the bits of `mask` once they have moved down by `shift`.
-HWY_INLINE Bytes bits_in_bytes(Bytes bytes, int shift, uint8_t mask) {
-  return hn::And(hn::BitCast(kBytes, hn::ShiftRightSame(hn::BitCast(kWords, bytes), shift)),
-                 hn::Set(kBytes, mask));
+/// Of each byte, `width` bits move from bit `from` to bit `to`, and the others become zeros.
+HWY_INLINE Bytes move_bits(Bytes bytes, int from, int width, int to = 0) {
+  if (width == 8) return bytes;
+  auto words = hn::BitCast(kWords, bytes);
+  words = from < to ? hn::ShiftLeftSame(words, to - from) : hn::ShiftRightSame(words, from - to);
+  return hn::And(hn::BitCast(kBytes, words), hn::Set(kBytes, ((1 << width) - 1) << to));
 }
 
 }  // namespace tare::HWY_NAMESPACE

@@ -18,18 +18,22 @@ class WordPanels {
 
   /// A word of a panel, and those after it.
   struct Cursor {
-    uint32_t* first;
-    int64_t half_words;
+    uint32_t* halves[2];
 
     [[nodiscard]] uint32_t* at(int64_t word, int row) const {
-      return first + row / kHalfRows * half_words + word * kHalfRows + row % kHalfRows;
+      return halves[row / kHalfRows] + word * kHalfRows + row % kHalfRows;
     }
-    void skip(int64_t words) { first += words * kHalfRows; }
+    void skip(int64_t words) {
+      halves[0] += words * kHalfRows;
+      halves[1] += words * kHalfRows;
+      // Otherwise GCC works out each word's address apart, and runs out of registers for them.
+      asm("" : "+r"(halves[0]), "+r"(halves[1]));
+    }
   };
 
   [[nodiscard]] Cursor of(int64_t panel) const {
-    return {reinterpret_cast<uint32_t*>(halves_.first()) + panel * row_words_ * kHalfRows,
-            halves_.stride() / 4};
+    auto* first = reinterpret_cast<uint32_t*>(halves_.first()) + panel * row_words_ * kHalfRows;
+    return {{first, first + halves_.stride() / 4}};
   }
   [[nodiscard]] int64_t bytes() const { return halves_.bytes(); }
 

@@ -26,23 +26,22 @@ struct QuadDecoder<BinaryCode> {
     }
   }
 
-  HWY_INLINE void decode(const Bytes* words, int column, Bytes* quads) const {
-    auto fourth = hn::Zero(kWords);
+  /// A word's nibbles hold two quads, and above them one bit of each of the last two.
+  [[nodiscard]] HWY_INLINE Bytes decode(const WordPanels::Cursor& words, int column, int quad,
+                                        int part) const {
+    uint32_t salient = 0;
+    std::memcpy(&salient, salience_ + column, sizeof salient);
+    Bytes indices = hn::BitCast(kBytes, hn::ShiftLeft<3>(hn::Set(kWords, salient)));
+    const int nibble = quad % 2 * 4;
+    if (quad < 6) {
+      indices = hn::Or(indices, move_bits(load_word(words, quad / 2, part), nibble, 3));
+    } else {
 #pragma GCC unroll 3
-    for (int word = 0; word < 3; ++word) {
-      split_nibbles(words[word], 7, quads + 2 * word);
-      const auto spare = hn::And(hn::BitCast(kWords, words[word]), hn::Set(kWords, 0x88888888));
-      fourth = hn::Or(fourth, hn::ShiftRightSame(spare, 3 - word));
+      for (int word = 0; word < 3; ++word) {
+        indices = hn::Or(indices, move_bits(load_word(words, word, part), nibble + 3, 1, word));
+      }
     }
-    split_nibbles(hn::BitCast(kBytes, fourth), 7, quads + 6);
-    const Bytes table = hn::LoadDup128(kBytes, table_);
-#pragma GCC unroll 8
-    for (int quad = 0; quad < kQuads; ++quad) {
-      uint32_t salient = 0;
-      std::memcpy(&salient, salience_ + column + 4 * quad, sizeof salient);
-      const Bytes upper_half = hn::BitCast(kBytes, hn::ShiftLeft<3>(hn::Set(kWords, salient)));
-      quads[quad] = hn::TableLookupBytes(table, hn::Or(quads[quad], upper_half));
-    }
+    return hn::TableLookupBytes(hn::LoadDup128(kBytes, table_), indices);
   }
 
  private:

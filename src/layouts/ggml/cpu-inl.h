@@ -29,6 +29,21 @@ HWY_INLINE Floats widen_halves(hn::Vec<hn::ScalableTag<uint32_t>> words) {
   return hn::PromoteTo(kFloats, hn::BitCast(halves, hn::TruncateTo(shorts, words)));
 }
 
+/// Shuffles, each of which makes one byte of every word its highest, above zeros.
+alignas(16) constexpr auto kByteToTop = [] {
+  std::array<std::array<uint8_t, 16>, 4> shuffles{};
+  for (int byte = 0; byte < 4; ++byte) {
+    for (int i = 0; i < 16; ++i) shuffles[byte][i] = i % 4 == 3 ? i - 3 + byte : 128;
+  }
+  return shuffles;
+}();
+
+/// Those of a block that has multipliers. They lie apart from its reader, which so fits registers.
+struct BlockScales {
+  Bytes multipliers[8][kParts];  ///< Signed bytes, four to a word.
+  Floats factors[2][kParts];     ///< The scale and the min, over 2^24.
+};
+
 /// Of ggml::kTypes[Index].
 template <size_t Index>
 class BlockReader {
@@ -37,37 +52,47 @@ class BlockReader {
  public:
   static constexpr QuadForm kForm = form_of(kType);
 
-  BlockReader(const ggml::Panels& matrix, int panel)
-      : words_(matrix.words(panel)), spares_(matrix.spares(panel)) {}
+  BlockReader(const ggml::Panels& matrix, int panel, BlockScales& scratch)
+      : words_(matrix.words(panel)),
+        codes_(words_),
+        spares_(matrix.spares(panel)),
+        scales_(&scratch) {}
 
   HWY_INLINE void start_group() {
+    codes_ = words_;
+    codes_.skip(codes_word(kType) + group() * kBits);
     constexpr int kShare = ceil_div(words_in(kType), kGroups);
-    prefetch_words(words_, words_in(kType) + group() * kShare,
-                   kShare);  // Blocks are read out of order.
+    WordPanels::Cursor share = words_;
+    share.skip(words_in(kType) + group() * kShare);  // A block's scales may be at its end.
+    prefetch_words(share, kShare);
     if (group() != 0) return;
     if constexpr (kSpare > 0) prefetch(spares_, kPrefetchBytes, kPanelRows * kSpare);
     if constexpr (kType.has_multipliers()) {
-      for (int part = 0; part < kParts; ++part) multiply_scales(part);
+#pragma GCC unroll 4
+      for (int part = 0; part < kParts; ++part) start_block(part);
     }
   }
 
-  [[nodiscard]] HWY_INLINE QuadGroup decode(int part) const {
-    QuadGroup decoded;
+  [[nodiscard]] HWY_INLINE Bytes levels(int quad, int part) const {
+    Bytes codes = hn::Zero(kBytes);
 #pragma GCC unroll 8
-    for (int quad = 0; quad < kQuads; ++quad) decoded.quads[quad] = levels(quad, part);
-#pragma GCC unroll 2
-    for (int run = 0; run < kForm.runs; ++run) {
-      if constexpr (kType.has_multipliers()) {
-        const int index = group() * kForm.runs + run;
-        decoded.scales[run] = load(&products_[index][int64_t{part} * kLanes]);
-        if (kForm.has_mins)
-          decoded.mins[run] = load(&products_[kType.runs() + index][int64_t{part} * kLanes]);
-      } else {
-        decoded.scales[run] = scale(part);
-        if (kForm.has_mins) decoded.mins[run] = half_at(kType.min_at, part);
-      }
+    for (int bit = 0, end = 0; bit < kBits; ++bit) {
+      if (bit != end) continue;
+      const auto [word, shift, width] = ggml::piece_of(kBits, quad, bit);
+      codes = hn::Or(codes, move_bits(load_word(codes_, word, part), shift, width, bit));
+      end += width;
     }
-    return decoded;
+    if constexpr (!kType.has_table()) return codes;
+    return hn::TableLookupBytes(
+        hn::LoadDup128(kBytes, reinterpret_cast<const uint8_t*>(kTable.data())), codes);
+  }
+
+  [[nodiscard]] HWY_INLINE Floats scale(int run, int part) const {
+    return kType.has_multipliers() ? multiplied(0, run, part) : block_scale(part);
+  }
+
+  [[nodiscard]] HWY_INLINE Floats min(int run, int part) const {
+    return kType.has_multipliers() ? multiplied(1, run, part) : half_at(kType.min_at, part);
   }
 
   HWY_INLINE void end_group() {
@@ -79,15 +104,16 @@ class BlockReader {
 
  private:
   static constexpr int kGroups = kType.block_columns / kGroupColumns;
+  static constexpr int kBits = kType.codes.bits();
   static constexpr int kSpare = spare_bytes(kType);
-  static constexpr int kProducts = kType.runs() * (kType.has_min() ? 2 : 1);
+  static constexpr int kMultiplierWords = ceil_div(kType.runs() * (kType.has_min() ? 2 : 1), 4);
   static constexpr ggml::Levels kTable = [] {
     ggml::Levels table = kType.levels;
     for (int8_t& level : table) level = static_cast<int8_t>(level + kForm.offset);
     return table;
   }();
 
-  [[nodiscard]] HWY_INLINE int group() const { return static_cast<int>(groups_ % kGroups); }
+  [[nodiscard]] HWY_INLINE unsigned group() const { return groups_ % kGroups; }
 
   /// Each row's word that has this byte of the block.
   [[nodiscard]] HWY_INLINE Bytes word_with(int byte, int part) const {
@@ -105,7 +131,7 @@ class BlockReader {
     return widen_halves(number_at({byte, 0, 16}, part));
   }
 
-  [[nodiscard]] HWY_INLINE Floats scale(int part) const {
+  [[nodiscard]] HWY_INLINE Floats block_scale(int part) const {
     const uint8_t* spares = spares_ + int64_t{part} * kLanes * kSpare;
     if constexpr (kType.has_exponent()) {
       // 2^(e - 127) is the float with the exponent e, but for e = 0. Halving is exact.
@@ -122,63 +148,47 @@ class BlockReader {
     }
   }
 
-  HWY_INLINE void multiply_scales(int part) {
-    const Floats of_block[2] = {scale(part),
-                                kForm.has_mins ? hn::Neg(half_at(kType.min_at, part)) : splat(0)};
-#pragma GCC unroll 32
-    for (int index = 0; index < kProducts; ++index) {
-      const auto [low, high] = kType.multiplier_at(index);
-      Ints multiplier = hn::BitCast(kInts, number_at(low, part));
-      if (low.width == 8) multiplier = hn::ShiftRight<24>(hn::ShiftLeft<24>(multiplier));
-      if (high.width > 0) {
-        multiplier = hn::Or(
-            multiplier, hn::ShiftLeftSame(hn::BitCast(kInts, number_at(high, part)), low.width));
-      }
-      multiplier = hn::Sub(multiplier, hn::Set(kInts, kType.multipliers.zero));
-      store(hn::Mul(hn::ConvertTo(kFloats, multiplier), of_block[index / kType.runs()]),
-            &products_[index][int64_t{part} * kLanes]);
+  /// One field of four neighbouring multipliers, from bit `up` of each byte on.
+  [[nodiscard]] HWY_INLINE Bytes multiplier_field(ggml::Bits first, int part, int up) const {
+    if (kType.multipliers.low.run != 1)
+      return move_bits(word_with(first.byte, part), first.shift, first.width, up);
+    auto bytes = hn::Zero(kWords);
+    for (int i = 0; i < 4; ++i) {
+      const auto number = number_at({first.byte, first.shift + i * first.width, first.width}, part);
+      bytes = hn::Or(bytes, hn::ShiftLeftSame(number, 8 * i + up));
+    }
+    return hn::BitCast(kBytes, bytes);
+  }
+
+  HWY_INLINE void start_block(int part) {
+    constexpr const ggml::Integers& kIntegers = kType.multipliers;
+    scales_->factors[0][part] = hn::Mul(block_scale(part), splat(0x1p-24F));
+    if (kForm.has_mins)
+      scales_->factors[1][part] = hn::Mul(half_at(kType.min_at, part), splat(-0x1p-24F));
+#pragma GCC unroll 8
+    for (int word = 0; word < kMultiplierWords; ++word) {
+      const auto [low, high] = kType.multiplier_at(4 * word);
+      Bytes bytes = multiplier_field(low, part, 0);
+      if (high.width > 0) bytes = hn::Or(bytes, multiplier_field(high, part, low.width));
+      scales_->multipliers[word][part] = hn::Sub(bytes, hn::Set(kBytes, kIntegers.zero));
     }
   }
 
-  /// One field of a quad's codes, from bit `up` of each byte on.
-  [[nodiscard]] HWY_INLINE Bytes field_of(const ggml::Field& field, int quad, int part,
-                                          int up) const {
-    const ggml::Bits start = field.at(group() * kGroupColumns);
-    const ggml::Bits bits = field.at(4 * quad);
-    if (field.run == 1) {
-      // A word has one bit of each of the 32 codes. Its byte for this quad goes to all four.
-      const auto firsts = hn::And(hn::Iota(kBytes, 0), hn::Set(kBytes, 12));
-      const Bytes spread = hn::TableLookupBytes(word_with(bits.byte, part),
-                                                hn::Add(firsts, hn::Set(kBytes, quad / 2)));
-      const auto is_set =
-          hn::TestBit(spread, hn::BitCast(kBytes, hn::Set(kWords, 0x08040201U << bits.shift)));
-      return hn::IfThenElseZero(is_set, hn::Set(kBytes, 1 << up));
-    }
-    WordPanels::Cursor words = words_;
-    words.skip(static_cast<unsigned>(start.byte - words_at(kType)) / 4);
-    const Bytes word = load_word(words, (bits.byte - field.offset) / 4, part);
-    if (field.width == 8) return word;
-    const Bytes low = bits_in_bytes(word, start.shift + bits.shift, (1 << field.width) - 1);
-    return hn::BitCast(kBytes, hn::ShiftLeftSame(hn::BitCast(kWords, low), up));
+  /// The block's scale, or its min, times the multiplier of a run in this group.
+  [[nodiscard]] HWY_INLINE Floats multiplied(int factor, int run, int part) const {
+    const unsigned index = group() * kForm.runs + run;
+    const Bytes on_top =
+        hn::TableLookupBytesOr0(scales_->multipliers[factor * kType.runs() / 4 + index / 4][part],
+                                hn::LoadDup128(kBytes, kByteToTop[index % 4].data()));
+    return hn::Mul(hn::ConvertTo(kFloats, hn::BitCast(kInts, on_top)),
+                   scales_->factors[factor][part]);
   }
 
-  [[nodiscard]] HWY_INLINE Bytes levels(int quad, int part) const {
-    const Bytes low = field_of(kType.codes.low, quad, part, 0);
-    if constexpr (kType.has_table()) {
-      return hn::TableLookupBytes(
-          hn::LoadDup128(kBytes, reinterpret_cast<const uint8_t*>(kTable.data())), low);
-    } else if constexpr (kType.codes.high.width > 0) {
-      return hn::Or(low, field_of(kType.codes.high, quad, part, kType.codes.low.width));
-    } else {
-      return low;
-    }
-  }
-
-  WordPanels::Cursor words_;
+  WordPanels::Cursor words_;  // The block's.
+  WordPanels::Cursor codes_;  // The group's.
   const uint8_t* spares_;
   unsigned groups_ = 0;
-  HWY_ALIGN float products_[kProducts]
-                           [kPanelRows];  // Of the block's multipliers with its scale and min.
+  BlockScales* scales_;
 };
 
 /// The type is known only when running, so that all of them share one matrix's code.

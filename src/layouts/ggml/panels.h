@@ -1,5 +1,6 @@
-// ggml's blocks, for the CPU. They keep every byte as it is: a block's words go to WordPanels,
-// where four neighbouring codes already are a quad. One or two bytes may be left over, which are
+// ggml's blocks, for the CPU. A block's words go to WordPanels, and keep their size and their
+// scales. Only the bits of the codes move, so that every group of 32 columns has words of its own,
+// in which a quad takes few instructions to reach. One or two bytes may be left over, which are
 // then the block's scale, and lie apart as [panel][block][row].
 #pragma once
 
@@ -13,6 +14,37 @@ constexpr int words_in(const Type& type) { return type.block_bytes / 4; }
 constexpr int spare_bytes(const Type& type) { return type.block_bytes % 4; }
 /// The byte of a block at which its words begin.
 constexpr int words_at(const Type& type) { return type.scale_at == 0 ? spare_bytes(type) : 0; }
+
+/// The first of a block's words of codes. A group has as many of them as a code has bits.
+constexpr int codes_word(const Type& type) {
+  const auto& [low, high, zero] = type.codes;
+  return ((high.width > 0 ? std::min(low.offset, high.offset) : low.offset) - words_at(type)) / 4;
+}
+
+/// Bits that lie at the same place in each byte of one of a group's words.
+struct Piece {
+  int word;
+  int shift;
+  int width;
+};
+
+/// The piece of a quad's codes that begins with their bit number `bit`. A byte has as many whole
+/// codes as fit. The bits above those, word after word, make up the last quads.
+constexpr Piece piece_of(int code_bits, int quad, int bit) {
+  const int whole = 8 / code_bits * code_bits;
+  if (quad < whole) return {quad % code_bits, quad / code_bits * code_bits + bit, code_bits - bit};
+  const int spare = 8 - whole;
+  const int index = (quad - whole) * code_bits + bit;
+  return {index / spare, whole + index % spare, std::min(code_bits - bit, spare - index % spare)};
+}
+
+/// The bits of `mask` in a word of a panel's block are those of a stored word, rotated left.
+struct Move {
+  int stored_word;
+  int word;
+  int rotation;
+  uint32_t mask;
+};
 
 class Panels {
  public:
@@ -37,6 +69,7 @@ class Panels {
   [[nodiscard]] int blocks() const { return shape_.columns / type_->block_columns; }
 
   const Type* type_;
+  std::span<const Move> moves_;
   PanelShape shape_;
   WordPanels words_;
   Buffer spares_;

@@ -1,8 +1,8 @@
 // The SIMD decoder of groups. It yields bytes, for integer products.
 //
-// A code supplies a `QuadDecoder(shared)`. Its decode(words, first column, quads) turns the vectors
-// of one group into eight of bytes, each a level + kOffset. They are signed if that is zero, and
-// otherwise at most 2 * kOffset.
+// A code supplies a `QuadDecoder(shared)`. Its decode(words, column, quad, part) takes a group's
+// words and the quad's first column, and gives bytes, each a level + kOffset. They are signed if
+// that is zero, and otherwise at most 2 * kOffset.
 #if defined(TARE_LAYOUTS_GROUPS_READER_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TARE_LAYOUTS_GROUPS_READER_INL_H
 #undef TARE_LAYOUTS_GROUPS_READER_INL_H
@@ -19,12 +19,6 @@ namespace tare::HWY_NAMESPACE {
 template <class Code>
 struct QuadDecoder;
 
-/// The two quads in a vector of nibbles.
-HWY_INLINE void split_nibbles(Bytes nibbles, uint8_t mask, Bytes* quads) {
-  quads[0] = bits_in_bytes(nibbles, 0, mask);
-  quads[1] = bits_in_bytes(nibbles, 4, mask);
-}
-
 template <class Code>
 class GroupReader {
  public:
@@ -35,20 +29,18 @@ class GroupReader {
 
   HWY_INLINE void start_group() const {
     prefetch(scales_, kPrefetchBytes, kPanelRows * sizeof(BFloat16));
-    prefetch_words(words_, 0, Code::kBits);
+    prefetch_words(words_, Code::kBits);
   }
 
-  [[nodiscard]] HWY_INLINE QuadGroup decode(int part) const {
-    Bytes words[Code::kBits];
-#pragma GCC unroll 8
-    for (int word = 0; word < Code::kBits; ++word) words[word] = load_word(words_, word, part);
-    QuadGroup group;
-    decoder_.decode(words, column_, group.quads);
+  [[nodiscard]] HWY_INLINE Bytes levels(int quad, int part) const {
+    return decoder_.decode(words_, column_ + 4 * quad, quad, part);
+  }
+
+  [[nodiscard]] HWY_INLINE Floats scale(int /*run*/, int part) const {
     const hn::Rebind<uint16_t, hn::ScalableTag<float>> halves;
     const auto scales =
         hn::PromoteTo(kWords, hn::Load(halves, &scales_[int64_t{part} * kLanes].bits));
-    group.scales[0] = hn::BitCast(kFloats, hn::ShiftLeft<16>(scales));
-    return group;
+    return hn::BitCast(kFloats, hn::ShiftLeft<16>(scales));
   }
 
   HWY_INLINE void end_group() {
@@ -62,12 +54,14 @@ class GroupReader {
   HWY_INLINE void read(int columns, const Use& use) {
     for (int left = 0; left < columns; left += kGroupColumns, end_group()) {
       for (int part = 0; part < kParts; ++part) {
-        const QuadGroup group = decode(part);
-        for (int column = 0; column < kGroupColumns; ++column) {
-          const Ints on_top =
-              hn::ShiftLeftSame(hn::BitCast(kInts, group.quads[column / 4]), 24 - column % 4 * 8);
-          const Ints levels = hn::Sub(hn::ShiftRight<24>(on_top), hn::Set(kInts, kForm.offset));
-          use(left + column, part, hn::Mul(hn::ConvertTo(kFloats, levels), group.scales[0]));
+        const Floats scales = scale(0, part);
+        for (int quad = 0; quad < kQuads; ++quad) {
+          const Ints four = hn::BitCast(kInts, levels(quad, part));
+          for (int byte = 0; byte < 4; ++byte) {
+            const Ints on_top = hn::ShiftLeftSame(four, 24 - 8 * byte);
+            const Ints level = hn::Sub(hn::ShiftRight<24>(on_top), hn::Set(kInts, kForm.offset));
+            use(left + 4 * quad + byte, part, hn::Mul(hn::ConvertTo(kFloats, level), scales));
+          }
         }
       }
     }

@@ -19,15 +19,9 @@ struct QuadDecoder<IntegerCode<Bits>> {
 
   explicit QuadDecoder(const uint8_t* /*shared*/) {}
 
-  HWY_INLINE void decode(const Bytes* words, int /*column*/, Bytes* quads) const {
-#pragma GCC unroll 8
-    for (int word = 0; word < Bits; ++word) {
-      if constexpr (Bits == 8) {
-        quads[word] = words[word];
-      } else {
-        split_nibbles(words[word], 15, quads + 2 * word);
-      }
-    }
+  [[nodiscard]] HWY_INLINE Bytes decode(const WordPanels::Cursor& words, int /*column*/, int quad,
+                                        int part) const {
+    return move_bits(load_word(words, quad * Bits / 8, part), quad * Bits % 8, Bits);
   }
 };
 

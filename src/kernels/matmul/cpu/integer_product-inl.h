@@ -90,96 +90,177 @@ HWY_INLINE Floats splat_word(const void* word) {
   return splat(four);
 }
 
-/// Parts that are multiplied together, and so share what is loaded of x.
-constexpr int kSides = kRegisters / 16;
+/// A tile of sums, which stays in registers through a group, is so many parts by so many rows of x.
+constexpr int kSides = std::min(kParts, 4);
+constexpr int kTileTokens = kRegisters == 16 ? 3 : 4;
 
-/// Adds a group's product with `Rows` rows of x to their sums. `Fused` is whether by add_quads.
-template <QuadForm Form, bool Fused, int Rows>
-HWY_INLINE void add_group(const QuadGroup* weights, const RoundedGroup* x, float* sums) {
+/// A reader's group, as the products want it. `Fused` is whether they are by add_quads.
+template <class Reader, bool Fused>
+struct LiveGroup {
+  [[nodiscard]] HWY_INLINE Bytes levels(int quad, int part) const {
+    constexpr bool kFlips = Fused && offset_in_quads(Reader::kForm) != Reader::kForm.offset;
+    return hn::Xor(reader.levels(quad, part), hn::Set(kBytes, kFlips ? 128 : 0));
+  }
+  [[nodiscard]] HWY_INLINE Bytes sizes(int quad, int part) const {
+    return sizes_of(levels(quad, part));
+  }
+  [[nodiscard]] HWY_INLINE Floats scale(int run, int part) const { return reader.scale(run, part); }
+  [[nodiscard]] HWY_INLINE Floats min(int run, int part) const { return reader.min(run, part); }
+
+  const Reader& reader;
+};
+
+/// The same, decoded once for many rows.
+class KeptGroup {
+ public:
+  template <class Reader, bool Fused>
+  HWY_INLINE explicit KeptGroup(LiveGroup<Reader, Fused> live) {
+    constexpr QuadForm kForm = Reader::kForm;
+#pragma GCC unroll 8
+    for (int part = 0; part < kParts; ++part) {
+#pragma GCC unroll 8
+      for (int quad = 0; quad < kQuads; ++quad) {
+        levels_[quad][part] = live.levels(quad, part);
+        if (kForm.largest == 0 && !Fused) sizes_[quad][part] = sizes_of(levels_[quad][part]);
+      }
+#pragma GCC unroll 2
+      for (int run = 0; run < kForm.runs; ++run) {
+        scales_[run][part] = live.scale(run, part);
+        if constexpr (kForm.has_mins) mins_[run][part] = live.min(run, part);
+      }
+    }
+  }
+
+  [[nodiscard]] HWY_INLINE Bytes levels(int quad, int part) const { return levels_[quad][part]; }
+  [[nodiscard]] HWY_INLINE Bytes sizes(int quad, int part) const { return sizes_[quad][part]; }
+  [[nodiscard]] HWY_INLINE Floats scale(int run, int part) const { return scales_[run][part]; }
+  [[nodiscard]] HWY_INLINE Floats min(int run, int part) const { return mins_[run][part]; }
+
+ private:
+  Bytes levels_[kQuads][kParts];
+  Floats scales_[2][kParts];
+  Floats mins_[2][kParts];
+  Bytes sizes_[kQuads][kParts];
+};
+
+/// The exact products of one run of a group with `Rows` rows of x, as [side][row].
+template <QuadForm Form, bool Fused, int Rows, class Group>
+HWY_INLINE void multiply_run(const Group& group, int run, int first_part, const RoundedGroup* x,
+                             Ints* dots) {
   constexpr int kRunQuads = kQuads / Form.runs;
   constexpr bool kIsSigned = Form.largest == 0;
   constexpr bool kCorrects = (Fused ? offset_in_quads(Form) : Form.offset) != 0;
   // Without add_quads, as many quads are added in 16 bits as cannot overflow them.
   constexpr int kSteps =
-      kIsSigned ? 1
-                : std::min<int>(kRunQuads,
-                                std::bit_floor(32767U / (2 * std::max(Form.largest, 1) * 127)));
-  constexpr int kSums = Rows * kSides;
+      Fused || kIsSigned
+          ? 1
+          : std::min<int>(kRunQuads,
+                          std::bit_floor(32767U / (2 * std::max(Form.largest, 1) * 127)));
+  Shorts partial[kSides * Rows];
+#pragma GCC unroll 8
+  for (int step = 0; step < kRunQuads; ++step) {
+    const int quad = run * kRunQuads + step;
+    Bytes bytes[Rows];
+#pragma GCC unroll 4
+    for (int row = 0; row < Rows; ++row) {
+      bytes[row] = hn::BitCast(kBytes, splat_word(x[row].bytes + int64_t{4} * quad));
+    }
+#pragma GCC unroll 4
+    for (int side = 0; side < kSides; ++side) {
+      const Bytes levels = group.levels(quad, first_part + side);
+      const Bytes sizes = kIsSigned && !Fused ? group.sizes(quad, first_part + side) : levels;
+#pragma GCC unroll 4
+      for (int row = 0; row < Rows; ++row) {
+        const int i = side * Rows + row;
+        if (step == kSteps - 1) {
+          dots[i] = kCorrects ? hn::BitCast(kInts, splat_word(&x[row].sums[run])) : hn::Zero(kInts);
+        }
+        if constexpr (Fused) {
+          dots[i] = add_quads(dots[i], levels, bytes[row]);
+          continue;
+        }
+        const Shorts pairs = kIsSigned ? multiply_signed_pairs(levels, sizes, bytes[row])
+                                       : multiply_pairs(levels, bytes[row]);
+        partial[i] = settled(step % kSteps == 0 ? pairs : hn::Add(partial[i], pairs));
+        if (step % kSteps == kSteps - 1) dots[i] = settled(hn::Add(dots[i], add_pairs(partial[i])));
+      }
+    }
+    // Loading a word again is quicker than keeping it, for which there are no registers.
+    asm volatile("" ::: "memory");
+  }
+}
+
+/// Adds a group's product with `Rows` rows of x to their sums, for kSides parts.
+template <QuadForm Form, bool Fused, int Rows, class Group>
+HWY_INLINE void add_tile(const Group& group, int first_part, const RoundedGroup* x, float* sums) {
+  constexpr int kSums = kSides * Rows;
   Floats totals[kSums];
 #pragma GCC unroll 2
   for (int run = 0; run < Form.runs; ++run) {
     Ints dots[kSums];
-    Shorts partial[kSums];
+    multiply_run<Form, Fused, Rows>(group, run, first_part, x, dots);
 #pragma GCC unroll 16
     for (int i = 0; i < kSums; ++i) {
-      dots[i] =
-          kCorrects ? hn::BitCast(kInts, splat_word(&x[i / kSides].sums[run])) : hn::Zero(kInts);
-    }
-#pragma GCC unroll 8
-    for (int quad = run * kRunQuads; quad < (run + 1) * kRunQuads; ++quad) {
-#pragma GCC unroll 16
-      for (int i = 0; i < kSums; ++i) {
-        const Bytes levels = weights[i % kSides].quads[quad];
-        const Bytes bytes =
-            hn::BitCast(kBytes, splat_word(x[i / kSides].bytes + int64_t{4} * quad));
-        if constexpr (Fused) {
-          dots[i] = add_quads(dots[i], levels, bytes);
-        } else {
-          const Shorts pairs =
-              kIsSigned ? multiply_signed_pairs(levels, bytes) : multiply_pairs(levels, bytes);
-          partial[i] = quad % kSteps == 0 ? pairs : hn::Add(partial[i], pairs);
-          if (quad % kSteps == kSteps - 1) dots[i] = hn::Add(dots[i], add_pairs(partial[i]));
-        }
-      }
-    }
-#pragma GCC unroll 16
-    for (int i = 0; i < kSums; ++i) {
-      const QuadGroup& side = weights[i % kSides];
+      const int part = first_part + i / Rows;
       const Floats dot = hn::ConvertTo(kFloats, dots[i]);
-      totals[i] =
-          run == 0 ? hn::Mul(dot, side.scales[0]) : hn::MulAdd(dot, side.scales[run], totals[i]);
+      const Floats scale = group.scale(run, part);
+      totals[i] = run == 0 ? hn::Mul(dot, scale) : hn::MulAdd(dot, scale, totals[i]);
       if constexpr (Form.has_mins) {
-        totals[i] = hn::MulAdd(splat_word(&x[i / kSides].sums[run]), side.mins[run], totals[i]);
+        totals[i] = hn::MulAdd(splat_word(&x[i % Rows].sums[run]), group.min(run, part), totals[i]);
       }
     }
   }
-#pragma GCC unroll 16
-  for (int i = 0; i < kSums; ++i) {
-    float* to = sums + int64_t{i / kSides} * kPanelRows + int64_t{i % kSides} * kLanes;
-    store(hn::MulAdd(totals[i], splat(x[i / kSides].scale), load(to)), to);
+#pragma GCC unroll 4
+  for (int row = 0; row < Rows; ++row) {
+    const Floats scale = splat(x[row].scale);
+#pragma GCC unroll 4
+    for (int side = 0; side < kSides; ++side) {
+      float* to = sums + int64_t{row} * kPanelRows + int64_t{first_part + side} * kLanes;
+      store(hn::MulAdd(totals[side * Rows + row], scale, load(to)), to);
+    }
   }
 }
 
-/// A group's quads stay in registers while all the rows pass, so one loop serves every batch.
-template <bool Fused, class Reader>
+/// Takes tiles of `Rows` rows while they fit, and then smaller ones.
+template <QuadForm Form, bool Fused, int Rows>
+HWY_INLINE void add_tiles(const KeptGroup& group, const RoundedGroup* x, float* sums, int count) {
+  for (; count >= Rows; count -= Rows, x += Rows, sums += int64_t{Rows} * kPanelRows) {
+#pragma GCC unroll 1
+    for (int part = 0; part < kParts; part += kSides)
+      add_tile<Form, Fused, Rows>(group, part, x, sums);
+  }
+  if constexpr (Rows > 1) add_tiles<Form, Fused, (Rows + 1) / 2>(group, x, sums, count);
+}
+
+/// Types of the same form share this code.
+template <QuadForm Form, bool Fused>
+HWY_NOINLINE void add_kept(const KeptGroup& group, const RoundedGroup* x, float* sums, int count) {
+  add_tiles<Form, Fused, kTileTokens>(group, x, sums, count);
+}
+
+/// A single row meets each quad as it is decoded. More rows read it from the first-level cache.
+template <bool Fused, bool Single, class Reader>
 HWY_NOINLINE void add_groups(const Reader& start, int columns, IntegerProduct product) {
-  constexpr QuadForm kForm = Reader::kForm;
-  constexpr int kTogether = Fused ? 4 / kForm.runs : 1;
   Reader reader = start;
+  const LiveGroup<Reader, Fused> group{reader};
   for (int left = 0; left < columns; left += kGroupColumns, product.x += product.group_stride) {
     reader.start_group();
-#pragma GCC unroll 1
-    for (int part = 0; part < kParts; part += kSides) {
-      QuadGroup weights[kSides];
+    if constexpr (Single) {
 #pragma GCC unroll 2
-      for (int side = 0; side < kSides; ++side) {
-        weights[side] = reader.decode(part + side);
-        if constexpr (Fused && offset_in_quads(kForm) != kForm.offset) {
-#pragma GCC unroll 8
-          for (Bytes& quad : weights[side].quads) quad = hn::Xor(quad, hn::Set(kBytes, 128));
-        }
+      for (int part = 0; part < kParts; part += kSides) {
+        add_tile<Reader::kForm, Fused, 1>(group, part, product.x, product.sums);
       }
-      const RoundedGroup* x = product.x;
-      const RoundedGroup* const end = x + product.count;
-      float* sums = product.sums + int64_t{part} * kLanes;
-      for (; kTogether > 1 && end - x >= kTogether;
-           x += kTogether, sums += int64_t{kTogether} * kPanelRows) {
-        add_group<kForm, Fused, kTogether>(weights, x, sums);
-      }
-      for (; x < end; ++x, sums += kPanelRows) add_group<kForm, Fused, 1>(weights, x, sums);
+    } else {
+      add_kept<Reader::kForm, Fused>(KeptGroup(group), product.x, product.sums, product.count);
     }
     reader.end_group();
   }
+}
+
+template <bool Fused, class Reader>
+void add_integer_product(const Reader& panel, int columns, const IntegerProduct& product) {
+  if (product.count == 1) return add_groups<Fused, true>(panel, columns, product);
+  add_groups<Fused, false>(panel, columns, product);
 }
 
 /// What the Operands of formats that yield quads share.
@@ -201,14 +282,14 @@ struct ByteOperand {
   void multiply(const Reader& panel, int columns, int first, int count, float* sums,
                 int variant) const {
     // So many rows' sums and groups stay in the first-level cache.
-    constexpr int kMostRows = 88;
+    constexpr int kMostRows = 132;
     for (int row = 0; row < count; row += kMostRows, sums += int64_t{kMostRows} * kPanelRows) {
       const IntegerProduct rows{rounded() + first + row, x.count, sums,
                                 std::min(kMostRows, count - row)};
       if (variant != 0 && has_quad_products()) {
-        add_groups<kMayHaveQuadProducts>(panel, columns, rows);
+        add_integer_product<kMayHaveQuadProducts>(panel, columns, rows);
       } else {
-        add_groups<false>(panel, columns, rows);
+        add_integer_product<false>(panel, columns, rows);
       }
     }
   }

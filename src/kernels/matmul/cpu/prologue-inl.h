@@ -60,9 +60,10 @@ struct Operand<ggml::Panels> : ByteOperand {
 
   void multiply(BlockPanel blocks, int columns, int first, int count, float* sums,
                 int variant) const {
+    BlockScales scratch;
     ggml::with_index_of(blocks.matrix.type(), [&](auto index) HWY_ATTR {
-      ByteOperand::multiply(BlockReader<index>(blocks.matrix, blocks.panel), columns, first, count,
-                            sums, variant);
+      ByteOperand::multiply(BlockReader<index>(blocks.matrix, blocks.panel, scratch), columns,
+                            first, count, sums, variant);
     });
   }
 };
