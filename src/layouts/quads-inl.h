@@ -23,7 +23,8 @@ HWY_BEFORE_NAMESPACE();
 namespace tare::HWY_NAMESPACE {
 
 constexpr int kQuads = kGroupColumns / 4;
-constexpr int kWordsAheadBytes = 2048;
+/// A core reads four streams fastest on Zen 3, which has AVX2, and two on Zen 5, which has AVX-512.
+constexpr int kBandRows = std::max(kLanes, 8);
 
 struct QuadForm {
   int offset;    ///< A byte is a level plus this.
@@ -32,17 +33,39 @@ struct QuadForm {
   bool has_mins = false;  ///< If so, the offset is zero and the bytes are not signed.
 };
 
-HWY_INLINE Bytes load_word(const WordPanels::Cursor& words, int64_t word, int part) {
-  return hn::BitCast(kBytes, hn::Load(kWords, words.at(word, part * kLanes)));
-}
-
-/// Asks for `count` words, some way ahead.
-HWY_INLINE void prefetch_words(const WordPanels::Cursor& words, int count) {
-#pragma GCC unroll 16
-  for (int i = 0; i < 2 * count; ++i) {
-    prefetch(words.at(i / 2, i % 2 * WordPanels::kHalfRows), kWordsAheadBytes, kCacheLine);
+/// A word of a panel, and those after it.
+class WordCursor {
+ public:
+  WordCursor(const WordPanels& words, int panel) {
+    for (int band = 0; band < kBands; ++band) bands_[band] = words.band(panel, band);
   }
-}
+
+  [[nodiscard]] HWY_INLINE Bytes load(int64_t word, int part) const {
+    const int row = part * kLanes;
+    return hn::BitCast(
+        kBytes, hn::Load(kWords, bands_[row / kBandRows] + word * kBandRows + row % kBandRows));
+  }
+
+  /// Asks for `count` words, some way ahead.
+  HWY_INLINE void prefetch_words(int count) const {
+#pragma GCC unroll 4
+    for (const uint32_t* band : bands_) prefetch(band, kPrefetchBytes, count * 4 * kBandRows);
+  }
+
+  HWY_INLINE void skip(int64_t words) {
+#pragma GCC unroll 4
+    for (const uint32_t*& band : bands_) {
+      band += words * kBandRows;
+      // Otherwise GCC works out each word's address apart, and runs out of registers for them.
+      asm("" : "+r"(band));
+    }
+  }
+
+ private:
+  static constexpr int kBands = kPanelRows / kBandRows;
+
+  const uint32_t* bands_[kBands];
+};
 
 /// Of each byte, `width` bits move from bit `from` to bit `to`, and the others become zeros.
 HWY_INLINE Bytes move_bits(Bytes bytes, int from, int width, int to = 0) {

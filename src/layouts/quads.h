@@ -7,39 +7,28 @@
 
 namespace tare {
 
-/// Words as [half][panel][word][row]. A word of half a panel is a cache line, and the halves are
-/// two streams: on Zen 5, a core reads those faster than it does one or four.
+/// Words as [band][panel][word][row]. A band is 8 or 16 of a panel's rows, and a stream of its own.
 class WordPanels {
  public:
-  static constexpr int kHalfRows = kPanelRows / 2;
+  WordPanels(HostArena& arena, int panels, int row_words, int band_rows)
+      : row_words_(row_words),
+        band_rows_(band_rows),
+        bands_(arena, kPanelRows / band_rows, int64_t{4} * panels * row_words * band_rows) {}
 
-  WordPanels(HostArena& arena, int panels, int row_words)
-      : row_words_(row_words), halves_(arena, 2, int64_t{4} * panels * row_words * kHalfRows) {}
-
-  /// A word of a panel, and those after it.
-  struct Cursor {
-    uint32_t* halves[2];
-
-    [[nodiscard]] uint32_t* at(int64_t word, int row) const {
-      return halves[row / kHalfRows] + word * kHalfRows + row % kHalfRows;
-    }
-    void skip(int64_t words) {
-      halves[0] += words * kHalfRows;
-      halves[1] += words * kHalfRows;
-      // Otherwise GCC works out each word's address apart, and runs out of registers for them.
-      asm("" : "+r"(halves[0]), "+r"(halves[1]));
-    }
-  };
-
-  [[nodiscard]] Cursor of(int64_t panel) const {
-    auto* first = reinterpret_cast<uint32_t*>(halves_.first()) + panel * row_words_ * kHalfRows;
-    return {{first, first + halves_.stride() / 4}};
+  [[nodiscard]] uint32_t* band(int64_t panel, int index) const {
+    return reinterpret_cast<uint32_t*>(bands_.first() + index * bands_.stride()) +
+           panel * row_words_ * band_rows_;
   }
-  [[nodiscard]] int64_t bytes() const { return halves_.bytes(); }
+  [[nodiscard]] uint32_t* at(int64_t panel, int64_t word, int row) const {
+    return band(panel, row / band_rows_) + word * band_rows_ + row % band_rows_;
+  }
+  [[nodiscard]] int band_rows() const { return band_rows_; }
+  [[nodiscard]] int64_t bytes() const { return bands_.bytes(); }
 
  private:
   int row_words_;
-  Planes halves_;
+  int band_rows_;
+  Planes bands_;
 };
 
 }  // namespace tare

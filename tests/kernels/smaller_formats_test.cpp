@@ -95,8 +95,11 @@ TEST_P(SmallerFormats, ProductsOfCodesAreRightAndIndependentOfTheBatch) {
     const std::vector<float> all = multiply(*matrix, x);
     EXPECT_TRUE(is_close(all, expected, 1e-5));
     EXPECT_TRUE(is_close(multiply(*matrix, x, {.prefill_rows = 19}), expected, 1e-5));
-    EXPECT_EQ(multiply(*matrix, std::span(x).last(columns)),
-              std::vector(all.end() - rows, all.end()));
+    // Each of these ends in a tile of another size.
+    for (const int64_t count : {1, 2, 3, 4, 5}) {
+      EXPECT_EQ(multiply(*matrix, std::span(x).last(count * columns)),
+                std::vector(all.end() - count * rows, all.end()));
+    }
   }
 }
 

@@ -22,11 +22,10 @@ struct QuadDecoder<SquaresCode> {
     }
   }
 
-  HWY_INLINE void decode(const Bytes* words, int /*column*/, Bytes* quads) const {
-    for (int quad = 0; quad < kQuads; quad += 2) split_nibbles(words[quad / 2], 15, quads + quad);
-    const Bytes table = hn::LoadDup128(kBytes, table_);
-    for (int quad = 0; quad < kQuads; ++quad)
-      quads[quad] = hn::TableLookupBytes(table, quads[quad]);
+  [[nodiscard]] HWY_INLINE Bytes decode(const WordCursor& words, int /*column*/, int quad,
+                                        int part) const {
+    const Bytes codes = move_bits(words.load(quad / 2, part), quad % 2 * 4, 4);
+    return hn::TableLookupBytes(hn::LoadDup128(kBytes, table_), codes);
   }
 
  private:
@@ -37,7 +36,7 @@ template <class Hold>
 void pack_squares(dev::Cpu& device, const TensorSource& source, Weights /*weights*/,
                   const Hold& hold) {
   if (source.encoding.format == SquaresCode::kName) {
-    hold(GroupPanels<SquaresCode>(source, device.pool, device.weights));
+    hold(GroupPanels<SquaresCode>(source, device.pool, device.weights, kBandRows));
   }
 }
 

@@ -27,18 +27,18 @@ struct QuadDecoder<BinaryCode> {
   }
 
   /// A word's nibbles hold two quads, and above them one bit of each of the last two.
-  [[nodiscard]] HWY_INLINE Bytes decode(const WordPanels::Cursor& words, int column, int quad,
+  [[nodiscard]] HWY_INLINE Bytes decode(const WordCursor& words, int column, int quad,
                                         int part) const {
     uint32_t salient = 0;
     std::memcpy(&salient, salience_ + column, sizeof salient);
     Bytes indices = hn::BitCast(kBytes, hn::ShiftLeft<3>(hn::Set(kWords, salient)));
     const int nibble = quad % 2 * 4;
     if (quad < 6) {
-      indices = hn::Or(indices, move_bits(load_word(words, quad / 2, part), nibble, 3));
+      indices = hn::Or(indices, move_bits(words.load(quad / 2, part), nibble, 3));
     } else {
 #pragma GCC unroll 3
       for (int word = 0; word < 3; ++word) {
-        indices = hn::Or(indices, move_bits(load_word(words, word, part), nibble + 3, 1, word));
+        indices = hn::Or(indices, move_bits(words.load(word, part), nibble + 3, 1, word));
       }
     }
     return hn::TableLookupBytes(hn::LoadDup128(kBytes, table_), indices);
@@ -53,7 +53,7 @@ template <class Hold>
 void pack_binary(dev::Cpu& device, const TensorSource& source, Weights /*weights*/,
                  const Hold& hold) {
   if (source.encoding.format == BinaryCode::kName) {
-    hold(GroupPanels<BinaryCode>(source, device.pool, device.weights));
+    hold(GroupPanels<BinaryCode>(source, device.pool, device.weights, kBandRows));
   }
 }
 

@@ -53,24 +53,19 @@ class BlockReader {
   static constexpr QuadForm kForm = form_of(kType);
 
   BlockReader(const ggml::Panels& matrix, int panel, BlockScales& scratch)
-      : words_(matrix.words(panel)),
-        codes_(words_),
-        spares_(matrix.spares(panel)),
-        scales_(&scratch) {}
+      : words_(matrix.words(), panel), spares_(matrix.spares(panel)), scales_(&scratch) {}
 
   HWY_INLINE void start_group() {
-    codes_ = words_;
-    codes_.skip(codes_word(kType) + group() * kBits);
-    constexpr int kShare = ceil_div(words_in(kType), kGroups);
-    WordPanels::Cursor share = words_;
-    share.skip(words_in(kType) + group() * kShare);  // A block's scales may be at its end.
-    prefetch_words(share, kShare);
-    if (group() != 0) return;
-    if constexpr (kSpare > 0) prefetch(spares_, kPrefetchBytes, kPanelRows * kSpare);
-    if constexpr (kType.has_multipliers()) {
-#pragma GCC unroll 4
-      for (int part = 0; part < kParts; ++part) start_block(part);
+    if (group() == 0) {
+      prefetch(spares_, kPrefetchBytes, kPanelRows * kSpare);
+      words_.prefetch_words(header_words(kType));
+      words_.skip(header_words(kType));
+      if constexpr (kType.has_multipliers()) {
+#pragma GCC unroll 8
+        for (int part = 0; part < kParts; ++part) start_block(part);
+      }
     }
+    words_.prefetch_words(kBits);
   }
 
   [[nodiscard]] HWY_INLINE Bytes levels(int quad, int part) const {
@@ -79,7 +74,7 @@ class BlockReader {
     for (int bit = 0, end = 0; bit < kBits; ++bit) {
       if (bit != end) continue;
       const auto [word, shift, width] = ggml::piece_of(kBits, quad, bit);
-      codes = hn::Or(codes, move_bits(load_word(codes_, word, part), shift, width, bit));
+      codes = hn::Or(codes, move_bits(words_.load(word, part), shift, width, bit));
       end += width;
     }
     if constexpr (!kType.has_table()) return codes;
@@ -96,10 +91,9 @@ class BlockReader {
   }
 
   HWY_INLINE void end_group() {
+    words_.skip(kBits);
     ++groups_;
-    if (group() != 0) return;
-    words_.skip(words_in(kType));
-    spares_ += int64_t{kPanelRows} * kSpare;
+    if (group() == 0) spares_ += int64_t{kPanelRows} * kSpare;
   }
 
  private:
@@ -115,9 +109,10 @@ class BlockReader {
 
   [[nodiscard]] HWY_INLINE unsigned group() const { return groups_ % kGroups; }
 
-  /// Each row's word that has this byte of the block.
+  /// Each row's word that has this byte of the block's scales, during the block's first group.
   [[nodiscard]] HWY_INLINE Bytes word_with(int byte, int part) const {
-    return load_word(words_, static_cast<unsigned>(byte - words_at(kType)) / 4, part);
+    return words_.load(place_in_header(kType, (byte - words_at(kType)) / 4) - header_words(kType),
+                       part);
   }
 
   /// Some bits of each row's block, which may run on to the end of their word.
@@ -150,8 +145,9 @@ class BlockReader {
 
   /// One field of four neighbouring multipliers, from bit `up` of each byte on.
   [[nodiscard]] HWY_INLINE Bytes multiplier_field(ggml::Bits first, int part, int up) const {
-    if (kType.multipliers.low.run != 1)
+    if (kType.multipliers.low.run != 1) {
       return move_bits(word_with(first.byte, part), first.shift, first.width, up);
+    }
     auto bytes = hn::Zero(kWords);
     for (int i = 0; i < 4; ++i) {
       const auto number = number_at({first.byte, first.shift + i * first.width, first.width}, part);
@@ -161,16 +157,16 @@ class BlockReader {
   }
 
   HWY_INLINE void start_block(int part) {
-    constexpr const ggml::Integers& kIntegers = kType.multipliers;
     scales_->factors[0][part] = hn::Mul(block_scale(part), splat(0x1p-24F));
-    if (kForm.has_mins)
+    if constexpr (kForm.has_mins) {
       scales_->factors[1][part] = hn::Mul(half_at(kType.min_at, part), splat(-0x1p-24F));
+    }
 #pragma GCC unroll 8
     for (int word = 0; word < kMultiplierWords; ++word) {
       const auto [low, high] = kType.multiplier_at(4 * word);
       Bytes bytes = multiplier_field(low, part, 0);
       if (high.width > 0) bytes = hn::Or(bytes, multiplier_field(high, part, low.width));
-      scales_->multipliers[word][part] = hn::Sub(bytes, hn::Set(kBytes, kIntegers.zero));
+      scales_->multipliers[word][part] = hn::Sub(bytes, hn::Set(kBytes, kType.multipliers.zero));
     }
   }
 
@@ -184,8 +180,7 @@ class BlockReader {
                    scales_->factors[factor][part]);
   }
 
-  WordPanels::Cursor words_;  // The block's.
-  WordPanels::Cursor codes_;  // The group's.
+  WordCursor words_;
   const uint8_t* spares_;
   unsigned groups_ = 0;
   BlockScales* scales_;
@@ -203,7 +198,7 @@ template <class Hold>
 void pack_ggml(dev::Cpu& device, const TensorSource& source, Weights /*weights*/,
                const Hold& hold) {
   if (const ggml::Type* type = ggml::find_type(source.encoding.format)) {
-    hold(ggml::Panels(*type, source, device.pool, device.weights));
+    hold(ggml::Panels(*type, source, device.pool, device.weights, kBandRows));
   }
 }
 

@@ -8,18 +8,15 @@
 namespace tare::ggml {
 namespace {
 
-constexpr int kHalfRows = WordPanels::kHalfRows;
+/// Rows that are written together, which every band is a multiple of.
+constexpr int kWrittenRows = 8;
 constexpr int kMostWords = words_in(std::ranges::max(kTypes, {}, &Type::block_bytes));
 
 /// They are in order of the words that they fill.
 std::vector<Move> plan_moves(const Type& type) {
   const int bits = type.codes.bits();
-  const int first = codes_word(type);
+  const int first = header_words(type);
   std::vector<Move> moves;
-  for (int word = 0; word < words_in(type); ++word) {
-    const bool has_codes = word >= first && word < first + type.block_columns * bits / 32;
-    if (!has_codes) moves.push_back({word, word, 0, ~0U});
-  }
   for (int column = 0; column < type.block_columns; ++column) {
     const auto [low, high] = type.codes.at(column);
     for (int bit = 0; bit < bits; ++bit) {
@@ -37,6 +34,10 @@ std::vector<Move> plan_moves(const Type& type) {
       if (same == moves.end()) same = moves.insert(same, move);
       same->mask |= 1U << to;
     }
+  }
+  for (int word = 0; word < words_in(type); ++word) {
+    if (std::ranges::find(moves, word, &Move::stored_word) != moves.end()) continue;
+    moves.push_back({word, place_in_header(type, word), 0, ~0U});
   }
   std::ranges::sort(moves, {}, &Move::word);
   return moves;
@@ -56,27 +57,27 @@ void transpose_words(const uint8_t* from, int64_t row_bytes, uint32_t* to) {
   uint32_t square[4][4];
   for (int row = 0; row < 4; ++row) std::memcpy(square[row], from + row * row_bytes, 16);
   for (int word = 0; word < 4; ++word) {
-    for (int row = 0; row < 4; ++row) to[word * kHalfRows + row] = square[row][word];
+    for (int row = 0; row < 4; ++row) to[word * kWrittenRows + row] = square[row][word];
   }
 }
 
-/// Writes a block of half a panel's rows, as [word][row].
-void write_words(std::span<const Move> moves, const uint8_t* from, int64_t row_bytes,
-                 uint32_t* to) {
+/// Writes one block of kWrittenRows rows into their band.
+void write_words(std::span<const Move> moves, const uint8_t* from, int64_t row_bytes, uint32_t* to,
+                 int band_rows) {
   using Four [[gnu::vector_size(16)]] = uint32_t;
   const int count = moves.back().word + 1;
-  Four stored[kMostWords][kHalfRows / 4];
-  for (int row = 0; row < kHalfRows; row += 4) {
+  Four stored[kMostWords][kWrittenRows / 4];
+  for (int row = 0; row < kWrittenRows; row += 4) {
     for (int next = 0; next < count; next += 4) {
       const int64_t word = std::min(next, count - 4);
       transpose_words(from + row * row_bytes + 4 * word, row_bytes,
                       reinterpret_cast<uint32_t*>(&stored[word][row / 4]));
     }
   }
-  for (auto move = moves.begin(); move != moves.end(); to += kHalfRows) {
-    Four words[kHalfRows / 4] = {};
+  for (auto move = moves.begin(); move != moves.end(); to += band_rows) {
+    Four words[kWrittenRows / 4] = {};
     for (const int word = move->word; move != moves.end() && move->word == word; ++move) {
-      for (int i = 0; i < kHalfRows / 4; ++i) {
+      for (int i = 0; i < kWrittenRows / 4; ++i) {
         const Four bits = stored[move->stored_word][i];
         words[i] |= (bits << move->rotation | bits >> (-move->rotation & 31)) & move->mask;
       }
@@ -87,11 +88,12 @@ void write_words(std::span<const Move> moves, const uint8_t* from, int64_t row_b
 
 }  // namespace
 
-Panels::Panels(const Type& type, const TensorSource& source, ThreadPool& pool, HostArena& arena)
+Panels::Panels(const Type& type, const TensorSource& source, ThreadPool& pool, HostArena& arena,
+               int band_rows)
     : type_(&type),
       moves_(moves_of(type)),
       shape_(source, type.block_columns),
-      words_(arena, shape_.panels(), blocks() * words_in(type)),
+      words_(arena, shape_.panels(), blocks() * words_in(type), band_rows),
       spares_(arena.allocate(shape_.padded_elements() / type.block_columns * spare_bytes(type))) {
   const int64_t row_bytes = source.encoding.row_bytes;
   const int64_t spare = spare_bytes(type);
@@ -101,12 +103,12 @@ Panels::Panels(const Type& type, const TensorSource& source, ThreadPool& pool, H
     rows.resize(shape_.rows_in(panel) * row_bytes);
     source.read(row_bytes * kPanelRows * panel, std::as_writable_bytes(std::span(rows)));
     rows.resize(kPanelRows * row_bytes);
-    WordPanels::Cursor to = words(panel);
     uint8_t* scale = spares(panel);
-    for (int64_t block = 0; block < row_bytes; block += type.block_bytes, to.skip(words_in(type))) {
-      for (int row = 0; row < kPanelRows; row += kHalfRows) {
+    for (int64_t block = 0, word = 0; block < row_bytes;
+         block += type.block_bytes, word += words_in(type)) {
+      for (int row = 0; row < kPanelRows; row += kWrittenRows) {
         write_words(moves_, &rows[row * row_bytes + block + words_at(type)], row_bytes,
-                    to.at(0, row));
+                    words_.at(panel, word, row), band_rows);
       }
       for (int row = 0; row < kPanelRows && spare > 0; ++row, scale += spare) {
         const uint8_t* from = &rows[row * row_bytes + block + type.scale_at];
@@ -120,18 +122,18 @@ Panels::Panels(const Type& type, const TensorSource& source, ThreadPool& pool, H
 void Panels::decode_row(int row, float* weights) const {
   const Type& type = *type_;
   const int64_t spare = spare_bytes(type);
-  WordPanels::Cursor from = words(row / kPanelRows);
+  const uint32_t* from = words_.at(row / kPanelRows, 0, row % kPanelRows);
+  const int64_t step = words_.band_rows();
   const uint8_t* scale = spares(row / kPanelRows) + row % kPanelRows * spare;
   std::vector<uint8_t> stored(static_cast<size_t>(blocks()) * type.block_bytes);
   for (size_t block = 0; block < stored.size(); block += type.block_bytes) {
     uint32_t words[kMostWords] = {};
     for (const Move& move : moves_) {
-      words[move.stored_word] |=
-          std::rotr(*from.at(move.word, row % kPanelRows) & move.mask, move.rotation);
+      words[move.stored_word] |= std::rotr(from[move.word * step] & move.mask, move.rotation);
     }
     std::memcpy(&stored[block + words_at(type)], words, sizeof words[0] * words_in(type));
     std::copy_n(scale, spare, &stored[block + type.scale_at]);
-    from.skip(words_in(type));
+    from += words_in(type) * step;
     scale += kPanelRows * spare;
   }
   decode_blocks(type, stored.data(), std::span(weights, shape_.columns));

@@ -15,10 +15,13 @@ constexpr int spare_bytes(const Type& type) { return type.block_bytes % 4; }
 /// The byte of a block at which its words begin.
 constexpr int words_at(const Type& type) { return type.scale_at == 0 ? spare_bytes(type) : 0; }
 
-/// The first of a block's words of codes. A group has as many of them as a code has bits.
-constexpr int codes_word(const Type& type) {
-  const auto& [low, high, zero] = type.codes;
-  return ((high.width > 0 ? std::min(low.offset, high.offset) : low.offset) - words_at(type)) / 4;
+constexpr int code_words(const Type& type) { return type.block_columns * type.codes.bits() / 32; }
+/// Those with scales, which come first. Each group then has as many words as a code has bits.
+constexpr int header_words(const Type& type) { return words_in(type) - code_words(type); }
+
+/// Where a stored word goes that holds no codes.
+constexpr int place_in_header(const Type& type, int stored_word) {
+  return stored_word < header_words(type) ? stored_word : stored_word - code_words(type);
 }
 
 /// Bits that lie at the same place in each byte of one of a group's words.
@@ -50,13 +53,14 @@ class Panels {
  public:
   using Element = BFloat16;
 
-  Panels(const Type& type, const TensorSource& source, ThreadPool& pool, HostArena& arena);
+  Panels(const Type& type, const TensorSource& source, ThreadPool& pool, HostArena& arena,
+         int band_rows);
 
   [[nodiscard]] const Type& type() const { return *type_; }
   [[nodiscard]] std::string_view name() const { return type_->name; }
   [[nodiscard]] const PanelShape& shape() const { return shape_; }
   [[nodiscard]] int64_t bytes() const { return words_.bytes() + spares_.bytes(); }
-  [[nodiscard]] WordPanels::Cursor words(int panel) const { return words_.of(panel); }
+  [[nodiscard]] const WordPanels& words() const { return words_; }
   [[nodiscard]] uint8_t* spares(int panel) const {
     return spares_.as<uint8_t>() + int64_t{panel} * blocks() * kPanelRows * spare_bytes(*type_);
   }

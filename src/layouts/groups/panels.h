@@ -18,9 +18,9 @@ class GroupPanels {
   static constexpr std::string_view kName = Code::kName;
   static constexpr int kBits = Code::kBits;
 
-  GroupPanels(const TensorSource& source, ThreadPool& pool, HostArena& arena)
+  GroupPanels(const TensorSource& source, ThreadPool& pool, HostArena& arena, int band_rows)
       : shape_(source, kGroupColumns),
-        words_(arena, shape_.panels(), groups() * kBits),
+        words_(arena, shape_.panels(), groups() * kBits, band_rows),
         scales_(arena.allocate(shape_.padded_elements() / kGroupColumns * 2)),
         shared_(source.encoding.shared) {
     shared_.resize(Code::shared_bytes(shape_.padded_columns()));
@@ -36,7 +36,7 @@ class GroupPanels {
           const auto packed = Words<kBits>::of(
               [&](int slot) { return code_in_group<kBits>(stored, column_in(slot)); });
           for (int word = 0; word < kBits; ++word)
-            *words(panel).at(group * kBits + word, row) = packed.words[word];
+            *words_.at(panel, group * kBits + word, row) = packed.words[word];
           scales(panel, group)[row] = scale_in_group(stored);
         }
       }
@@ -48,7 +48,7 @@ class GroupPanels {
     return words_.bytes() + scales_.bytes() + std::ssize(shared_);
   }
   [[nodiscard]] const uint8_t* shared() const { return shared_.data(); }
-  [[nodiscard]] WordPanels::Cursor words(int panel) const { return words_.of(panel); }
+  [[nodiscard]] const WordPanels& words() const { return words_; }
   [[nodiscard]] BFloat16* scales(int panel, int group) const {
     return scales_.as<BFloat16>() + (int64_t{panel} * groups() + group) * kPanelRows;
   }
@@ -59,7 +59,7 @@ class GroupPanels {
       for (int group = 0; group < groups(); ++group) {
         Words<kBits> packed{};
         for (int word = 0; word < kBits; ++word)
-          packed.words[word] = *words(panel).at(group * kBits + word, row);
+          packed.words[word] = *words_.at(panel, group * kBits + word, row);
         for (int slot = 0; slot < kGroupColumns; ++slot) {
           const int column = group * kGroupColumns + column_in(slot);
           const int level = Code::level(shared(), column, packed.code_in(slot));

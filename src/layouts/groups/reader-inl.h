@@ -25,11 +25,13 @@ class GroupReader {
   static constexpr QuadForm kForm{QuadDecoder<Code>::kOffset, 2 * QuadDecoder<Code>::kOffset};
 
   GroupReader(const GroupPanels<Code>& matrix, int panel)
-      : decoder_(matrix.shared()), words_(matrix.words(panel)), scales_(matrix.scales(panel, 0)) {}
+      : decoder_(matrix.shared()),
+        words_(matrix.words(), panel),
+        scales_(matrix.scales(panel, 0)) {}
 
   HWY_INLINE void start_group() const {
     prefetch(scales_, kPrefetchBytes, kPanelRows * sizeof(BFloat16));
-    prefetch_words(words_, Code::kBits);
+    words_.prefetch_words(Code::kBits);
   }
 
   [[nodiscard]] HWY_INLINE Bytes levels(int quad, int part) const {
@@ -69,7 +71,7 @@ class GroupReader {
 
  private:
   QuadDecoder<Code> decoder_;
-  WordPanels::Cursor words_;
+  WordCursor words_;
   const BFloat16* scales_;
   int column_ = 0;
 };

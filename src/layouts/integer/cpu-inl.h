@@ -19,9 +19,9 @@ struct QuadDecoder<IntegerCode<Bits>> {
 
   explicit QuadDecoder(const uint8_t* /*shared*/) {}
 
-  [[nodiscard]] HWY_INLINE Bytes decode(const WordPanels::Cursor& words, int /*column*/, int quad,
+  [[nodiscard]] HWY_INLINE Bytes decode(const WordCursor& words, int /*column*/, int quad,
                                         int part) const {
-    return move_bits(load_word(words, quad * Bits / 8, part), quad * Bits % 8, Bits);
+    return move_bits(words.load(quad * Bits / 8, part), quad * Bits % 8, Bits);
   }
 };
 
@@ -29,10 +29,10 @@ template <class Hold>
 void pack_integer(dev::Cpu& device, const TensorSource& source, Weights /*weights*/,
                   const Hold& hold) {
   if (source.encoding.format == IntegerCode<8>::kName) {
-    hold(GroupPanels<IntegerCode<8>>(source, device.pool, device.weights));
+    hold(GroupPanels<IntegerCode<8>>(source, device.pool, device.weights, kBandRows));
   }
   if (source.encoding.format == IntegerCode<4>::kName) {
-    hold(GroupPanels<IntegerCode<4>>(source, device.pool, device.weights));
+    hold(GroupPanels<IntegerCode<4>>(source, device.pool, device.weights, kBandRows));
   }
 }
 

@@ -60,8 +60,7 @@ constexpr int offset_in_quads(QuadForm form) {
   return form.largest == 0 && !kQuadsAreSigned ? 128 : form.offset;
 }
 
-HWY_INLINE RoundedGroup round_group(const float* x, QuadForm form) {
-  RoundedGroup group{};
+HWY_INLINE void round_group(const float* x, QuadForm form, RoundedGroup& group) {
   const Rounding rounding = round_to_integers(x, group.bytes);
   group.scale = rounding.scale;
   const int last =
@@ -72,7 +71,6 @@ HWY_INLINE RoundedGroup round_group(const float* x, QuadForm form) {
   };
   group.sums[0] = prepared(rounding.sum - last);
   group.sums[1] = prepared(last);
-  return group;
 }
 
 /// As Product, for an x of [group][row].
@@ -274,7 +272,7 @@ struct ByteOperand {
 
   void round_row(int row, QuadForm form) const {
     for (int64_t group = 0; group < ceil_div(x.width, kGroupColumns); ++group) {
-      rounded()[group * x.count + row] = round_group(x.row(row) + group * kGroupColumns, form);
+      round_group(x.row(row) + group * kGroupColumns, form, rounded()[group * x.count + row]);
     }
   }
 

@@ -37,6 +37,7 @@ class Matrix final : public PackedMatrix {
   void run(const MatmulArguments& call) const override {
     const Routing& routing = call.routing;
     const int panels = shape().panels() / (routing.is_set() ? routing.experts.count : 1);
+    const int columns = shape().padded_columns();
     const cpu::WorkTiles work_tiles(call, kTaskRows);
     Operands<Format> operands(device_, format_, call);
     device_.pool.run(panels * work_tiles.count(), [&](int task, int worker) HWY_ATTR {
@@ -47,8 +48,8 @@ class Matrix final : public PackedMatrix {
       const auto [operand, first] = operands.of(worker, work_tile);
       for (int i = 0; i < std::min(kFinishAhead, work_tile.count); ++i)
         prefetch_finish(call, work_tile.out_row(i), panel);
-      operand.multiply(reader_of(format_, work_tile.expert * panels + panel),
-                       shape().padded_columns(), first, work_tile.count, sums[0], call.variant);
+      operand.multiply(reader_of(format_, work_tile.expert * panels + panel), columns, first,
+                       work_tile.count, sums[0], call.variant);
       for (int i = 0; i < work_tile.count; ++i) {
         if (i + kFinishAhead < work_tile.count)
           prefetch_finish(call, work_tile.out_row(i + kFinishAhead), panel);

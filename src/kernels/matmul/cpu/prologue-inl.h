@@ -72,21 +72,19 @@ template <class Code>
 requires(!Code::kIsFloat) struct Operand<ScaledPanels<Code>> : ShortOperand {
 };
 
-/// A call's operand, for each worker. They share one, unless the rows have a norm, are routed, or
-/// are one that needs converting. Then each makes its own as it comes to a work tile, which is
-/// quicker than meeting over a few rows, and leaves an expert's rows in the cache of the core that
-/// needs them.
+/// A call's operand, for each worker. They share one, unless the rows have a norm or are routed.
+/// Then each makes its own as it comes to a work tile, which is quicker than meeting over a few
+/// rows, and leaves an expert's rows in the cache of the core that needs them.
 template <class Format>
 class Operands {
  public:
   Operands(dev::Cpu& device, const Format& format, const MatmulArguments& call)
       : device_(device), format_(format), call_(call) {
-    const int64_t floats = Operand<Format>::scratch_floats(call.x);
-    if (call.norm.weights != nullptr || call.routing.is_set() ||
-        (floats > 0 && call.x.count == 1)) {
+    if (call.norm.weights != nullptr || call.routing.is_set()) {
       made_.resize(device.pool.threads());
       return;
     }
+    const int64_t floats = Operand<Format>::scratch_floats(call.x);
     if (floats == 0) return;
     shared_.memory = device.shared_scratch(floats);
     device.pool.run(call.x.count, [&](int row, int) HWY_ATTR { shared_.convert(format, row); });
