@@ -63,7 +63,7 @@ def speed(
         yield row | {
             "Of the memory's limit": figure(own["of limit"], ".0%", spread=True),
             "Limit, GB/s": figure(own["limit"], ".0f"),
-            "Four drafts": ratio(own["4 drafts"], own["0 drafts"]),
+            "Four drafts": figure(own["four drafts"], ".2f"),
         }
 
 

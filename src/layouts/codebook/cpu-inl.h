@@ -25,7 +25,7 @@ class CodebookReader {
       : lows_(hn::LoadDup128(kBytes, matrix.level_bytes())),
         highs_(hn::LoadDup128(kBytes, matrix.level_bytes() + 16)),
         type_(&matrix.type()),
-        first_(matrix.words(panel)),
+        first_(matrix.words(), panel),
         block_(first_) {
     block_.skip(1);
   }
@@ -33,12 +33,12 @@ class CodebookReader {
   [[nodiscard]] const codebook::Type& type() const { return *type_; }
 
   [[nodiscard]] HWY_INLINE Floats row_scales(int part) const {
-    return hn::Div(hn::BitCast(kFloats, load_word(first_, 0, part)), splat(type().multiple));
+    return hn::Div(hn::BitCast(kFloats, first_.load(0, part)), splat(type().multiple));
   }
 
   template <bool HasRunScales>
   [[nodiscard]] HWY_INLINE Floats scales(int run, int part) const {
-    const auto word = hn::BitCast(kWords, load_word(block_, codebook::kCodeWords, part));
+    const auto word = hn::BitCast(kWords, block_.load(codebook::kCodeWords, part));
     if constexpr (!HasRunScales) return hn::BitCast(kFloats, word);
     const auto moved = run < 3 ? hn::ShiftLeftSame(word, 20 - 8 * run) : hn::ShiftRight<4>(word);
     return hn::Mul(hn::BitCast(kFloats, hn::And(moved, hn::Set(kWords, 0x7f << 20))),
@@ -48,7 +48,7 @@ class CodebookReader {
   /// NVFP4's have no low bytes.
   template <bool HasRunScales>
   [[nodiscard]] HWY_INLINE Levels levels(int word, int part) const {
-    const auto both = hn::BitCast(kWords, load_word(block_, word, part));
+    const auto both = hn::BitCast(kWords, block_.load(word, part));
     Levels found;
 #pragma GCC unroll 2
     for (int i = 0; i < 2; ++i) {
@@ -64,9 +64,9 @@ class CodebookReader {
 
   /// Asks for a run's share of a block that is some way ahead.
   HWY_INLINE void prefetch_run(int run) const {
-    const int bytes = kCacheLine * (run + 1 < codebook::kRuns ? 2 : 3);
-    prefetch(block_.at(int64_t{2} * run, 0), kWordsAheadBytes, bytes);
-    prefetch(block_.at(int64_t{2} * run, WordPanels::kHalfRows), kWordsAheadBytes, bytes);
+    WordCursor share = block_;
+    share.skip(int64_t{2} * run);
+    share.prefetch_words(run + 1 < codebook::kRuns ? 2 : 3);
   }
   HWY_INLINE void end_block() { block_.skip(codebook::kBlockWords); }
 
@@ -74,8 +74,8 @@ class CodebookReader {
   Bytes lows_;
   Bytes highs_;
   const codebook::Type* type_;
-  WordPanels::Cursor first_;
-  WordPanels::Cursor block_;
+  WordCursor first_;
+  WordCursor block_;
 };
 
 HWY_INLINE CodebookReader reader_of(const codebook::Panels& matrix, int panel) {
@@ -86,7 +86,7 @@ template <class Hold>
 void pack_codebook(dev::Cpu& device, const TensorSource& source, Weights /*weights*/,
                    const Hold& hold) {
   if (const codebook::Type* type = codebook::find_type(source.encoding.format)) {
-    hold(codebook::Panels(*type, source, device.pool, device.weights));
+    hold(codebook::Panels(*type, source, device.pool, device.weights, kBandRows));
   }
 }
 

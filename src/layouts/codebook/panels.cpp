@@ -12,10 +12,10 @@ constexpr uint16_t swap_inner_nibbles(uint16_t half) {
 
 /// Copies a row into its panel, or out of it.
 template <bool IntoPanel>
-void copy_row(std::span<uint16_t> halves, WordPanels::Cursor words, int row) {
-  for (size_t word = 0; word < halves.size() / 2; ++word, words.skip(1)) {
+void copy_row(std::span<uint16_t> halves, const WordPanels& words, int panel, int row) {
+  for (int64_t word = 0; word < std::ssize(halves) / 2; ++word) {
     const bool is_scale = word % kBlockWords == 0;
-    auto* four_rows = reinterpret_cast<std::byte*>(words.at(0, row - row % 4));
+    auto* four_rows = reinterpret_cast<std::byte*>(words.at(panel, word, row - row % 4));
     for (int64_t side = 0; side < 2; ++side) {
       std::byte* place =
           four_rows + 2 * (is_scale ? row % 4 * int64_t{2} + side : side * 4 + row % 4);
@@ -29,10 +29,11 @@ void copy_row(std::span<uint16_t> halves, WordPanels::Cursor words, int row) {
 
 }  // namespace
 
-Panels::Panels(const Type& type, const TensorSource& source, ThreadPool& pool, HostArena& arena)
+Panels::Panels(const Type& type, const TensorSource& source, ThreadPool& pool, HostArena& arena,
+               int band_rows)
     : type_(&type),
       shape_(source, kBlockWidth),
-      words_(arena, shape_.panels(), static_cast<int>(row_words(shape_.columns))) {
+      words_(arena, shape_.panels(), static_cast<int>(row_words(shape_.columns)), band_rows) {
   for (size_t code = 0; code < type.levels.size(); ++code) {
     const auto level = static_cast<int>(std::lround(type.levels[code] * type.multiple));
     level_bytes_[code] = static_cast<uint8_t>(level);
@@ -47,14 +48,14 @@ Panels::Panels(const Type& type, const TensorSource& source, ThreadPool& pool, H
     source.read(2 * halves * kPanelRows * panel, std::as_writable_bytes(std::span(rows)));
     rows.resize(kPanelRows * halves);
     for (int row = 0; row < kPanelRows; ++row) {
-      copy_row<true>(std::span(rows).subspan(row * halves, halves), words(panel), row);
+      copy_row<true>(std::span(rows).subspan(row * halves, halves), words_, panel, row);
     }
   });
 }
 
 void Panels::decode_row(int row, float* weights) const {
   std::vector<uint16_t> halves(2 * row_words(shape_.columns));
-  copy_row<false>(halves, words(row / kPanelRows), row % kPanelRows);
+  copy_row<false>(halves, words_, row / kPanelRows, row % kPanelRows);
   codebook::decode_row(*type_, std::as_bytes(std::span(halves)),
                        std::span(weights, shape_.columns));
 }

@@ -15,13 +15,14 @@ class Panels {
  public:
   using Element = float;
 
-  Panels(const Type& type, const TensorSource& source, ThreadPool& pool, HostArena& arena);
+  Panels(const Type& type, const TensorSource& source, ThreadPool& pool, HostArena& arena,
+         int band_rows);
 
   [[nodiscard]] const Type& type() const { return *type_; }
   [[nodiscard]] std::string_view name() const { return type_->name; }
   [[nodiscard]] const PanelShape& shape() const { return shape_; }
   [[nodiscard]] int64_t bytes() const { return words_.bytes(); }
-  [[nodiscard]] WordPanels::Cursor words(int panel) const { return words_.of(panel); }
+  [[nodiscard]] const WordPanels& words() const { return words_; }
 
   /// The levels as 16-bit integers: their low bytes, and then their high ones.
   [[nodiscard]] const uint8_t* level_bytes() const { return level_bytes_.data(); }
