@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 import torch
 from quantised_checkpoints import KINDS, Kind, write_quantised
-from random_checkpoints import write_checkpoint
+from random_checkpoints import SIZES, load_reference, logits_of, typical_error, write_checkpoint
+from safetensors.torch import load_file, save_file
 from support import TARE, output_of, run, update_json
 from test_quantised import CONFIG, TOKENS, UP, edit_tensors, error_of, load
 from torch.nn.functional import pad
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import tare
 
@@ -236,3 +238,22 @@ def test_a_damaged_module_is_named(source, tmp_path, kind, part, change, message
     edit_tensors(tmp_path / "model", damage)
     with pytest.raises(tare.TareError, match=f"{UP}weight.*{message}"):
         load(tmp_path / "model")
+
+
+def test_gpt_oss_runs_on_its_mxfp4_experts(tmp_path):
+    sizes = {"hidden_size": 96, "intermediate_size": 64, "num_local_experts": 5}
+    write_checkpoint(tmp_path, SIZES | sizes | {"model_type": "gpt_oss"})
+    reference, tensors = load_reference(tmp_path), load_file(tmp_path / "model.safetensors")
+    generator = torch.Generator().manual_seed(0)
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, columns, rows = tensors.pop(name).shape
+        shape = (experts, rows, columns // 32)
+        blocks = torch.randint(256, (*shape, 16), dtype=torch.uint8, generator=generator)
+        scales = torch.randint(120, 123, shape, dtype=torch.uint8, generator=generator)
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        reference.get_parameter(name).data.copy_(convert_moe_packed_tensors(blocks, scales))
+    save_file(tensors, tmp_path / "model.safetensors")
+    update_json(tmp_path / "config.json", quantization_config={"quant_method": "mxfp4"})
+    tokens = list(range(40))
+    found = tare.LLM(tmp_path, device="cpu").logits(tokens)
+    assert typical_error(found, logits_of(reference, tokens)) < 0.02

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
+from tare import _native
 from tare.errors import TareError
 from tare.llm.options import require_known
 from tare.llm.settings import CallOptions, ChatOptions, GenerationOptions
@@ -14,8 +15,9 @@ from tare.text.conversation.tools import read_tools
 from tare.text.images import without_images
 
 if TYPE_CHECKING:
-    from tare.llm.api import LLM
-    from tare.llm.guide import Guide
+    from tare.llm.guide import Compiler, Guide
+    from tare.text.conversation.format import ChatFormat
+    from tare.text.tokenizer import Tokenizer
 
 #: A `prompt` or `messages`, and options.
 Call = Mapping[str, Any]
@@ -26,6 +28,19 @@ SEEDS = 2**64
 NO_LIMIT = 1 << 40
 
 
+class Model(Protocol):
+    """What a call needs of tare.LLM."""
+
+    info: _native.EngineInfo
+
+    @property
+    def tokenizer(self) -> "Tokenizer": ...
+    @property
+    def chat_format(self) -> "ChatFormat": ...
+    @property
+    def guide_compiler(self) -> "Compiler": ...
+
+
 @dataclass(frozen=True)
 class Prepared:
     tokens: Sequence[int]
@@ -34,7 +49,7 @@ class Prepared:
     guide: "Guide | None" = None
 
 
-def prepare(llm: "LLM", call: Call, guides: dict[str, "Guide"] | None = None) -> Prepared:
+def prepare(llm: Model, call: Call, guides: dict[str, "Guide"] | None = None) -> Prepared:
     """Without a cache for `guides`, it compiles none."""
     is_chat = "messages" in call
     given = {name: value for name, value in call.items() if value is not None}
@@ -69,7 +84,7 @@ def prepare(llm: "LLM", call: Call, guides: dict[str, "Guide"] | None = None) ->
     return Prepared(tokens, options, reply, guides[key])
 
 
-def ids_of(llm: "LLM", prompt: Any, limit: int | None = None) -> Sequence[int]:
+def ids_of(llm: Model, prompt: Any, limit: int | None = None) -> Sequence[int]:
     if isinstance(prompt, bytes | bytearray):
         raise TareError("a prompt is text or token ids, not bytes")
     if isinstance(prompt, str):
@@ -113,7 +128,7 @@ def plain(value: Any) -> Any:
 
 
 def _encode_chat(
-    llm: "LLM", messages: Any, given: Call, limit: int
+    llm: Model, messages: Any, given: Call, limit: int
 ) -> tuple[list[int], ReplyFormat]:
     form = llm.chat_format
     parallel = given.get("parallel_tool_calls", True)

@@ -4,8 +4,8 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
-#include <cstring>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <optional>
@@ -101,9 +101,9 @@ class HeaderReader {
 
   template <class T>
   T number() {
-    T result;
-    std::memcpy(&result, take(sizeof result).data(), sizeof result);
-    return result;
+    std::array<char, sizeof(T)> bytes{};
+    std::ranges::copy(take(sizeof(T)), bytes.begin());
+    return std::bit_cast<T>(bytes);
   }
 
   std::string text() { return std::string(take(number<uint64_t>())); }

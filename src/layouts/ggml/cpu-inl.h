@@ -15,7 +15,7 @@ namespace tare::HWY_NAMESPACE {
 
 constexpr QuadForm form_of(const ggml::Type& type) {
   const int runs = kGroupColumns / type.run_columns;
-  const int least = std::ranges::min(type.levels);
+  const int8_t least = std::ranges::min(type.levels);
   const int range =
       type.has_table() ? std::ranges::max(type.levels) - least : (1 << type.codes.bits()) - 1;
   if (range > 127) return {0, 0, runs};
