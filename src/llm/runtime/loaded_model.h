@@ -14,7 +14,7 @@ namespace tare {
 
 class LoadedModel : public Stepper {
  public:
-  LoadedModel(const Model& model, const EngineOptions& options);
+  LoadedModel(const Model& model, const EngineOptions& given);
 
   [[nodiscard]] const EngineInfo& info() const { return info_; }
   [[nodiscard]] const LoopOptions& loop_options() const { return loop_options_; }

@@ -96,9 +96,11 @@ constexpr Family granite_family(std::string_view model_type) {
 
 }  // namespace
 
-extern const Family kGranite = granite_family<GraniteKind::kDense>("granite");
-extern const Family kGraniteMoe = granite_family<GraniteKind::kMoe>("granitemoe");
-extern const Family kGraniteMoeShared = granite_family<GraniteKind::kMoeShared>("granitemoeshared");
-extern const Family kGraniteMoeHybrid = granite_family<GraniteKind::kMoeHybrid>("granitemoehybrid");
+extern constexpr Family kGranite = granite_family<GraniteKind::kDense>("granite");
+extern constexpr Family kGraniteMoe = granite_family<GraniteKind::kMoe>("granitemoe");
+extern constexpr Family kGraniteMoeShared =
+    granite_family<GraniteKind::kMoeShared>("granitemoeshared");
+extern constexpr Family kGraniteMoeHybrid =
+    granite_family<GraniteKind::kMoeHybrid>("granitemoehybrid");
 
 }  // namespace tare
