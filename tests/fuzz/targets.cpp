@@ -209,7 +209,7 @@ bool config(std::string_view input) {
     const auto is_finite = [](float value) { return std::isfinite(value); };
     for (const Node& node : model.graph.nodes()) {
       if (const auto* rope = node.op.as<op::RopeTable>()) {
-        require(is_finite(rope->amplitude) && std::ranges::all_of(node.vector, is_finite));
+        require(is_finite(rope->scaling.amplitude) && std::ranges::all_of(node.vector, is_finite));
       }
     }
   });

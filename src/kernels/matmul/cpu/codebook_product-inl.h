@@ -9,6 +9,7 @@
 
 #include <cmath>
 
+#include "kernels/matmul/cpu/integer_product-inl.h"
 #include "kernels/matmul/cpu/scaled_product-inl.h"
 #include "layouts/codebook/cpu-inl.h"
 
