@@ -132,7 +132,10 @@ def test_preempted_requests_keep_their_images(checkpoint, case):
     talks = [asking(picture(30, 30, seed), "What?") for seed in range(8)]
     roomy = load(folder, prefix_cache=False)
     expected = roomy.chat(talks, **options)
-    llm = load(folder, kv_bytes=roomy.info.context * roomy.kv_bytes_per_token, step_tokens=16)
+    # A recurrent model needs room for several states, or only one request would run.
+    context, contexts = (200, 2.6) if case == "qwen3.5" else (1024, 1)
+    kv_bytes = int(contexts * context * load(folder, max_context=context).kv_bytes_per_token)
+    llm = load(folder, max_context=context, kv_bytes=kv_bytes, step_tokens=16)
     assert list(map(scored, llm.chat(talks, **options))) == list(map(scored, expected))
     assert llm.engine.stats().preemptions > 0
 
