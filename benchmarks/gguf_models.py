@@ -1,4 +1,4 @@
-"""Tare and llama.cpp on the same GGUF files, which llama.cpp's converter and quantiser make."""
+"""Tare and llama.cpp on the same GGUF files, made by llama.cpp's converter and quantiser."""
 
 import statistics
 import sys
@@ -11,7 +11,7 @@ import serving
 from decoding import time_tare
 from harness import Rows, figure, llama_cpp, main, ratio, take_turns
 from harness.inputs import MODEL, model_folder, text_file
-from harness.processes import TARE, THREADS, tare_json, time_command
+from harness.processes import TARE, tare_json, time_command
 from weights import CONTEXT, UNSCORED, tokens_in, written_by
 
 import tare
@@ -21,7 +21,7 @@ LARGER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 MIXTURES = ("Q4_K_M", "Q4_0", "Q8_0")
 TYPES = (
     *("Q8_0", "Q6_K", "Q5_K", "Q5_1", "Q5_0", "Q4_K", "Q4_1", "Q4_0"),
-    *("IQ4_NL", "IQ4_XS", "MXFP4", "Q3_K", "Q2_K"),
+    *("IQ4_NL", "IQ4_XS", "MXFP4", "Q3_K", "Q2_K", "int8", "int4", "binary"),
 )
 
 
@@ -77,18 +77,16 @@ def clients(
 
 
 def startup(model: str = LARGER, *, files: Sequence[str] = MIXTURES, rounds: int = 5) -> Rows:
-    """Whole commands that give the first token of a chat, from a file in the page cache."""
+    """The whole of `tare run` for one token, from a file in the page cache."""
     for name, path in _files(model, files):
-        other = (llama_cpp.program("completion"), "-m", path, "-t", THREADS, "--no-warmup")
-        contenders = {
-            "Tare": partial(time_command, *TARE, "run", path, "Hello", "--max-tokens=1"),
-            "llama.cpp": partial(time_command, *other, "-p", "Hello", "-n", 1, "--single-turn"),
+        command = partial(time_command, *TARE, "run", path, "Hello", "--max-tokens=1")
+        used = take_turns({name: command}, rounds, warm_up=1)[name]
+        yield {
+            "File": name,
+            "MB": figure(path.stat().st_size / 1e6, ",.0f"),
+            "Seconds": figure(used["seconds"], ".2f", spread=True),
+            "Peak resident memory, MB": figure(used["peak_mb"], ",.0f"),
         }
-        row = {"File": name, "MB": figure(path.stat().st_size / 1e6, ",.0f")}
-        for engine, used in take_turns(contenders, rounds, warm_up=1).items():
-            row[f"{engine}: seconds"] = figure(used["seconds"], ".2f", spread=True)
-            row[f"{engine}: peak MB"] = figure(used["peak_mb"], ",.0f")
-        yield row
 
 
 def quality(
