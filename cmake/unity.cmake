@@ -8,12 +8,14 @@ function(tare_unite target)
   # GCC takes the united files for headers, which should have no private types.
   target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
   get_target_property(sources ${target} SOURCES)
-  # Each family has a `build` of its own, and a test puts another registry in place of this one.
-  list(FILTER sources EXCLUDE REGEX "/models/families/|/registry.cpp$")
+  # A test puts another registry in place of this one.
+  list(FILTER sources EXCLUDE REGEX "/registry.cpp$")
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP all)
-  # The largest layer is cut in three, so that it rebuilds sooner.
+  # The largest layer is cut in four, so that it rebuilds sooner.
   list(FILTER sources INCLUDE REGEX "/src/llm/(models|engine|scheduler|prefix)/")
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP engine)
   list(FILTER sources INCLUDE REGEX "/src/llm/models/")
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP models)
+  list(FILTER sources INCLUDE REGEX "/models/families/")
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP families)
 endfunction()

@@ -124,17 +124,17 @@ TEST_F(ModelFolder, RefusesOptionsByNameBeforeAskingForAWeight) {
   tensors.clear();
   const std::string gemma = R"("model_type": "gemma3_text", )";
   const std::vector<std::pair<std::string, std::string>> cases = {
-      {R"("model_type": "mamba")", "\"mamba\", but the families that work are llama, mistral"},
+      {R"("model_type": "mamba")", "\"mamba\", but the families that work are bert, deepseek"},
       {R"("model_type": null)", "\"model_type\" is missing"},
       {R"("quantization_config": {"quant_method": "hqq"})", "hqq"},
       {R"("quantization": {"bits": 4})", "quantization"},
-      {R"("rope_scaling": {"type": "dynamic", "factor": 2})", "dynamic"},
+      {R"("rope_scaling": {"type": "axial", "factor": 2})", "axial"},
       {R"("rope_parameters": {"rope_type": "longrope"})", "short_factor"},
       {R"("rope_scaling": {"rope_type": "llama3", "factor": 8})", "rope_scaling.low_freq_factor"},
       {R"("rope_parameters": {"full_attention": {}})", "one rope for all layers"},
       {R"("rope_theta": NaN)", "rope_theta"},
       {R"("partial_rotary_factor": 0.5)", "partial_rotary_factor"},
-      {R"("hidden_act": "gelu")", "\"gelu\""},
+      {R"("hidden_act": "mish")", "\"mish\""},
       {R"("is_causal": false)", "is_causal"},
       {R"("per_layer_config": {"0": {}})", "per_layer_config"},
       {R"("num_hidden_layers": 1000000000)", "num_hidden_layers"},
@@ -166,9 +166,10 @@ TEST_F(ModelFolder, RefusesWhatIsNotAWholeModel) {
   };
   EXPECT_TRUE(refuses(folder.path() / "absent", "No such file"));
   EXPECT_TRUE(refuses(folder.path(), "config.json"));
-  EXPECT_TRUE(refuses(folder.path() / "original/model.safetensors", "a model is a folder"));
+  EXPECT_TRUE(
+      refuses(folder.path() / "original/model.safetensors", "a model is GGUF, or a folder"));
   folder.write("adapter_config.json", "{}");
-  EXPECT_TRUE(refuses(folder.path(), "merge it"));
+  EXPECT_TRUE(refuses(folder.path(), "give this as its lora"));
 }
 
 TEST(RandomModel, HasTheParameterCountsOfLlama) {

@@ -7,7 +7,8 @@
 namespace tare {
 namespace {
 
-Model build_layers(const Config& config, WeightStore& weights, const MixtureBlock& mixture) {
+Model build_deepseek_layers(const Config& config, WeightStore& weights,
+                            const MixtureBlock& mixture) {
   const LatentBlock attention = read_latent_attention(config);
   Decoder decoder(config, weights);
   TokenGraph& graph = decoder.graph();
@@ -33,18 +34,18 @@ Model build_layers(const Config& config, WeightStore& weights, const MixtureBloc
   return decoder.finish();
 }
 
-Model build_second(const Config& config, WeightStore& weights) {
+Model build_deepseek_v2(const Config& config, WeightStore& weights) {
   const std::string method = config.text("topk_method");
   if (method != "greedy" && method != "group_limited_greedy") {
     config.refuse("topk_method", "only greedy and group_limited_greedy work");
   }
-  return build_layers(config, weights,
-                      read_deepseek_mixture(config, /*is_sigmoid=*/false, method != "greedy"));
+  return build_deepseek_layers(
+      config, weights, read_deepseek_mixture(config, /*is_sigmoid=*/false, method != "greedy"));
 }
 
-Model build_third(const Config& config, WeightStore& weights) {
-  return build_layers(config, weights,
-                      read_deepseek_mixture(config, /*is_sigmoid=*/true, /*has_groups=*/true));
+Model build_deepseek_v3(const Config& config, WeightStore& weights) {
+  return build_deepseek_layers(
+      config, weights, read_deepseek_mixture(config, /*is_sigmoid=*/true, /*has_groups=*/true));
 }
 
 }  // namespace
@@ -58,7 +59,7 @@ extern const Family kDeepseekV2 = {
       "q_lora_rank": 1536, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128,
       "first_k_dense_replace": 0, "moe_intermediate_size": 1407, "n_routed_experts": 64,
       "n_shared_experts": 2, "routed_scaling_factor": 1, "topk_method": "greedy"})",
-    .build = build_second,
+    .build = build_deepseek_v2,
 };
 
 extern const Family kDeepseekV3 = {
@@ -71,7 +72,7 @@ extern const Family kDeepseekV3 = {
       "first_k_dense_replace": 3, "moe_intermediate_size": 2048, "n_routed_experts": 256,
       "n_shared_experts": 1, "routed_scaling_factor": 2.5, "num_experts_per_tok": 8, "n_group": 8,
       "topk_group": 4, "norm_topk_prob": true})",
-    .build = build_third,
+    .build = build_deepseek_v3,
 };
 
 }  // namespace tare

@@ -24,7 +24,7 @@ Ropes read_ropes(const Config& config, int head_size) {
 }
 
 template <int Version>
-Model build(const Config& config, WeightStore& weights) {
+Model build_gemma(const Config& config, WeightStore& weights) {
   if (config.flag("use_bidirectional_attention")) {
     config.refuse("use_bidirectional_attention", "only causal attention works");
   }
@@ -82,7 +82,7 @@ extern const Family kGemma2 = {
       "rms_norm_eps": 1e-6, "tie_word_embeddings": true, "query_pre_attn_scalar": 256,
       "sliding_window": 4096, "sliding_window_pattern": 2, "final_logit_softcapping": 30,
       "attn_logit_softcapping": 50})",
-    .build = build<2>,
+    .build = build_gemma<2>,
 };
 
 extern const Family kGemma3 = {
@@ -95,7 +95,7 @@ extern const Family kGemma3 = {
       "max_position_embeddings": 131072, "rms_norm_eps": 1e-6, "tie_word_embeddings": true,
       "query_pre_attn_scalar": 256, "sliding_window": 4096, "sliding_window_pattern": 6,
       "rope_theta": 1000000, "rope_local_base_freq": 10000})",
-    .build = build<3>,
+    .build = build_gemma<3>,
 };
 
 }  // namespace tare

@@ -133,7 +133,9 @@ class Gemma4 {
   std::map<int, Kind> kinds_;  ///< By window.
 };
 
-Model build(const Config& config, WeightStore& weights) { return Gemma4(config, weights).build(); }
+Model build_gemma4(const Config& config, WeightStore& weights) {
+  return Gemma4(config, weights).build();
+}
 
 }  // namespace
 
@@ -146,7 +148,7 @@ extern const Family kGemma4 = {
       "head_dim": 256, "hidden_activation": "gelu_pytorch_tanh", "rms_norm_eps": 1e-6,
       "tie_word_embeddings": true, "max_position_embeddings": 131072, "sliding_window": 512,
       "vocab_size_per_layer_input": 262144, "hidden_size_per_layer_input": 256})",
-    .build = build,
+    .build = build_gemma4,
     .has_layer_settings = true,
 };
 
@@ -160,7 +162,7 @@ extern const Family kGemma4Unified = {
       "head_dim": 256, "hidden_activation": "gelu_pytorch_tanh", "rms_norm_eps": 1e-6,
       "tie_word_embeddings": true, "max_position_embeddings": 262144, "sliding_window": 1024,
       "use_bidirectional_attention": "vision"})",
-    .build = build,
+    .build = build_gemma4,
     .has_layer_settings = true,
 };
 

@@ -6,7 +6,7 @@ namespace tare {
 namespace {
 
 template <bool HasLaterNorms>
-Model build_dense(const Config& config, WeightStore& weights) {
+Model build_glm(const Config& config, WeightStore& weights) {
   Decoder decoder(config, weights);
   const Rope rope = read_rope(config, decoder.sizes().head_size, {.may_be_partial = true});
   const MlpBlock mlp{.activation = read_activation(config, "hidden_act"), .is_fused = true};
@@ -28,7 +28,7 @@ Model build_dense(const Config& config, WeightStore& weights) {
   return decoder.finish();
 }
 
-Model build_sparse(const Config& config, WeightStore& weights) {
+Model build_glm_moe(const Config& config, WeightStore& weights) {
   const MixtureBlock mixture =
       read_deepseek_mixture(config, /*is_sigmoid=*/true, /*has_groups=*/true);
   const int dense_layers = config.integer("first_k_dense_replace", {0, kMaxLayers});
@@ -42,7 +42,7 @@ Model build_sparse(const Config& config, WeightStore& weights) {
        .rope = {.may_be_partial = true}});
 }
 
-constexpr std::string_view kDefaults = R"({
+constexpr std::string_view kGlmDefaults = R"({
   "vocab_size": 151552, "hidden_size": 4096, "intermediate_size": 13696, "num_hidden_layers": 40,
   "num_attention_heads": 32, "num_key_value_heads": 2, "head_dim": 128, "hidden_act": "silu",
   "max_position_embeddings": 131072, "rms_norm_eps": 1.5625e-7, "attention_bias": true,
@@ -51,9 +51,9 @@ constexpr std::string_view kDefaults = R"({
 }  // namespace
 
 extern const Family kGlm = {
-    .model_type = "glm", .defaults = kDefaults, .build = build_dense<false>};
+    .model_type = "glm", .defaults = kGlmDefaults, .build = build_glm<false>};
 extern const Family kGlm4 = {
-    .model_type = "glm4", .defaults = kDefaults, .build = build_dense<true>};
+    .model_type = "glm4", .defaults = kGlmDefaults, .build = build_glm<true>};
 
 extern const Family kGlm4Moe = {
     .model_type = "glm4_moe",
@@ -64,7 +64,7 @@ extern const Family kGlm4Moe = {
       "partial_rotary_factor": 0.5, "moe_intermediate_size": 1408, "num_experts_per_tok": 8,
       "n_shared_experts": 1, "n_routed_experts": 128, "routed_scaling_factor": 1, "n_group": 1,
       "topk_group": 1, "first_k_dense_replace": 1, "norm_topk_prob": true})",
-    .build = build_sparse,
+    .build = build_glm_moe,
 };
 
 }  // namespace tare

@@ -89,7 +89,9 @@ class Gpt2 {
   TokenGraph& graph_ = model_.graph;
 };
 
-Model build(const Config& config, WeightStore& weights) { return Gpt2(config, weights).build(); }
+Model build_gpt2(const Config& config, WeightStore& weights) {
+  return Gpt2(config, weights).build();
+}
 
 }  // namespace
 
@@ -99,7 +101,7 @@ extern const Family kGpt2 = {
       "vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12,
       "activation_function": "gelu_new", "layer_norm_epsilon": 1e-5, "scale_attn_weights": true,
       "tie_word_embeddings": true})",
-    .build = build,
+    .build = build_gpt2,
 };
 
 }  // namespace tare

@@ -8,8 +8,8 @@ namespace tare {
 namespace {
 
 /// One projection of every chosen expert. Unless they are quantised, the matrices are transposed.
-Value project(TokenGraph& graph, WeightStore& weights, Value x, Value topk, const std::string& name,
-              int experts, int outputs) {
+Value project_experts(TokenGraph& graph, WeightStore& weights, Value x, Value topk,
+                      const std::string& name, int experts, int outputs) {
   const int inputs = graph.width(x);
   std::vector<TensorSource> matrices;
   if (weights.contains(part_name(name, 0))) {
@@ -22,7 +22,7 @@ Value project(TokenGraph& graph, WeightStore& weights, Value x, Value topk, cons
   return graph.add_expert_bias(x, topk, weights.get({name + "_bias", {experts, outputs}}));
 }
 
-Model build(const Config& config, WeightStore& weights) {
+Model build_gpt_oss(const Config& config, WeightStore& weights) {
   Decoder decoder(config, weights);
   TokenGraph& graph = decoder.graph();
   const Rope rope = read_rope(config, decoder.sizes().head_size);
@@ -46,10 +46,10 @@ Model build(const Config& config, WeightStore& weights) {
     const Value scores = decoder.linear(y, layer + ".mlp.router", mixture.experts, /*bias=*/true);
     const Value topk = graph.route(scores, mixture.routing);
     const std::string experts = layer + ".mlp.experts.";
-    y = project(graph, weights, y, topk, experts + "gate_up_proj", mixture.experts,
-                2 * mixture.intermediate);
-    y = project(graph, weights, graph.clamped_gate(y, gate), topk, experts + "down_proj",
-                mixture.experts, graph.width(x));
+    y = project_experts(graph, weights, y, topk, experts + "gate_up_proj", mixture.experts,
+                        2 * mixture.intermediate);
+    y = project_experts(graph, weights, graph.clamped_gate(y, gate), topk, experts + "down_proj",
+                        mixture.experts, graph.width(x));
     x = graph.add(x, graph.combine(y, topk));
   }
   decoder.logits(x);
@@ -68,7 +68,7 @@ extern const Family kGptOss = {
       "num_experts_per_tok": 4, "swiglu_alpha": 1.702, "swiglu_limit": 7, "rope_theta": 150000,
       "rope_parameters": {"rope_type": "yarn", "factor": 32, "truncate": false,
                           "original_max_position_embeddings": 4096}})",
-    .build = build,
+    .build = build_gpt_oss,
 };
 
 }  // namespace tare

@@ -39,7 +39,7 @@ Model build_llama(const Config& config, WeightStore& weights, const LlamaOptions
 
 namespace {
 
-Model build(const Config& config, WeightStore& weights) {
+Model build_plain_llama(const Config& config, WeightStore& weights) {
   const bool bias = config.flag("attention_bias");
   return build_llama(config, weights,
                      {.attention = {.input_bias = bias, .output_bias = bias},
@@ -54,7 +54,7 @@ extern const Family kLlama = {
       "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008,
       "num_hidden_layers": 32, "num_attention_heads": 32, "hidden_act": "silu",
       "max_position_embeddings": 2048, "rms_norm_eps": 1e-6})",
-    .build = build,
+    .build = build_plain_llama,
 };
 
 }  // namespace tare

@@ -4,7 +4,7 @@
 namespace tare {
 namespace {
 
-Model build(const Config& config, WeightStore& weights) {
+Model build_mixtral(const Config& config, WeightStore& weights) {
   const MixtureBlock mixture = read_mixture(config, "num_local_experts", "intermediate_size");
   const std::optional<int> window = read_window(config);
   return build_llama(
@@ -22,7 +22,7 @@ extern const Family kMixtral = {
       "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8,
       "hidden_act": "silu", "max_position_embeddings": 131072, "rms_norm_eps": 1e-5,
       "rope_theta": 1000000.0, "num_local_experts": 8, "num_experts_per_tok": 2})",
-    .build = build,
+    .build = build_mixtral,
 };
 
 }  // namespace tare

@@ -8,8 +8,8 @@ namespace {
 
 constexpr double kThirdTheta = 500'000;
 
-Model build_layers(const Config& config, Decoder& decoder, const std::vector<int>& windows,
-                   const Rope& local_rope, const Rope& global_rope) {
+Model build_olmo_layers(const Config& config, Decoder& decoder, const std::vector<int>& windows,
+                        const Rope& local_rope, const Rope& global_rope) {
   TokenGraph& graph = decoder.graph();
   const MlpBlock mlp{read_activation(config, "hidden_act")};
   const bool bias = config.flag("attention_bias");
@@ -33,32 +33,34 @@ Model build_layers(const Config& config, Decoder& decoder, const std::vector<int
   return decoder.finish();
 }
 
-Model build_second(const Config& config, WeightStore& weights) {
+Model build_olmo2(const Config& config, WeightStore& weights) {
   Decoder decoder(config, weights);
   const Rope rope = read_rope(config, decoder.sizes().head_size);
-  return build_layers(config, decoder, std::vector<int>(decoder.sizes().layers), rope, rope);
+  return build_olmo_layers(config, decoder, std::vector<int>(decoder.sizes().layers), rope, rope);
 }
 
-Model build_third(const Config& config, WeightStore& weights) {
+Model build_olmo3(const Config& config, WeightStore& weights) {
   Decoder decoder(config, weights);
   const int size = decoder.sizes().head_size;
   const Config ropes = ropes_by_layer_type(config);
   const Config global = config.child("rope_scaling").with_defaults(ropes.child("full_attention"));
   const double theta = config.find_number("rope_theta", kRopeThetas).value_or(kThirdTheta);
   const auto slides = [](int layer) { return layer % 4 != 3; };
-  return build_layers(config, decoder, read_windows(config, read_window(config), slides),
-                      read_rope(config, ropes.child("sliding_attention"), kThirdTheta, size),
-                      read_rope(config, global, theta, size));
+  return build_olmo_layers(config, decoder, read_windows(config, read_window(config), slides),
+                           read_rope(config, ropes.child("sliding_attention"), kThirdTheta, size),
+                           read_rope(config, global, theta, size));
 }
 
-constexpr std::string_view kDefaults = R"({
+constexpr std::string_view kOlmoDefaults = R"({
   "vocab_size": 50304, "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32,
   "num_attention_heads": 32, "hidden_act": "silu", "max_position_embeddings": 2048,
   "rms_norm_eps": 1e-5, "sliding_window": 4096})";
 
 }  // namespace
 
-extern const Family kOlmo2 = {.model_type = "olmo2", .defaults = kDefaults, .build = build_second};
-extern const Family kOlmo3 = {.model_type = "olmo3", .defaults = kDefaults, .build = build_third};
+extern const Family kOlmo2 = {
+    .model_type = "olmo2", .defaults = kOlmoDefaults, .build = build_olmo2};
+extern const Family kOlmo3 = {
+    .model_type = "olmo3", .defaults = kOlmoDefaults, .build = build_olmo3};
 
 }  // namespace tare

@@ -4,7 +4,7 @@
 namespace tare {
 namespace {
 
-Model build(const Config& config, WeightStore& weights) {
+Model build_phi3(const Config& config, WeightStore& weights) {
   const std::optional<int> window = read_window(config);
   const auto slides = [&](int /*layer*/) { return window.has_value(); };
   return build_llama(config, weights,
@@ -22,7 +22,7 @@ extern const Family kPhi3 = {
       "num_hidden_layers": 32, "num_attention_heads": 32, "hidden_act": "silu",
       "max_position_embeddings": 4096, "original_max_position_embeddings": 4096,
       "rms_norm_eps": 1e-5})",
-    .build = build,
+    .build = build_phi3,
 };
 
 }  // namespace tare

@@ -28,8 +28,8 @@ Value gated_attention(Decoder& decoder, Value x, const std::string& name,
   return decoder.linear(gated, name + ".o_proj", sizes.hidden, bias);
 }
 
-Model build_layers(const Config& config, WeightStore& weights, Decoder& decoder,
-                   const FeedForward& feed_forward) {
+Model build_qwen3_5_layers(const Config& config, WeightStore& weights, Decoder& decoder,
+                           const FeedForward& feed_forward) {
   const std::vector<bool> attends = read_attending(config, decoder.sizes().layers);
   const GatedDeltaBlock recurrence = read_gated_delta(config);
   const Rope rope = read_rope(config, decoder.sizes().head_size, {.may_be_partial = true});
@@ -51,12 +51,13 @@ Model build_layers(const Config& config, WeightStore& weights, Decoder& decoder,
   return decoder.finish();
 }
 
-Model build_dense(const Config& config, WeightStore& weights) {
+Model build_qwen3_5(const Config& config, WeightStore& weights) {
   Decoder decoder(config, weights, 1);
   const MlpBlock mlp{read_activation(config, "hidden_act")};
-  return build_layers(config, weights, decoder, [&](Value x, Value y, const std::string& layer) {
-    return decoder.graph().add(x, decoder.mlp(y, layer + ".mlp", mlp));
-  });
+  return build_qwen3_5_layers(config, weights, decoder,
+                              [&](Value x, Value y, const std::string& layer) {
+                                return decoder.graph().add(x, decoder.mlp(y, layer + ".mlp", mlp));
+                              });
 }
 
 /// Beside its chosen experts, each token has a shared one, whose weight is a sigmoid.
@@ -73,12 +74,13 @@ Model build_moe(const Config& config, WeightStore& weights) {
   }
   mixture.shared_size = config.integer("shared_expert_intermediate_size", {1, 1 << 20});
   mixture.gates_shared = true;
-  return build_layers(config, weights, decoder, [&](Value x, Value y, const std::string& layer) {
-    if (dense_layers.contains(layer)) {
-      return graph.add(x, decoder.mlp(y, layer + ".mlp", {mixture.activation}));
-    }
-    return add_mixture(decoder, weights, x, y, layer, mixture);
-  });
+  return build_qwen3_5_layers(
+      config, weights, decoder, [&](Value x, Value y, const std::string& layer) {
+        if (dense_layers.contains(layer)) {
+          return graph.add(x, decoder.mlp(y, layer + ".mlp", {mixture.activation}));
+        }
+        return add_mixture(decoder, weights, x, y, layer, mixture);
+      });
 }
 
 }  // namespace
@@ -93,7 +95,7 @@ extern const Family kQwen35 = {
       "rms_norm_eps": 1e-6, "partial_rotary_factor": 0.25, "full_attention_interval": 4,
       "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
       "linear_num_key_heads": 16, "linear_num_value_heads": 32})",
-    .build = build_dense,
+    .build = build_qwen3_5,
 };
 
 // It has no use for intermediate_size, which every Decoder reads.

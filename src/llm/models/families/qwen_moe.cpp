@@ -4,8 +4,8 @@
 namespace tare {
 namespace {
 
-Model build_sparse(const Config& config, WeightStore& weights, LlamaOptions options,
-                   int shared_size) {
+Model build_qwen_moe(const Config& config, WeightStore& weights, LlamaOptions options,
+                     int shared_size) {
   MixtureBlock mixture = read_mixture(config, "num_experts", "moe_intermediate_size");
   mixture.routing.rule.normalises = config.flag("norm_topk_prob");
   mixture.shared_size = shared_size;
@@ -18,21 +18,21 @@ std::optional<int> window_in_use(const Config& config) {
   return config.flag("use_sliding_window") ? read_window(config) : std::nullopt;
 }
 
-Model build_second(const Config& config, WeightStore& weights) {
+Model build_qwen2_moe(const Config& config, WeightStore& weights) {
   const std::optional<int> window = window_in_use(config);
   const auto slides = [&](int layer) {
     return window && layer % 2 == 0 && layer < config.integer("max_window_layers", {0, kMaxLayers});
   };
-  return build_sparse(config, weights,
-                      {.attention = {.input_bias = config.flag("qkv_bias")},
-                       .windows = read_windows(config, window, slides)},
-                      config.integer("shared_expert_intermediate_size", {1, 1 << 20}));
+  return build_qwen_moe(config, weights,
+                        {.attention = {.input_bias = config.flag("qkv_bias")},
+                         .windows = read_windows(config, window, slides)},
+                        config.integer("shared_expert_intermediate_size", {1, 1 << 20}));
 }
 
-Model build_third(const Config& config, WeightStore& weights) {
+Model build_qwen3_moe(const Config& config, WeightStore& weights) {
   const std::optional<int> window = window_in_use(config);
   const bool bias = config.flag("attention_bias");
-  return build_sparse(
+  return build_qwen_moe(
       config, weights,
       {.attention = {.input_bias = bias, .output_bias = bias, .head_norms = true},
        .windows = read_windows(config, window, [&](int /*layer*/) { return window.has_value(); })},
@@ -50,7 +50,7 @@ extern const Family kQwen2Moe = {
       "sliding_window": 4096, "max_window_layers": 28, "decoder_sparse_step": 1,
       "moe_intermediate_size": 1408, "shared_expert_intermediate_size": 5632, "num_experts": 60,
       "num_experts_per_tok": 4, "qkv_bias": true})",
-    .build = build_second,
+    .build = build_qwen2_moe,
 };
 
 extern const Family kQwen3Moe = {
@@ -61,7 +61,7 @@ extern const Family kQwen3Moe = {
       "hidden_act": "silu", "max_position_embeddings": 32768, "rms_norm_eps": 1e-6,
       "sliding_window": 4096, "decoder_sparse_step": 1, "moe_intermediate_size": 768,
       "num_experts": 128, "num_experts_per_tok": 8})",
-    .build = build_third,
+    .build = build_qwen3_moe,
 };
 
 }  // namespace tare

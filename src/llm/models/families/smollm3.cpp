@@ -18,7 +18,7 @@ std::vector<int> read_rotates(const Config& config) {
   return rotates;
 }
 
-Model build(const Config& config, WeightStore& weights) {
+Model build_smollm3(const Config& config, WeightStore& weights) {
   const std::vector<int> rotates = read_rotates(config);
   const std::optional<int> window = read_window(config);
   const auto slides = [&](int layer) {
@@ -41,7 +41,7 @@ extern const Family kSmolLm3 = {
       "num_hidden_layers": 36, "num_attention_heads": 16, "num_key_value_heads": 4,
       "hidden_act": "silu", "max_position_embeddings": 32768, "rms_norm_eps": 1e-6,
       "tie_word_embeddings": true, "no_rope_layer_interval": 4, "rope_theta": 2000000})",
-    .build = build,
+    .build = build_smollm3,
 };
 
 }  // namespace tare
