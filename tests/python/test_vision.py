@@ -76,8 +76,14 @@ def test_logits_match_transformers_on_the_emulator(checkpoint, case, dtype, opti
     folder, messages = checkpoint(case, dtype), asking("Look:", PICTURES[1], "Well?")
     found = on_emulator(folder, options, f"llm.logits({messages!r})")
     prompt = load(folder).chat_format.encode(messages)
-    expected = reference_logits(folder, case, prompt, PICTURES[1:])[-len(found) :]
-    assert relative_error(found, expected) < (2e-5 if dtype == torch.float32 else 3e-2)
+    expected, rounded = (
+        reference_logits(folder, case, prompt, PICTURES[1:], each)[-len(found) :]
+        for each in (torch.float32, dtype)
+    )
+    # A GPU rounds activations to the model's type, so it is held to transformers' error in that.
+    error, limit = relative_error(found, expected), relative_error(rounded, expected)
+    print(f"relative error {error:.2e}, and transformers' own {limit:.2e}")
+    assert error < max(limit, TOLERANCE[torch.float32])
 
 
 @pytest.mark.parametrize("case", ["smolvlm", "smolvlm-whole", "qwen3-vl", "gemma4-spans"])

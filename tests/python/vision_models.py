@@ -220,9 +220,9 @@ def preprocess(case, pictures):
     )
 
 
-def reference_logits(folder, case, tokens, pictures):
+def reference_logits(folder, case, tokens, pictures, dtype=torch.float32):
     model = transformers.AutoModelForImageTextToText.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
+        folder, dtype=dtype, attn_implementation="eager"
     )
     ids, inputs = torch.tensor([tokens]), dict(preprocess(case, pictures))
     for unused in ("num_crops", "num_soft_tokens_per_image"):
@@ -241,4 +241,4 @@ def reference_logits(folder, case, tokens, pictures):
             mm_token_type_ids=types,
         )
     with torch.no_grad():
-        return model(ids, **inputs, use_cache=False).logits[0]
+        return model(ids, **inputs, use_cache=False).logits[0].float()
