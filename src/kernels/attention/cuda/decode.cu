@@ -77,9 +77,9 @@ struct Decoding {
 /// The pages that a token sees. Each kWarps of them are a stretch, and stretches are dealt to the
 /// splits in turn.
 struct PageRange {
-  __device__ PageRange(const AttentionCall& call, int position)
-      : first(first_visible(position, call.window) / kPageTokens),
-        end((call.end_seen(position) - 1) / kPageTokens + 1) {}
+  __device__ PageRange(int position, int window, int end_seen)
+      : first(first_visible(position, window) / kPageTokens),
+        end((end_seen - 1) / kPageTokens + 1) {}
 
   /// Their number grows as the root of the context's length, so that a long one has few merges.
   [[nodiscard]] __device__ int splits(int most) const {
@@ -152,7 +152,8 @@ __device__ __forceinline__ void attend_split(const AttentionCall& call, const De
   constexpr int kSlices = HeadSize / Slice;
   const auto row = [&] { return work.first_row + item.token; };
   const TokenPosition place = call.places[row()];
-  const PageRange pages(call, place.position);
+  using Attention = WarpAttention<T, HeadSize, Coded>;
+  const PageRange pages(place.position, call.window, Attention::end_seen(call, place.position));
   const auto ask_for = [&](int index) {
     return index < pages.end ? prefetch_page<Coded>(call, row(), place, item.kv_head, index) : 0;
   };
@@ -160,13 +161,13 @@ __device__ __forceinline__ void attend_split(const AttentionCall& call, const De
   int next_page = ask_for(index);
   wait_for_inputs();
 
-  WarpAttention<T, HeadSize, Coded> attention{item.slice * Slice};
+  Attention attention{item.slice * Slice};
   const int query = lane_id() / 4;
   if (query < item.heads) attention.set_query(call, row(), item.first_head + query, place.position);
   for (; index < pages.end; index += item.splits * kWarps) {
     const int page = next_page;
     next_page = ask_for(index + item.splits * kWarps);
-    attention.add_page(call, page, item.kv_head, index, call.end_seen(place.position));
+    attention.add_page(call, page, item.kv_head, index, Attention::end_seen(call, place.position));
   }
 
   auto* of_warps = reinterpret_cast<State<Slice>*>(dynamic_shared());  // [head][warp]
@@ -228,7 +229,9 @@ __global__ void __launch_bounds__(kWarps* kWarp, kResidentBlocks<T, HeadSize>)
   __shared__ Item item;
   admit_next_kernel();
   if (thread_id() < work.tokens) {
-    const PageRange pages(call, call.places[work.first_row + thread_id()].position);
+    const int position = call.places[work.first_row + thread_id()].position;
+    const PageRange pages(position, call.window,
+                          WarpAttention<T, HeadSize, Coded>::end_seen(call, position));
     splits[thread_id()] = pages.splits(work.most_splits);
   }
   if (thread_id() == 0) item = {};

@@ -54,6 +54,11 @@ struct WarpAttention {
   /// Entry n has row l / 4 of the values' pieces 2n and then 2n + 1, each for both queries.
   float sums[kSlice / 16][4] = {};
 
+  /// A call with a span has no codes, and a kernel that is only for those has no register to spare.
+  __device__ __forceinline__ static int end_seen(const AttentionCall& call, int position) {
+    return Coded && HeadSize < kMaxHeadSize ? position + 1 : call.end_seen(position);
+  }
+
   __device__ __forceinline__ void set_query(const AttentionCall& call, int row, int head,
                                             int position) {
     const int size = kIsLatent ? call.head_size() : call.keys.head_size;
@@ -69,7 +74,7 @@ struct WarpAttention {
       }
     }
     first = first_visible(position, call.window);
-    end = call.end_seen(position);
+    end = end_seen(call, position);
   }
 
   /// Page number `index` of a sequence whose positions below `written` are in the cache.
