@@ -14,8 +14,9 @@ from tare import _native, hub
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-# A shell starts background jobs with SIGINT ignored, which the tests of Ctrl-C would inherit.
+# Background jobs start with these ignored, which the tests of signals would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.fixture(scope="session", autouse=True)

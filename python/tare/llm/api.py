@@ -334,7 +334,7 @@ class LLM:
         """
         self.require_task("generate")
         request = make_request(prompt, options)
-        assign(request, masked=guide is not None, **fields)
+        assign(request, **{"masked": guide is not None} | fields)
         request.notify(notifier)
         if (stop := options.get("stop")) is None:
             stop = self.info.stop_strings if self._tokenizer else ()

@@ -3,7 +3,7 @@
 Sizes are arguments because a traced handle does not know its matrix.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -12,8 +12,12 @@ from torch.autograd import forward_ad
 from tare.errors import TareError
 from tare.torch import kernels
 
-if TYPE_CHECKING:
-    from tare.torch.tensor import PackedTensor
+
+class Packed(Protocol):
+    """What the operators need of a packed weight."""
+
+    handle: Tensor
+    matrix_shape: tuple[int, int]
 
 
 @torch.library.custom_op("tare::unpack", mutates_args=())
@@ -78,7 +82,7 @@ def is_transformed() -> bool:
 
 
 def multiply(
-    x: Tensor, weight: "PackedTensor", bias: Tensor | None, dtype: torch.dtype, direct: bool
+    x: Tensor, weight: Packed, bias: Tensor | None, dtype: torch.dtype, direct: bool
 ) -> Tensor | None:
     """product() with the weight's whole matrix, or None if the kernels cannot take these arguments.
     `x` may be BF16, or of `dtype`."""

@@ -185,7 +185,9 @@ struct WarpAttention {
     float highest = peak;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const bool seen = position(i) >= first && position(i) < end;
+      // One comparison for both ends saves a register, of which there is none to spare.
+      const bool seen =
+          static_cast<unsigned>(position(i) - first) < static_cast<unsigned>(end - first);
       own[i] = seen ? own[i] * (call.scale * kLog2E) : -INFINITY;
       highest = fmaxf(highest, own[i]);
     }
