@@ -59,6 +59,7 @@ NB_MODULE(_native, module) {
   bind_engine(module);
   bind_prefixes(module);
   bind_guest_matrix(module);
+  bind_sparse(module);
   bind_archives(module);
   bind_conversion(module);
   bind_collectives(module);

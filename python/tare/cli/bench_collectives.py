@@ -12,7 +12,7 @@ from tare import _native, ranks
 from tare.cli import flags
 from tare.cli.collectives_plot import plot_of
 from tare.cli.output import describe_bytes, say, write_json, write_table
-from tare.errors import TareError
+from tare.cli.plots import expect_new
 
 _OPERATIONS = ["all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast", "send"]
 _CODECS = ["auto", "lossless", "fp8", "int8", "int4", "topk"]
@@ -44,10 +44,7 @@ def collectives(
 ) -> None:
     """Time collectives among the ranks of mpirun, and measure what their codecs lose."""
     sizes = [_bytes_in(text) for text in _listed(size, _SIZES)]
-    if plot and (plot.exists() or plot.is_symlink()):
-        raise TareError(f"{plot}: already exists")
-    if plot and not plot.parent.is_dir():
-        raise TareError(f"{plot.parent}: no such folder")
+    expect_new(plot)
     ends = _transports(transport or ("nccl" if device == "cuda" else "mpi"), bool(transport))
     measure = functools.partial(
         _native.bench_collectives,

@@ -3,12 +3,11 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from html import escape
 from typing import Any
 
 from tare.cli.output import describe_bytes
+from tare.cli.plots import COLOURS, document, label
 
-_COLOURS = ["#000000", "#0072b2", "#009e73", "#e69f00", "#cc79a7", "#d55e00", "#56b4e9"]
 _WIDTH, _HEIGHT, _MARGIN = 340, 240, 50
 _COLUMNS = 3
 
@@ -24,20 +23,16 @@ def plot_of(timings: Sequence[dict[str, Any]], title: str) -> str:
             lines["plain"][timing["bytes"]] = timing["plain_seconds"]
     width = _WIDTH * min(len(panels), _COLUMNS) + 80
     height = _HEIGHT * math.ceil(len(panels) / _COLUMNS) + 30
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
-        'font-family="sans-serif" font-size="11"><rect width="100%" height="100%" fill="white"/>',
-        _text(10, 18, f"{title}: bytes of tensor a second, by size", "start"),
-    ]
+    parts = [label(10, 18, f"{title}: bytes of tensor a second, by size", "start")]
     for index, (operation, lines) in enumerate(panels.items()):
         row, column = divmod(index, _COLUMNS)
         parts += [f'<g transform="translate({column * _WIDTH + 20} {row * _HEIGHT + 20})">']
         parts += [*_panel(operation, lines), "</g>"]
-    legend = zip(next(iter(panels.values())).items(), itertools.cycle(_COLOURS))
+    legend = zip(next(iter(panels.values())).items(), itertools.cycle(COLOURS))
     for index, ((name, line), colour) in enumerate(legend):
         if line:
-            parts.append(_text(width - 60, 60 + 16 * index, name, "start", colour))
-    return "\n".join([*parts, "</svg>\n"])
+            parts.append(label(width - 60, 60 + 16 * index, name, "start", colour))
+    return document(width, height, parts)
 
 
 def _panel(title: str, lines: _Lines) -> Iterator[str]:
@@ -53,18 +48,14 @@ def _panel(title: str, lines: _Lines) -> Iterator[str]:
     def y_of(speed: float) -> float:
         return round(bottom - (math.log10(speed) - low) / (high - low) * (bottom - 30), 1)
 
-    yield _text(_WIDTH / 2, 22, title)
+    yield label(_WIDTH / 2, 22, title)
     for speed in (10.0**power for power in range(low, high + 1)):
         yield f'<path d="M{_MARGIN} {y_of(speed)}H{right}" stroke="#ddd"/>'
-        yield _text(_MARGIN - 6, y_of(speed) + 4, f"{describe_bytes(speed)}/s", "end")
+        yield label(_MARGIN - 6, y_of(speed) + 4, f"{describe_bytes(speed)}/s", "end")
     for size in sizes[:: math.ceil(len(sizes) / 5)]:
-        yield _text(x_of(size), bottom + 16, describe_bytes(size))
-    for line, colour in zip(lines.values(), itertools.cycle(_COLOURS)):
+        yield label(x_of(size), bottom + 16, describe_bytes(size))
+    for line, colour in zip(lines.values(), itertools.cycle(COLOURS)):
         points = [(x_of(size), y_of(size / time)) for size, time in sorted(line.items())]
         path = " ".join(f"{x},{y}" for x, y in points)
         yield f'<polyline points="{path}" fill="none" stroke="{colour}"/>'
         yield from (f'<circle cx="{x}" cy="{y}" r="2" fill="{colour}"/>' for x, y in points)
-
-
-def _text(x: float, y: float, text: str, anchor: str = "middle", colour: str = "black") -> str:
-    return f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}">{escape(text)}</text>'

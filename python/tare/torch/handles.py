@@ -1,4 +1,4 @@
-"""A handle is a one-element tensor that stands for a packed matrix, on that matrix's device.
+"""A handle is a one-element tensor that stands for a packed or sparse matrix, on its device.
 
 Packed sizes and layouts vary with the weights, and torch.compile would specialise on them. Handles
 all look alike. The matrix hangs on the handle's storage, and so lives exactly as long.
@@ -7,16 +7,18 @@ all look alike. The matrix hangs on the handle's storage, and so lives exactly a
 import itertools
 import secrets
 import weakref
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tare._native import GuestMatrix
+from tare._native import GuestMatrix, SparseMatrix
 from tare.errors import TareError
 
 # A handle's value names its matrix, for the copies that PyTorch makes when it offloads tensors.
 # Values are random, so that one from another process names nothing.
-_by_value: weakref.WeakValueDictionary[int, GuestMatrix] = weakref.WeakValueDictionary()
+_by_value: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 # No address serves twice. torch.compile replays a CUDA graph whenever its parameters lie where they
 # did, and that graph holds the addresses of the matrices that they stood for then.
@@ -31,7 +33,7 @@ def _fresh_storage(device: torch.device) -> torch.UntypedStorage:
     return _blocks.setdefault((device, number), block)[offset : offset + 8]  # type: ignore[no-any-return]
 
 
-def new_handle(matrix: GuestMatrix, device: torch.device) -> Tensor:
+def new_handle(matrix: GuestMatrix | SparseMatrix, device: torch.device) -> Tensor:
     value = secrets.randbits(63)
     _by_value[value] = matrix
     with torch.inference_mode(False):
@@ -41,8 +43,11 @@ def new_handle(matrix: GuestMatrix, device: torch.device) -> Tensor:
     return handle
 
 
-def matrix_of(handle: Tensor) -> GuestMatrix:
+def held_by(handle: Tensor) -> Any:
     matrix = getattr(handle.untyped_storage(), "matrix", None) or _by_value.get(int(handle))
     if matrix is None:
         raise TareError("this packed weight has been freed, or belongs to another process")
     return matrix
+
+
+matrix_of: Callable[[Tensor], GuestMatrix] = held_by

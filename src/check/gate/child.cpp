@@ -52,7 +52,7 @@ bool run_cases(const std::string& group, const Cases& cases, bool is_thorough) {
 Cases basic_cases(const Subject& subject) {
   Cases all;
   for (const auto more : {row_cases, matmul_cases, attention_cases, delta_cases, sampling_cases,
-                          chain_cases, wire_cases}) {
+                          chain_cases, wire_cases, sparse_cases}) {
     std::ranges::copy(more(subject), std::back_inserter(all));
   }
   if (subject.device->kind() == Device::kCpu) {
