@@ -116,7 +116,9 @@ def _training(library: Any, x: torch.Tensor, edges: Any, hidden: int) -> Callabl
 def _peak_bytes(call: Callable[[], Any]) -> int:
     with torch.profiler.profile(profile_memory=True) as profile:
         call()
-    events = [each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"]
+    events = [
+        each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"
+    ]
     events.sort(key=lambda each: each.start_ns())
     return max(itertools.accumulate(each.nbytes() for each in events))
 

@@ -81,5 +81,15 @@ else()
   target_include_directories(tare_xxhash SYSTEM INTERFACE ${xxhash_SOURCE_DIR})
 endif()
 
+add_library(tare_eigen INTERFACE)
+find_package(Eigen3 3.4 CONFIG QUIET)
+if(TARGET Eigen3::Eigen)
+  target_link_libraries(tare_eigen INTERFACE Eigen3::Eigen)
+else()
+  tare_unpack(eigen https://gitlab.com/libeigen/eigen/-/archive/3.4.0/eigen-3.4.0.tar.gz
+              8586084f71f9bde545ee7fa6d00288b264a2b7ac3607b974e54d13e7162c1c72)
+  target_include_directories(tare_eigen SYSTEM INTERFACE ${eigen_SOURCE_DIR})
+endif()
+
 # NVIDIA's installer leaves nvcc off the PATH.
 set(ENV{PATH} "$ENV{PATH}:/usr/local/cuda/bin")

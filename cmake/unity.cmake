@@ -11,6 +11,10 @@ function(tare_unite target)
   # A test puts another registry in place of this one.
   list(FILTER sources EXCLUDE REGEX "/registry.cpp$")
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP all)
+  # Eigen is slow to compile.
+  set(with_eigen ${sources})
+  list(FILTER with_eigen INCLUDE REGEX "/src/sparse/tensor/")
+  set_source_files_properties(${with_eigen} PROPERTIES UNITY_GROUP tensor)
   # The largest layer is cut in four, so that it rebuilds sooner.
   list(FILTER sources INCLUDE REGEX "/src/llm/(models|engine|scheduler|prefix)/")
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP engine)

@@ -16,7 +16,8 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS
                     binding/module.cpp binding/archive.cpp binding/convert.cpp binding/engine.cpp
                     binding/guest_matrix.cpp binding/planning.cpp binding/prefix.cpp
-                    binding/sparse.cpp binding/reports.cpp binding/comm.cpp binding/diagnosis.cpp
+                    binding/sparse.cpp binding/sparse_jobs.cpp
+                    binding/reports.cpp binding/comm.cpp binding/diagnosis.cpp
                     binding/serialise.cpp)
 if(COMMAND tare_unite)
   tare_unite(_native)

@@ -35,8 +35,8 @@ struct SparseOptions {
   /// Entries of the same row and column become one, where the first of them was, with the sum of
   /// their values. Otherwise each counts by itself, as parallel edges do.
   bool sum_repeats = true;
-  /// Takes rows that share columns one after another, which fills tiles and spares caches. Rows keep
-  /// their numbers.
+  /// Takes rows that share columns one after another, which fills tiles and spares caches. Rows
+  /// keep their numbers.
   bool reorder = false;
   SparseTiles tiles = SparseTiles::kNever;
 };
@@ -82,8 +82,9 @@ class TARE_API SparseMatrix {
   /// Gives memory on the GPU, fit for use and for release in the order of the executor's stream.
   using Allocate = std::function<std::shared_ptr<void>(std::int64_t bytes)>;
 
-  /// Indices are I32 or I64, in any order. Values are F32, F64 or BF16, or without data all 1. Rows,
-  /// columns and entries each number below 2^31 - 1024. The arrays are on the host, and are copied.
+  /// Indices are I32 or I64, in any order. Values are F32, F64 or BF16, or without data all 1.
+  /// Rows, columns and entries each number below 2^31 - 1024. The arrays are on the host, and are
+  /// copied.
   static SparseMatrix from_csr(std::int64_t rows, std::int64_t columns, const View<1>& starts,
                                const View<1>& column_indices, const View<1>& values = {},
                                const SparseOptions& options = {});

@@ -63,6 +63,7 @@ NB_MODULE(_native, module) {
   bind_archives(module);
   bind_conversion(module);
   bind_collectives(module);
+  bind_sparse_jobs(module);
   bind_planning(module);
   bind_reports(module);
   bind_diagnosis(module);

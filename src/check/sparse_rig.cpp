@@ -13,15 +13,19 @@ SparseRig::SparseRig(std::shared_ptr<dev::Device> device, const Shape& shape)
     : Rig(std::move(device)), shape_(shape) {
   const int entries = 3 * shape.rows + 2 * shape.heavy;
   for (int entry = 0; entry < entries; ++entry) {
-    const auto draw = [&](int salt, int end) { return static_cast<int>(mix_bits(3 * entry + salt) % end); };
+    const auto draw = [&](int salt, int end) {
+      return static_cast<int>(mix_bits(3 * entry + salt) % end);
+    };
     const int kind = entry < 2 * shape.heavy ? entry % 2 : 2;
     const int row = draw(0, shape.rows);
     rows_.push_back(kind == 0 ? shape.rows - 1 : row - (row % 5 == 2 ? 1 : 0));
     columns_.push_back(kind == 1 ? 1 : draw(1, shape.columns));
-    values_.push_back(shape.has_values ? (columns_.back() % 2 == 0 ? 0.5F : -0.5F) * (1 + draw(2, 3)) : 1);
+    values_.push_back(
+        shape.has_values ? (columns_.back() % 2 == 0 ? 0.5F : -0.5F) * (1 + draw(2, 3)) : 1);
   }
   a_ = csr::from_coordinates(shape.rows, shape.columns, {rows_.data(), DType::kI32, entries},
-                             {columns_.data(), DType::kI32, entries}, {values_.data(), DType::kF32, entries}, false);
+                             {columns_.data(), DType::kI32, entries},
+                             {values_.data(), DType::kF32, entries}, false);
   transpose_ = transpose_of(a_);
   if (shape.is_reordered) a_ = with_order(a_, order_by_shared_columns(a_, transpose_));
   plan_.emplace(this->device(), a_, shape.has_tiles);
@@ -29,7 +33,8 @@ SparseRig::SparseRig(std::shared_ptr<dev::Device> device, const Shape& shape)
 }
 
 SparseRig::Dense SparseRig::dense(DType dtype, int count, int width, std::vector<float> values) {
-  Dense made{{values.begin(), values.end()}, {nullptr, dtype, count, width, width % 8 == 0 ? width + 8 : width + 1}};
+  Dense made{{values.begin(), values.end()},
+             {nullptr, dtype, count, width, width % 8 == 0 ? width + 8 : width + 1}};
   made.values.resize(int64_t{count} * width);
   csr::with_feature_type(dtype, [&]<class T>(T) {
     std::vector<T> held(count * made.rows.stride, csr::from_sum<T>(NAN));
@@ -71,7 +76,10 @@ SparseRig::Comparison SparseRig::aggregated(Aggregation how, Dense& x, Dense& ou
     }
   }
   csr::aggregate(device(), *plan_, {.aggregation = how, .x = x.rows, .out = out.rows});
-  return compare(how == Aggregation::kSum ? "sums" : how == Aggregation::kMean ? "means" : "maxima", out);
+  return compare(how == Aggregation::kSum    ? "sums"
+                 : how == Aggregation::kMean ? "means"
+                                             : "maxima",
+                 out);
 }
 
 SparseRig::Comparison SparseRig::sums_with_nan(int width) {
@@ -98,7 +106,8 @@ SparseRig::Comparisons SparseRig::products(int width) {
   };
 
   Dense dots = dense(shape_.dtype, 1, entries);
-  each_term([&](int entry, int row, int column, int i) { dots(0, entry) += y(row, i) * x(column, i); });
+  each_term(
+      [&](int entry, int row, int column, int i) { dots(0, entry) += y(row, i) * x(column, i); });
   csr::sample_product(device(), *plan_, y.rows, x.rows, dots.rows.data);
   all.push_back(compare("sampled products", dots));
   if (shape_.dtype == DType::kBF16) return all;
@@ -109,9 +118,11 @@ SparseRig::Comparisons SparseRig::products(int width) {
     ties(row, i) += values_[entry] * x(column, i) == out(row, i) ? 1 : 0;
   });
   each_term([&](int entry, int row, int column, int i) {
-    if (values_[entry] * x(column, i) == out(row, i)) of_x(column, i) += values_[entry] * y(row, i) / ties(row, i);
+    if (values_[entry] * x(column, i) == out(row, i))
+      of_x(column, i) += values_[entry] * y(row, i) / ties(row, i);
   });
-  csr::max_backward(device(), *plan_, *transposed_plan_, {{}, x.rows, out.rows, y.rows, ties.rows, of_x.rows});
+  csr::max_backward(device(), *plan_, *transposed_plan_,
+                    {{}, x.rows, out.rows, y.rows, ties.rows, of_x.rows});
   all.push_back(compare("the gradient of maxima", of_x));
   return all;
 }
@@ -126,19 +137,23 @@ SparseRig::Comparisons SparseRig::attention(int heads, int key_size, int value_s
   Dense v = random("v", shape_.columns, heads * value_size);
   Dense of_out = random("gradient", shape_.rows, heads * value_size);
   Dense bias = dense(sums, entries, heads, random_values("bias", entries, heads));
-  const auto like = [&](const Dense& other) { return dense(other.rows.dtype, other.rows.count, other.rows.width); };
+  const auto like = [&](const Dense& other) {
+    return dense(other.rows.dtype, other.rows.count, other.rows.width);
+  };
   Dense out = like(of_out);
   Dense of_q = like(q);
   Dense of_k = like(k);
   Dense of_v = like(v);
   Dense of_bias = like(bias);
   const std::vector<int64_t> seed = {7};
-  csr::AttentionInputs in{q.rows, k.rows, v.rows, heads, is_additive, 0.25, bias.rows, 0.25F, seed.data()};
+  csr::AttentionInputs in{q.rows, k.rows,    v.rows, heads,      is_additive,
+                          0.25,   bias.rows, 0.25F,  seed.data()};
 
   for (int head = 0; head < heads; ++head) {
     const auto each = [&](int features, const auto& use) {
       for (int entry = 0; entry < entries; ++entry) {
-        for (int i = head * features; i < (head + 1) * features; ++i) use(entry, rows_[entry], columns_[entry], i);
+        for (int i = head * features; i < (head + 1) * features; ++i)
+          use(entry, rows_[entry], columns_[entry], i);
       }
     };
     std::vector<double> weights(entries);
@@ -147,7 +162,8 @@ SparseRig::Comparisons SparseRig::attention(int heads, int key_size, int value_s
     std::vector<double> totals(shape_.rows);
     std::vector<double> means(shape_.rows);
     each(size, [&](int entry, int row, int column, int i) {
-      weights[entry] += is_additive ? q(row, i) + k(column, i) : in.factor * q(row, i) * k(column, i);
+      weights[entry] +=
+          is_additive ? q(row, i) + k(column, i) : in.factor * q(row, i) * k(column, i);
     });
     each(1, [&](int entry, int row, int, int) {
       const double score = weights[entry] + bias(entry, head);
@@ -161,9 +177,11 @@ SparseRig::Comparisons SparseRig::attention(int heads, int key_size, int value_s
       of_v(column, i) += kept * weights[entry] * of_out(row, i);
       of_weights[entry] += kept * of_out(row, i) * v(column, i);
     });
-    each(1, [&](int entry, int row, int, int) { means[row] += weights[entry] * of_weights[entry]; });
+    each(1,
+         [&](int entry, int row, int, int) { means[row] += weights[entry] * of_weights[entry]; });
     each(size, [&](int entry, int row, int column, int i) {
-      const double gradient = of_bias(entry, head) = weights[entry] * (of_weights[entry] - means[row]) * slopes[entry];
+      const double gradient = of_bias(entry, head) =
+          weights[entry] * (of_weights[entry] - means[row]) * slopes[entry];
       of_q(row, i) += gradient * (is_additive ? 1 : in.factor * k(column, i));
       of_k(column, i) += gradient * (is_additive ? 1 : in.factor * q(row, i));
     });
@@ -172,9 +190,11 @@ SparseRig::Comparisons SparseRig::attention(int heads, int key_size, int value_s
   in.seed = on_device(seed);
   const csr::Attention call{in, out.rows, dense(sums, shape_.rows, 2 * heads).rows};
   csr::attend(device(), *plan_, call);
-  csr::attend_backward(device(), *plan_, *transposed_plan_, call, {of_out.rows, of_q.rows, of_k.rows, of_v.rows, of_bias.rows});
-  return {compare("attention", out), compare("the gradient of q", of_q), compare("the gradient of k", of_k),
-          compare("the gradient of v", of_v), compare("the gradient of the bias", of_bias)};
+  csr::attend_backward(device(), *plan_, *transposed_plan_, call,
+                       {of_out.rows, of_q.rows, of_k.rows, of_v.rows, of_bias.rows});
+  return {compare("attention", out), compare("the gradient of q", of_q),
+          compare("the gradient of k", of_k), compare("the gradient of v", of_v),
+          compare("the gradient of the bias", of_bias)};
 }
 
 }  // namespace tare

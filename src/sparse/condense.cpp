@@ -47,7 +47,8 @@ Indices order_by_shared_columns(const Csr& a, const Csr& transpose) {
       meet_neighbours_of(order[met]);
       const size_t room = (kSide - order.size() % kSide) % kSide;
       const size_t end = std::min(taken + room, near.size());
-      std::ranges::partial_sort(near.begin() + taken, near.begin() + end, near.end(), std::greater(),
+      std::ranges::partial_sort(near.begin() + taken, near.begin() + end, near.end(),
+                                std::greater(),
                                 [&](int row) { return std::pair(shared[row], -row); });
       for (; taken < end; ++taken) place(near[taken]);
       if (order.size() % kSide == 0) break;

@@ -41,8 +41,8 @@ void copy_indices(const char* name, const View<1>& indices, int64_t end, std::ve
 Csr read_entries(int64_t rows, int64_t columns, const View<1>& indices, const View<1>& values) {
   const int64_t entries = indices.count;
   if (std::min({rows, columns, entries}) < 0 || std::max({rows, columns, entries}) > kMostEntries) {
-    fail("a sparse matrix has {} rows, {} columns and {} entries; expected at most {} of each", rows,
-         columns, entries, kMostEntries);
+    fail("a sparse matrix has {} rows, {} columns and {} entries; expected at most {} of each",
+         rows, columns, entries, kMostEntries);
   }
   Csr a{static_cast<int>(rows), static_cast<int>(columns)};
   with_columns(a, [&](auto& held) {
@@ -104,7 +104,8 @@ Indices starts_of(int rows, int entries, const RowOf& row_of) {
 bool is_canonical(Csr& a) {
   int64_t descents = 0;
   with_columns(a, [&](const auto& columns) {
-    for (int entry = 1; entry < a.entries(); ++entry) descents += columns[entry] <= columns[entry - 1];
+    for (int entry = 1; entry < a.entries(); ++entry)
+      descents += columns[entry] <= columns[entry - 1];
     for (int row = 1; row < a.rows; ++row) {
       const int first = a.starts[row];
       if (first > 0 && a.size_in(row) > 0) descents -= columns[first] <= columns[first - 1];
@@ -155,9 +156,11 @@ Indices checked_indices(const char* name, const View<1>& indices, int64_t end) {
 Csr from_compressed(int64_t rows, int64_t columns, const View<1>& starts,
                     const View<1>& column_indices, const View<1>& values, bool sum_repeats) {
   Csr a = read_entries(rows, columns, column_indices, values);
-  if (starts.count != rows + 1) fail("{} rows have {} starts; expected one more", rows, starts.count);
+  if (starts.count != rows + 1)
+    fail("{} rows have {} starts; expected one more", rows, starts.count);
   a.starts = checked_indices("the start of row", starts, column_indices.count + 1);
-  if (a.starts.front() != 0 || a.entries() != column_indices.count || !std::ranges::is_sorted(a.starts)) {
+  if (a.starts.front() != 0 || a.entries() != column_indices.count ||
+      !std::ranges::is_sorted(a.starts)) {
     fail("the starts of the rows do not ascend from 0 to the {} entries", column_indices.count);
   }
   if (sum_repeats) add_up_repeats(a);

@@ -32,7 +32,9 @@ struct Csr {
   [[nodiscard]] int column(int entry) const {
     return wide_columns.empty() ? narrow_columns[entry] : wide_columns[entry];
   }
-  [[nodiscard]] int position(int entry) const { return positions.empty() ? entry : positions[entry]; }
+  [[nodiscard]] int position(int entry) const {
+    return positions.empty() ? entry : positions[entry];
+  }
   [[nodiscard]] Values values() const {
     if (!doubles.empty()) return {doubles.data(), DType::kF64};
     return {floats.empty() ? nullptr : floats.data(), DType::kF32};

@@ -71,13 +71,15 @@ Rows rows_of(const char* name, const DenseRows& rows, DType dtype, int count, in
 csr::Values values_of(const View<1>& values, int entries) {
   const bool is_float = values.dtype == DType::kF32 || values.dtype == DType::kF64;
   if (values.data != nullptr && (values.count != entries || !is_float)) {
-    fail("values are {} [{}]; expected F32 or F64 [{}]", name_of(values.dtype), values.count, entries);
+    fail("values are {} [{}]; expected F32 or F64 [{}]", name_of(values.dtype), values.count,
+         entries);
   }
   return {values.data, values.dtype};
 }
 
 /// Rows of sums for each entry and head, if there are any.
-Rows bias_of(const char* name, const DenseRows& bias, const SparseAttention& attention, int entries) {
+Rows bias_of(const char* name, const DenseRows& bias, const SparseAttention& attention,
+             int entries) {
   if (bias.data == nullptr) return {};
   return rows_of(name, bias, csr::sum_type(attention.queries.dtype), entries, attention.heads);
 }
@@ -116,7 +118,9 @@ Executor own_threads(int threads) {
   const auto shared = std::make_shared<SharedDevice>(std::make_unique<dev::Cpu>(threads));
   return {threads, [shared](int count, const std::function<void(int)>& work) {
             const std::scoped_lock lock(shared->in_use);
-            static_cast<dev::Cpu&>(*shared->device).pool.run(count, [&](int index, int) { work(index); });
+            static_cast<dev::Cpu&>(*shared->device).pool.run(count, [&](int index, int) {
+              work(index);
+            });
           }};
 }
 
@@ -128,7 +132,8 @@ struct SparseMatrix::State {
       const csr::Csr& a = sides->side(is_transposed);
       csr::Plan made(device, a, sides->tiles != SparseTiles::kNever);
       const bool is_in_doubt = made.tiled && sides->tiles == SparseTiles::kIfFaster;
-      if (is_in_doubt && !are_tiles_faster(device, made, a.rows, a.columns)) return csr::Plan(device, a);
+      if (is_in_doubt && !are_tiles_faster(device, made, a.rows, a.columns))
+        return csr::Plan(device, a);
       return made;
     });
   }
@@ -164,14 +169,16 @@ struct SparseMatrix::State {
 SparseMatrix SparseMatrix::from_csr(int64_t rows, int64_t columns, const View<1>& starts,
                                     const View<1>& column_indices, const View<1>& values,
                                     const SparseOptions& options) {
-  csr::Csr a = csr::from_compressed(rows, columns, starts, column_indices, values, options.sum_repeats);
+  csr::Csr a =
+      csr::from_compressed(rows, columns, starts, column_indices, values, options.sum_repeats);
   return {std::make_shared<State>(std::make_shared<Sides>(std::move(a), options)), false};
 }
 
 SparseMatrix SparseMatrix::from_coo(int64_t rows, int64_t columns, const View<1>& row_indices,
                                     const View<1>& column_indices, const View<1>& values,
                                     const SparseOptions& options) {
-  csr::Csr a = csr::from_coordinates(rows, columns, row_indices, column_indices, values, options.sum_repeats);
+  csr::Csr a = csr::from_coordinates(rows, columns, row_indices, column_indices, values,
+                                     options.sum_repeats);
   return {std::make_shared<State>(std::make_shared<Sides>(std::move(a), options)), false};
 }
 
@@ -180,7 +187,8 @@ SparseMatrix SparseMatrix::on_gpu(Allocate allocate, const Executor& executor) c
   const auto allocator = [allocate = std::move(allocate)](int64_t bytes) {
     const std::shared_ptr<void> memory = allocate(bytes);
     if (bytes > 0 && (!memory || reinterpret_cast<uintptr_t>(memory.get()) % 16 != 0)) {
-      fail("the allocator gave {} for {}; expected a multiple of 16", memory.get(), describe_bytes(bytes));
+      fail("the allocator gave {} for {}; expected a multiple of 16", memory.get(),
+           describe_bytes(bytes));
     }
     return Buffer(memory.get(), bytes, [memory](void*) {});
   };
@@ -203,7 +211,7 @@ int SparseMatrix::columns() const { return transposed().rows(); }
 
 int SparseMatrix::entries() const { return state_->sides->given.entries(); }
 
-int64_t SparseMatrix::bytes() const { return state_->plan(is_transposed_).bytes; }
+int64_t SparseMatrix::bytes() const { return state_->plan(is_transposed_).arrays.bytes(); }
 
 bool SparseMatrix::is_on_gpu() const { return state_->gpu.has_value(); }
 
@@ -213,7 +221,8 @@ bool SparseMatrix::has_values() const { return state_->sides->given.values().dat
 
 SparseMatrix::Entries SparseMatrix::list_entries() const {
   const csr::Csr& a = state_->sides->given;
-  Entries list{csr::Indices(entries()), csr::Indices(entries()), std::vector<double>(has_values() ? entries() : 0)};
+  Entries list{csr::Indices(entries()), csr::Indices(entries()),
+               std::vector<double>(has_values() ? entries() : 0)};
   for (int place = 0; place < a.rows; ++place) {
     for (int entry = a.starts[place]; entry < a.starts[place + 1]; ++entry) {
       list.rows[a.position(entry)] = a.row_in(place);
@@ -236,7 +245,9 @@ void SparseMatrix::multiply(const DenseRows& x, const DenseRows& out, const Exec
                             Reduce reduce, const View<1>& values) const {
   using enum csr::Aggregation;
   const csr::SpmmCall call{.values = values_of(values, entries()),
-                           .aggregation = reduce == Reduce::kSum ? kSum : reduce == Reduce::kMean ? kMean : kMax,
+                           .aggregation = reduce == Reduce::kSum    ? kSum
+                                          : reduce == Reduce::kMean ? kMean
+                                                                    : kMax,
                            .x = rows_of("x", x, x.dtype, columns(), x.width),
                            .out = rows_of("out", out, x.dtype, rows(), x.width)};
   state_->use(executor, [&](dev::Device& device) {
@@ -255,7 +266,8 @@ void SparseMatrix::max_backward(const DenseRows& x, const DenseRows& out, const 
                               rows_of("shares", shares, dtype, rows(), x.width),
                               rows_of("the gradient of x", of_x, dtype, columns(), x.width)};
   state_->use(executor, [&](dev::Device& device) {
-    csr::max_backward(device, state_->plan(device, is_transposed_), state_->plan(device, !is_transposed_), call);
+    csr::max_backward(device, state_->plan(device, is_transposed_),
+                      state_->plan(device, !is_transposed_), call);
   });
 }
 
@@ -283,13 +295,15 @@ void SparseMatrix::attend_backward(const SparseAttention& attention,
   const auto like = [](const char* name, const DenseRows& gradient, const Rows& of) {
     return rows_of(name, gradient, of.dtype, of.count, of.width);
   };
-  const csr::AttentionGradients of{like("the gradient of out", gradients.out, call.out),
-                                   like("the gradient of q", gradients.queries, call.in.queries),
-                                   like("the gradient of k", gradients.keys, call.in.keys),
-                                   like("the gradient of v", gradients.values, call.in.values),
-                                   bias_of("the gradient of the bias", gradients.bias, attention, entries())};
+  const csr::AttentionGradients of{
+      like("the gradient of out", gradients.out, call.out),
+      like("the gradient of q", gradients.queries, call.in.queries),
+      like("the gradient of k", gradients.keys, call.in.keys),
+      like("the gradient of v", gradients.values, call.in.values),
+      bias_of("the gradient of the bias", gradients.bias, attention, entries())};
   state_->use(executor, [&](dev::Device& device) {
-    csr::attend_backward(device, state_->plan(device, is_transposed_), state_->plan(device, !is_transposed_), call, of);
+    csr::attend_backward(device, state_->plan(device, is_transposed_),
+                         state_->plan(device, !is_transposed_), call, of);
   });
 }
 

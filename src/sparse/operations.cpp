@@ -14,7 +14,8 @@ class Sums {
     if (bytes == 0) return;
     // The heap is quicker than the CPU's own allocator, which maps and zeroes pages.
     memory_ = device.is_gpu() ? device.allocate(bytes)
-                              : Buffer(::operator new(bytes), bytes, [](void* data) { ::operator delete(data); });
+                              : Buffer(::operator new(bytes), bytes,
+                                       [](void* data) { ::operator delete(data); });
     rows_.data = memory_.as();
   }
 
@@ -28,7 +29,8 @@ class Sums {
 void merge(dev::Device& device, const Pattern& a, const Sums& partial, const Rows& out,
            Aggregation aggregation = Aggregation::kSum) {
   if (a.cut_row_count == 0) return;
-  kernels::run_sparse_program(device, {MergeSums{a, aggregation, *partial, out}, out.dtype, out.width});
+  kernels::run_sparse_program(device,
+                              {MergeSums{a, aggregation, *partial, out}, out.dtype, out.width});
 }
 
 }  // namespace
@@ -49,10 +51,23 @@ void aggregate(dev::Device& device, const Plan& a, SpmmCall call) {
   merge(device, call.a, partial, call.out, call.aggregation);
 }
 
-void max_backward(dev::Device& device, const Plan& a, const Plan& transpose, const MaxBackward& call) {
-  aggregate(device, a, {.values = call.values, .aggregation = Aggregation::kTies, .x = call.x, .out = call.shares, .own = call.out});
-  kernels::run_sparse_program(device, {ShareAmongTies{a.pattern, call.of_out, call.shares}, call.x.dtype, call.x.width});
-  aggregate(device, transpose, {.values = call.values, .aggregation = Aggregation::kWinners, .x = call.out, .out = call.of_x, .own = call.x, .shares = call.shares});
+void max_backward(dev::Device& device, const Plan& a, const Plan& transpose,
+                  const MaxBackward& call) {
+  aggregate(device, a,
+            {.values = call.values,
+             .aggregation = Aggregation::kTies,
+             .x = call.x,
+             .out = call.shares,
+             .own = call.out});
+  kernels::run_sparse_program(
+      device, {ShareAmongTies{a.pattern, call.of_out, call.shares}, call.x.dtype, call.x.width});
+  aggregate(device, transpose,
+            {.values = call.values,
+             .aggregation = Aggregation::kWinners,
+             .x = call.out,
+             .out = call.of_x,
+             .own = call.x,
+             .shares = call.shares});
 }
 
 void sample_product(dev::Device& device, const Plan& a, const Rows& x, const Rows& y, void* out) {
@@ -76,16 +91,26 @@ void attend_backward(dev::Device& device, const Plan& a, const Plan& transpose,
   const Sums expected(device, out.dtype, out.count, in.heads);
 
   const Sums of_queries(device, out.dtype, a.pattern.slots, of.queries.width);
-  const AttendBackward<false> over_rows{a.pattern, in, out, softmax, of.out, *expected, of.queries, *of_queries, {}, {}, of.bias};
+  const AttendBackward<false> over_rows{a.pattern,  in,          out, softmax, of.out, *expected,
+                                        of.queries, *of_queries, {},  {},      of.bias};
   kernels::run_sparse_program(device, {over_rows, out.dtype, width});
   merge(device, a.pattern, of_queries, of.queries);
 
   const Sums of_keys(device, out.dtype, transpose.pattern.slots, of.keys.width);
   const Sums of_values(device, out.dtype, transpose.pattern.slots, of.values.width);
-  const AttendBackward<true> over_columns{transpose.pattern, in, out, softmax, of.out, *expected, of.keys, *of_keys, of.values, *of_values};
+  const AttendBackward<true> over_columns{
+      transpose.pattern, in,      out,      softmax,   of.out,
+      *expected,         of.keys, *of_keys, of.values, *of_values};
   kernels::run_sparse_program(device, {over_columns, out.dtype, width});
   merge(device, transpose.pattern, of_keys, of.keys);
   merge(device, transpose.pattern, of_values, of.values);
+}
+
+void mttkrp(dev::Device& device, MttkrpCall call) {
+  const Sums partial(device, DType::kF64, call.x.a.slots, call.out.width);
+  call.partial = *partial;
+  kernels::mttkrp(device, call);
+  merge(device, call.x.a, partial, call.out);
 }
 
 bool are_tiles_faster(dev::Device& device, Plan& a, int rows, int columns) {

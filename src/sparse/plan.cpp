@@ -23,24 +23,14 @@ template <class AnyPiece>
 void sort_neighbours(std::vector<AnyPiece>& pieces) {
   constexpr size_t kNeighbours = 1024;
   for (size_t first = 0; first < pieces.size(); first += kNeighbours) {
-    const auto some = std::span(pieces).subspan(first, std::min(kNeighbours, pieces.size() - first));
-    std::ranges::stable_sort(some, {}, [](const AnyPiece& piece) { return piece.begin - piece.end; });
+    const auto some =
+        std::span(pieces).subspan(first, std::min(kNeighbours, pieces.size() - first));
+    std::ranges::stable_sort(some, {},
+                             [](const AnyPiece& piece) { return piece.begin - piece.end; });
   }
 }
 
 }  // namespace
-
-template <class T>
-const T* Plan::refer_to(dev::Device& device, const std::vector<T>& array) {
-  if (array.empty()) return nullptr;
-  const auto all = std::as_bytes(std::span(array));
-  bytes += std::ssize(all);
-  if (!device.is_gpu()) return array.data();
-  copies_.push_back(device.allocate(std::ssize(all)));
-  device.upload(copies_.back().as(), all);
-  device.synchronize();
-  return copies_.back().as<T>();
-}
 
 Plan::Plan(dev::Device& device, const Csr& a, bool with_tiles) {
   const int longest = longest_piece(device, a.entries());
@@ -62,16 +52,16 @@ Plan::Plan(dev::Device& device, const Csr& a, bool with_tiles) {
     }
   }
   if (device.is_gpu()) sort_neighbours(pieces_);
-  pattern = {refer_to(device, pieces_),
+  pattern = {arrays.refer_to(device, pieces_),
              static_cast<int>(pieces_.size()),
-             refer_to(device, cut_rows_),
+             arrays.refer_to(device, cut_rows_),
              static_cast<int>(cut_rows_.size()),
              slots,
-             refer_to(device, a.wide_columns),
-             refer_to(device, a.narrow_columns),
-             refer_to(device, a.positions)};
-  values = a.doubles.empty() ? Values{refer_to(device, a.floats), DType::kF32}
-                             : Values{refer_to(device, a.doubles), DType::kF64};
+             arrays.refer_to(device, a.wide_columns),
+             arrays.refer_to(device, a.narrow_columns),
+             arrays.refer_to(device, a.positions)};
+  values = a.doubles.empty() ? Values{arrays.refer_to(device, a.floats), DType::kF32}
+                             : Values{arrays.refer_to(device, a.doubles), DType::kF64};
   if (!device.is_gpu()) return;
   pieces_ = std::vector<Piece>();
   if (with_tiles) add_tiles(device, a);
@@ -94,17 +84,22 @@ void Plan::add_tiles(dev::Device& device, const Csr& a) {
     const int parts = std::max(1, ceil_div(size, longest));
     for (int part = 0; part < parts; ++part) {
       pieces.push_back({window, boundary(begin, size, part, parts),
-                        boundary(begin, size, part + 1, parts), parts > 1 ? slots + part : -1, parts});
+                        boundary(begin, size, part + 1, parts), parts > 1 ? slots + part : -1,
+                        parts});
     }
-    for (int place = window * kSide; parts > 1 && place < std::min((window + 1) * kSide, a.rows); ++place) {
+    for (int place = window * kSide; parts > 1 && place < std::min((window + 1) * kSide, a.rows);
+         ++place) {
       cut_rows.push_back({rows[place], slots, parts, a.size_in(place)});
       slots += parts;
     }
   }
   sort_neighbours(pieces);
-  tiled = {{refer_to(device, condensed->tiles), refer_to(device, condensed->values),
-            refer_to(device, rows), refer_to(device, pieces), static_cast<int>(pieces.size())},
-           {.cut_rows = refer_to(device, cut_rows), .cut_row_count = static_cast<int>(cut_rows.size()), .slots = slots}};
+  tiled = {{arrays.refer_to(device, condensed->tiles), arrays.refer_to(device, condensed->values),
+            arrays.refer_to(device, rows), arrays.refer_to(device, pieces),
+            static_cast<int>(pieces.size())},
+           {.cut_rows = arrays.refer_to(device, cut_rows),
+            .cut_row_count = static_cast<int>(cut_rows.size()),
+            .slots = slots}};
 }
 
 }  // namespace tare::csr

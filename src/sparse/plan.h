@@ -3,9 +3,9 @@
 
 #include <optional>
 
-#include "device/device.h"
 #include "kernels/sparse/spmm.h"
 #include "sparse/csr.h"
+#include "sparse/held.h"
 
 namespace tare::csr {
 
@@ -22,16 +22,13 @@ class Plan {
   Pattern pattern;
   Values values;
   std::optional<Tiled> tiled;
-  int64_t bytes = 0;
+  HeldArrays arrays;
 
  private:
-  template <class T>
-  const T* refer_to(dev::Device& device, const std::vector<T>& array);
   void add_tiles(dev::Device& device, const Csr& a);
 
   std::vector<Piece> pieces_;
   std::vector<CutRow> cut_rows_;
-  std::vector<Buffer> copies_;
 };
 
 }  // namespace tare::csr

@@ -15,6 +15,7 @@ import traceback
 from contextlib import nullcontext, redirect_stderr
 from datetime import timedelta
 
+import distributed_graph_checks
 import distributed_moe_checks
 import pytest
 import torch
@@ -377,7 +378,9 @@ def run_rank(rank):
     dist.init_process_group(backend, f"file://{FOLDER}/store", timedelta(seconds=90), RANKS, rank)
     for name in CHECKS:
         try:
-            (vars(distributed_moe_checks) | globals())[f"check_{name}"]()
+            (vars(distributed_graph_checks) | vars(distributed_moe_checks) | globals())[
+                f"check_{name}"
+            ]()
             problem = ""
         except BaseException:
             problem = traceback.format_exc()

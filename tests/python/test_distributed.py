@@ -10,12 +10,16 @@ import torch
 from support import TARE, output_of, run
 
 SCRIPT = Path(__file__).with_name("distributed_checks.py")
-SOURCE = SCRIPT.with_name("distributed_moe_checks.py").read_text() + SCRIPT.read_text()
+SOURCE = "".join(
+    map(Path.read_text, [*sorted(SCRIPT.parent.glob("distributed_*_checks.py")), SCRIPT])
+)
 CHECKS = re.findall(r"^def check_(\w+)", SOURCE, re.MULTILINE)
 CUDA_CHECKS = [
     check
     for check in CHECKS
-    if re.match("ddp_matches|feedback|default_sums|nccl|fsdp|dear|moe_matches|moe_under", check)
+    if re.match(
+        "partitioned|ddp_matches|feedback|default_sums|nccl|fsdp|dear|moe_matches|moe_under", check
+    )
 ]
 
 

@@ -62,7 +62,13 @@ def expect_same(ours, dense, inputs, dtype, device):
     )
     for index, (ours, theirs) in enumerate(pairs):
         scale = max(theirs.abs().max().item(), 2) if theirs.numel() else 1
-        torch.testing.assert_close(ours.cpu().double(), theirs, rtol=0, atol=scale * TOLERANCES[dtype], msg=lambda text, at=index: f"{at}: {text}")
+        torch.testing.assert_close(
+            ours.cpu().double(),
+            theirs,
+            rtol=0,
+            atol=scale * TOLERANCES[dtype],
+            msg=lambda text, at=index: f"{at}: {text}",
+        )
 
 
 @settings(max_examples=80)
@@ -75,7 +81,9 @@ def test_products_and_their_gradients_match_dense_float64(device, problem, width
         terms = values[:, None] * x[columns]
         if reduce == "max":
             lowest = torch.full((a.shape[0], width), -torch.inf, dtype=torch.float64)
-            return lowest.scatter_reduce(0, rows[:, None].expand_as(terms), terms, "amax").nan_to_num(neginf=0)
+            return lowest.scatter_reduce(
+                0, rows[:, None].expand_as(terms), terms, "amax"
+            ).nan_to_num(neginf=0)
         return member @ terms / (member.sum(1, True).clamp(min=1) if reduce == "mean" else 1)
 
     # Whole numbers make ties for the maximum.
@@ -88,11 +96,18 @@ def test_products_and_their_gradients_match_dense_float64(device, problem, width
 def test_sampled_products_and_their_gradients_match_dense_float64(device, problem, width):
     a, rows, columns, dtype = problem
     inputs = [torch.randn(count, width) for count in a.shape]
-    expect_same(lambda x, y: sddmm(a, x, y), lambda x, y: (x @ y.T)[rows, columns], inputs, dtype, device)
+    expect_same(
+        lambda x, y: sddmm(a, x, y), lambda x, y: (x @ y.T)[rows, columns], inputs, dtype, device
+    )
 
 
 @settings(max_examples=80)
-@given(problems(), st.sampled_from([1, 4, 9]), st.sampled_from([0, 3, 16, 40]), st.sampled_from([1, 8, 70]))
+@given(
+    problems(),
+    st.sampled_from([1, 4, 9]),
+    st.sampled_from([0, 3, 16, 40]),
+    st.sampled_from([1, 8, 70]),
+)
 def test_attention_and_its_gradients_match_dense_float64(device, problem, heads, keys, values):
     a, rows, columns, dtype = problem
     member = rows == torch.arange(a.shape[0])[:, None]
@@ -137,7 +152,9 @@ def test_dropout_follows_the_seed_and_has_the_right_gradient():
         torch.manual_seed(3)
         return attention(a, *inputs, dropout=0.5)
 
-    inputs = [torch.randn(count, 2, 2, dtype=torch.float64, requires_grad=True) for count in (6, 20, 20)]
+    inputs = [
+        torch.randn(count, 2, 2, dtype=torch.float64, requires_grad=True) for count in (6, 20, 20)
+    ]
     assert torch.autograd.gradcheck(seeded, inputs, fast_mode=True)
     assert not seeded(*inputs).equal(attention(a, *inputs, dropout=0.5))
 
@@ -153,7 +170,9 @@ def test_scipys_matrices_give_scipys_results_and_types(kind, dtype):
     np.testing.assert_allclose(x[0].T @ a.T, x[0].T @ dense.T, atol=1e-4, strict=True)
     rows, columns, values = a.entries()
     y = dense @ x[0]
-    np.testing.assert_allclose(sddmm(a, y, x[1]), values * (y @ x[1].T)[rows, columns], rtol=1e-4, atol=1e-2)
+    np.testing.assert_allclose(
+        sddmm(a, y, x[1]), values * (y @ x[1].T)[rows, columns], rtol=1e-4, atol=1e-2
+    )
 
 
 def test_repeats_in_a_matrix_are_summed_where_they_first_stand():
@@ -177,7 +196,9 @@ def test_a_sparse_tensor_gets_its_gradient(layout):
 
 def test_sums_have_second_derivatives():
     a = Matrix(random_matrix(9, 7))
-    inputs = [torch.randn(size, dtype=torch.float64, requires_grad=True) for size in ((7, 2), a.nnz)]
+    inputs = [
+        torch.randn(size, dtype=torch.float64, requires_grad=True) for size in ((7, 2), a.nnz)
+    ]
     assert torch.autograd.gradgradcheck(lambda x, v: spmm(a, x, "mean", values=v), inputs)
 
 
@@ -294,7 +315,10 @@ X = np.ones((45, 2), np.float32)
         (lambda: spmm(A, X, out=X.copy()), r"out is F32 \[45, 2\]; expected F32 \[60, 2\]"),
         (lambda: sddmm(A, torch.ones(60, 2), X), "as tensors"),
         (lambda: attention(A, X, X, X), "q has the shape"),
-        (lambda: attention(A, *(np.ones((n, 1, 1)) for n in (60, 45, 45)), dropout=2), "dropout is 2"),
+        (
+            lambda: attention(A, *(np.ones((n, 1, 1)) for n in (60, 45, 45)), dropout=2),
+            "dropout is 2",
+        ),
     ],
 )
 def test_bad_input_is_refused_by_name(call, message):
@@ -307,11 +331,23 @@ def test_bad_input_is_refused_by_name(call, message):
     [
         ("pattern symmetric", ["2 1", "3 3"], [[0, 1, 0], [1, 0, 0], [0, 0, 1]]),
         ("integer general", ["1 3 7", "1 3 -2"], [[0, 0, 5], [0, 0, 0], [0, 0, 0]]),
-        ("real skew-symmetric", ["2 1 0.1", "3 1 1e2"], [[0, -0.1, -100], [0.1, 0, 0], [100, 0, 0]]),
+        (
+            "real skew-symmetric",
+            ["2 1 0.1", "3 1 1e2"],
+            [[0, -0.1, -100], [0.1, 0, 0], [100, 0, 0]],
+        ),
     ],
 )
 def test_matrix_market_files_are_read_as_people_save_them(tmp_path, kind, lines, expected):
-    lines = [f"%%MatrixMarket matrix coordinate {kind}", "% Café", "", "3 3 2", lines[0], "", lines[1]]
+    lines = [
+        f"%%MatrixMarket matrix coordinate {kind}",
+        "% Café",
+        "",
+        "3 3 2",
+        lines[0],
+        "",
+        lines[1],
+    ]
     files = {
         "plain.mtx": "\n".join([*lines, ""]).encode(),
         "windows.mtx": "\r\n".join(lines).encode("utf-8-sig"),
@@ -327,7 +363,9 @@ def test_matrix_market_files_are_read_as_people_save_them(tmp_path, kind, lines,
 
 
 def test_numpys_users_never_import_torch():
-    source = "import sys, tare; print(*tare.sparse.Matrix([[0], [1]]) @ [3, 4], 'torch' in sys.modules)"
+    source = (
+        "import sys, tare; print(*tare.sparse.Matrix([[0], [1]]) @ [3, 4], 'torch' in sys.modules)"
+    )
     assert output_of(sys.executable, "-c", source) == "0.0 3.0 False\n"
 
 

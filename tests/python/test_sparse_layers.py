@@ -47,7 +47,9 @@ def expect_same(layers, inputs, call):
         out = call(layer)
         out, extra = out if isinstance(out, tuple) else (out, ())
         wanted = [*inputs, *(value for _, value in sorted(layer.named_parameters()))]
-        results.append((out, extra, torch.autograd.grad(out.sin().sum(), wanted, allow_unused=True)))
+        results.append(
+            (out, extra, torch.autograd.grad(out.sin().sum(), wanted, allow_unused=True))
+        )
     torch.testing.assert_close(*results)
 
 

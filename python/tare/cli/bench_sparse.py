@@ -118,12 +118,16 @@ def _steps(a: Any, width: int, device: str) -> dict[str, dict[str, float]]:
             options = {"cached": True} if name == "GCNConv" else {}
             layer = getattr(importlib.import_module(library), name)(width, width, **options)
             layer.to(device)(x, edges).sum().backward()
-            with torch.autograd.profiler.profile(use_device=None if device == "cpu" else device) as profile:  # type: ignore[no-untyped-call]
+            with torch.autograd.profiler.profile(
+                use_device=None if device == "cpu" else device
+            ) as profile:  # type: ignore[no-untyped-call]
                 layer(x, edges).backward(x.detach())
             parts: Counter[str] = Counter()
             for event in profile.key_averages():
                 part = next(part for part in _PARTS if event.key.startswith(_PARTS[part]))
-                parts[part] += event.self_cpu_time_total if device == "cpu" else event.self_device_time_total
+                parts[part] += (
+                    event.self_cpu_time_total if device == "cpu" else event.self_device_time_total
+                )
             steps[name + suffix] = {part: parts[part] / 1e6 for part in _PARTS}
     return steps
 

@@ -8,9 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tare import _native
+from tare.core.values import parse_device
 from tare.sparse.calls import Rows
 
-_NAMES = {np.dtype(f"{kind}{size}"): f"{kind.upper()}{8 * size}" for kind in "fi" for size in (4, 8)}
+_NAMES = {
+    np.dtype(f"{kind}{size}"): f"{kind.upper()}{8 * size}" for kind in "fi" for size in (4, 8)
+}
 _CACHE_LINE = 64
 
 
@@ -30,7 +33,11 @@ class NumPy:
         flags, size = array.flags, array.itemsize
         if flags.aligned and (
             flags.c_contiguous
-            or (array.ndim == 2 and array.strides[1] == size and array.strides[0] >= size * array.shape[1])
+            or (
+                array.ndim == 2
+                and array.strides[1] == size
+                and array.strides[0] >= size * array.shape[1]
+            )
         ):
             return array
         return array.copy()
@@ -59,3 +66,11 @@ numpy = NumPy()
 def set_threads(threads: int) -> None:
     """The threads that work on NumPy's arrays. Zero, the default, takes all cores."""
     numpy.set_threads(threads)
+
+
+def device_options(device: str) -> _native.DeviceOptions:
+    """For a whole job."""
+    options = _native.DeviceOptions()
+    options.device, options.gpu = parse_device("device", device)
+    options.threads = numpy.executor.threads
+    return options

@@ -61,9 +61,7 @@ def sample_product(library: Library, a: SparseMatrix, x: Any, y: Any) -> Any:
     return out
 
 
-def _attention(
-    library: Library, arrays: list[Any], seed: Any, scoring: Scoring
-) -> tuple[Any, ...]:
+def _attention(library: Library, arrays: list[Any], seed: Any, scoring: Scoring) -> tuple[Any, ...]:
     """`arrays` are q, k, v, the bias, out and the softmax."""
     q, k, v, bias, out, softmax = (_optional(library, each) for each in arrays)
     heads, is_additive, factor, dropout = scoring

@@ -25,7 +25,7 @@ _seen = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _planned(graph: Tensor, shape: tuple[int, int]) -> Matrix:
-    """NumPy can change a CPU's tensor behind its version's back, so that is compared with a copy."""
+    """NumPy can change a CPU's tensor and leave its version, so that is compared with a copy."""
     is_edges = graph.layout == torch.strided
     if graph.requires_grad:  # Its matrix would keep it alive.
         return Matrix(graph)
@@ -45,11 +45,16 @@ def matrix_of(graph: Any, targets: int, sources: int, is_reversed: bool) -> Matr
     """Of an edge_index, a transposed adjacency matrix or a Matrix, with a row for each target."""
     if not isinstance(graph, Matrix):
         if not isinstance(graph, Tensor):
-            raise TareError(f"a graph is a tensor or a tare.sparse.Matrix, not {type(graph).__name__}")
+            raise TareError(
+                f"a graph is a tensor or a tare.sparse.Matrix, not {type(graph).__name__}"
+            )
         graph = _planned(graph, (sources, targets) if is_reversed else (targets, sources))
     a: Matrix = graph.T if is_reversed else graph
     if a.shape != (targets, sources):
-        raise TareError(f"the graph is {a.shape[0]} x {a.shape[1]}, but the features are of {targets} and {sources} nodes")
+        raise TareError(
+            f"the graph is {a.shape[0]} x {a.shape[1]}, "
+            f"but the features are of {targets} and {sources} nodes"
+        )
     return a
 
 
@@ -62,7 +67,9 @@ class Looped(NamedTuple):
     looped_nodes: Tensor  # and their nodes.
 
 
-def _edges(shared: SimpleNamespace, shape: Any, rows: Any, columns: Any, values: Any = None) -> Matrix:
+def _edges(
+    shared: SimpleNamespace, shape: Any, rows: Any, columns: Any, values: Any = None
+) -> Matrix:
     return Matrix(Source(shape, rows, columns, values, is_edge_list=True), **shared.options)
 
 
@@ -100,7 +107,13 @@ def _normalised(shared: SimpleNamespace, transposed: bool, loop: float, is_doubl
     degrees = np.bincount(rows, values, a.rows)
     scales = np.divide(1, np.sqrt(degrees), out=np.zeros(a.rows), where=degrees != 0)
     values = scales[rows] * values * scales[columns]
-    return _edges(shared, (a.rows, a.columns), rows, columns, values if is_double else values.astype(np.float32))
+    return _edges(
+        shared,
+        (a.rows, a.columns),
+        rows,
+        columns,
+        values if is_double else values.astype(np.float32),
+    )
 
 
 def normalised(a: Matrix, loop: float, like: Tensor) -> Matrix:

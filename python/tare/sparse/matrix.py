@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from tare import _native
 from tare._native import Reduce, SparseTiles
 from tare.core.values import choose
 from tare.errors import TareError
@@ -21,8 +22,8 @@ class Matrix:
 
     `source` is a SciPy or PyTorch sparse matrix, whose repeats are summed; the path of a Matrix
     Market file; or PyG's `edge_index`, with its `shape` and `values` if it needs them. An edge from
-    j to i is an entry in row i and column j, and parallel edges stay apart. Entries keep the order in
-    which they were given.
+    j to i is an entry in row i and column j, and parallel edges stay apart. Entries keep the order
+    in which they were given.
 
     `reorder` takes rows that share columns one after another. `tiles` says whether a GPU adds up
     BF16 features on tensor cores, which changes the last bits.
@@ -90,7 +91,11 @@ class Matrix:
         rows, columns, values = self._native.list_entries()
         if self._shared.learned is not None:
             values = _tensors().given_values(self).detach().double().cpu().numpy()
-        return rows, columns, (values if len(values) else np.ones(self.nnz)).astype(self._shared.dtype)
+        return (
+            rows,
+            columns,
+            (values if len(values) else np.ones(self.nnz)).astype(self._shared.dtype),
+        )
 
     def __matmul__(self, x: Any) -> Any:
         return spmm(self, x)
@@ -137,7 +142,9 @@ def _floats(arrays: list[Any], *other_types: Any) -> list[Any]:
 
 
 def _expect(name: str, array: Any, *shape: int | None) -> None:
-    if array.ndim != len(shape) or any(n is not None and n != m for n, m in zip(shape, array.shape, strict=True)):
+    if array.ndim != len(shape) or any(
+        n is not None and n != m for n, m in zip(shape, array.shape, strict=True)
+    ):
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
         raise TareError(f"{name} has the shape {list(array.shape)}; expected [{wanted}]")
 
@@ -245,3 +252,8 @@ def attention(
         seed = np.array([secrets.randbits(63)]) if dropout else None
         out, _ = calls.attend(numpy, a._native, inputs, seed, scoring)
     return out.reshape(a.shape[0], heads, value_size)
+
+
+def partition(graph: Any, parts: int) -> NDArray[np.int32]:
+    """Each node's part, by METIS. Parts are about equal, and few edges run between them."""
+    return _native.partition(_as_matrix(graph)._native, parts)

@@ -1,6 +1,7 @@
 """Graph layers that take PyG's arguments and load its weights, and hold no features for an edge.
 
-A graph is an `edge_index`, a transposed adjacency matrix as a sparse tensor, or a Matrix.
+A graph is an `edge_index`, a transposed adjacency matrix as a sparse tensor, a Matrix, or a
+rank's PartitionedGraph.
 """
 
 from typing import Any
@@ -47,6 +48,10 @@ def _pair(value: Any) -> tuple[Any, Any]:
     return (value[0], value[1]) if isinstance(value, tuple | list) else (value, value)
 
 
+def _is_partitioned(graph: Any) -> bool:
+    return hasattr(graph, "with_halo")
+
+
 def _softmax_weights(a: Matrix, scores: Tensor) -> tuple[Tensor, Tensor]:
     """The edges, and the weights that attention gives them before dropout."""
     ends = tensors.ends_of(a, scores)
@@ -56,7 +61,9 @@ def _softmax_weights(a: Matrix, scores: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class _Layer(nn.Module):
-    def __init__(self, in_channels: Channels, out_channels: int, aggr: Any, flow: str, reductions: Any) -> None:
+    def __init__(
+        self, in_channels: Channels, out_channels: int, aggr: Any, flow: str, reductions: Any
+    ) -> None:
         super().__init__()
         if not isinstance(aggr, str) or _REDUCTIONS.get(aggr) not in reductions:
             raise TareError(f"aggr must be {' or '.join(reductions)}, not {aggr!r}")
@@ -78,8 +85,14 @@ class _Layer(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}"
 
-    def _matrix(self, graph: Any, sources: Tensor, targets: Tensor | None, size: Any = None) -> Matrix:
+    def _matrix(
+        self, graph: Any, sources: Tensor, targets: Tensor | None, size: Any = None
+    ) -> Matrix:
         is_reversed = self.flow == "target_to_source"
+        if _is_partitioned(graph):
+            if is_reversed:
+                raise TareError("a partitioned graph's flow is source_to_target")
+            return graph.matrix  # type: ignore[no-any-return]
         if targets is not None:
             count = targets.shape[-2]
         elif size is not None:
@@ -88,6 +101,10 @@ class _Layer(nn.Module):
             is_edges = isinstance(graph, Tensor) and graph.layout == torch.strided
             count = sources.shape[-2] if is_edges else graph.shape[is_reversed]
         return graphs.matrix_of(graph, count, sources.shape[-2], is_reversed)
+
+    def _with_halo(self, graph: Any, x: Tensor, name: str = "") -> Any:
+        """A row for each of the matrix's columns."""
+        return graph.with_halo(x, (self, name, self.training)) if _is_partitioned(graph) else x
 
     def _with_weights(self, out: Tensor, a: Matrix, scores: Tensor) -> Any:
         ends, weights = _softmax_weights(a, scores)
@@ -117,7 +134,7 @@ class GCNConv(_Layer):
             raise TareError("add_self_loops needs normalize")
         self.lin = _glorot(in_channels, out_channels)
         self.bias = nn.Parameter(torch.zeros(out_channels)) if bias else None
-        self._first_graph: tuple[Matrix, Tensor | None] | None = None
+        self._first_graph: tuple[Any, Tensor | None] | None = None
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -126,17 +143,23 @@ class GCNConv(_Layer):
     def forward(self, x: Tensor, edge_index: Any, edge_weight: Tensor | None = None) -> Tensor:
         if not isinstance(x, Tensor):
             raise TareError("GCNConv takes one tensor of features; SAGEConv takes a pair")
-        a, weights = self._first_graph or (self._matrix(edge_index, x, x), edge_weight)
+        graph, weights = self._first_graph or (edge_index, edge_weight)
+        a = self._matrix(graph, x, x)
         if self.cached and self.normalize and self._first_graph is None:
-            self._first_graph = a, weights
+            self._first_graph = (
+                graph if _is_partitioned(graph) else a if self.flow == "source_to_target" else a.T,
+                weights,
+            )
         weights = tensors.given_values(a) if weights is None else weights.reshape(-1)
-        x = self.lin(x)
+        x, loop = self.lin(x), self._loop(a, weights)
         if not self.normalize:
-            out = spmm(a, x, self.aggr, values=weights)
-        elif weights is None:
-            out = spmm(graphs.normalised(a, self._loop(a, weights), x), x, self.aggr)
+            out = spmm(a, self._with_halo(graph, x), self.aggr, values=weights)
+        elif weights is None and not _is_partitioned(graph):
+            out = spmm(graphs.normalised(a, loop, x), x, self.aggr)
         else:
-            out = self._normalised_product(a, weights, x)
+            a, weights, scales = self._weighted(a, weights, loop, x)
+            out = spmm(a, self._with_halo(graph, scales * x), self.aggr, values=weights)
+            out = (scales * out).to(x.dtype)
         return out if self.bias is None else out + self.bias  # type: ignore[no-any-return]
 
     def _loop(self, a: Matrix, weights: Tensor | None) -> float:
@@ -144,16 +167,25 @@ class GCNConv(_Layer):
         is_weighted = weights is not None or a._shared.has_values or not a._shared.is_edge_list
         return self.add_self_loops * (2.0 if self.improved and is_weighted else 1.0)
 
-    def _normalised_product(self, a: Matrix, weights: Tensor, x: Tensor) -> Any:
-        if weights.shape[0] != a.nnz:
+    def _weighted(
+        self, a: Matrix, weights: Any, loop: float, like: Tensor
+    ) -> tuple[Matrix, Any, Tensor]:
+        """The matrix and the weights with their loops, and 1 / sqrt(degree) for each row."""
+        weights = tensors.values_of(a, like) if weights is None else weights
+        if weights is not None and weights.shape[0] != a.nnz:
             raise TareError(f"{a.nnz} edges have {weights.shape[0]} weights")
-        if self.add_self_loops:
-            loops = weights.new_full((a.shape[0],), self._loop(a, weights))
-            a, kept, old_loops, nodes = graphs.with_loops(a, a._shared.is_edge_list, weights)
-            weights = torch.cat([weights[kept], loops.index_put((nodes,), weights[old_loops])])
-        degrees = spmm(a, weights.new_ones(a.shape[1], 1), values=weights)
-        scales = torch.where(degrees == 0, 1, degrees).rsqrt() * (degrees != 0)
-        return (scales * spmm(a, scales * x, self.aggr, values=weights)).to(x.dtype)
+        if loop:
+            if weights is None and loop != 1:
+                weights = like.new_ones(a.nnz)
+            a, kept, old_loops, nodes = graphs.with_loops(a, a._shared.is_edge_list, like)
+            if weights is not None:
+                loops = weights.new_full((a.shape[0],), loop).index_put(
+                    (nodes,), weights[old_loops]
+                )
+                weights = torch.cat([weights[kept], loops])
+        ones = like.new_ones(a.shape[1], 1, dtype=torch.promote_types(like.dtype, torch.float32))
+        degrees = spmm(a, ones, values=weights)
+        return a, weights, torch.where(degrees == 0, 1, degrees).rsqrt() * (degrees != 0)
 
 
 class SAGEConv(_Layer):
@@ -186,12 +218,18 @@ class SAGEConv(_Layer):
         if self.lin is not None:
             sources = self.lin(sources).relu()
         linear = self.lin_l
-        if self.aggr != "max" and type(linear) is nn.Linear and linear.out_features < linear.in_features:
+        if (
+            self.aggr != "max"
+            and type(linear) is nn.Linear
+            and linear.out_features < linear.in_features
+        ):
             # A sum commutes with the linear map, which leaves fewer features to gather.
-            out = spmm(a, functional.linear(sources, linear.weight), self.aggr)
+            out = spmm(
+                a, self._with_halo(edge_index, functional.linear(sources, linear.weight)), self.aggr
+            )
             out = out if linear.bias is None else out + linear.bias
         else:
-            out = linear(spmm(a, sources, self.aggr))
+            out = linear(spmm(a, self._with_halo(edge_index, sources), self.aggr))
         if self.lin_r is not None and targets is not None:
             out = out + self.lin_r(targets)
         return functional.normalize(out, dim=-1) if self.normalize else out  # type: ignore[no-any-return]
@@ -219,7 +257,9 @@ class GATConv(_Layer):
     ) -> None:
         super().__init__(in_channels, out_channels, aggr, flow, ("sum",))
         if isinstance(fill_value, str) and fill_value not in (*_REDUCTIONS, "min"):
-            raise TareError(f"fill_value must be a number, add, mean, min or max, not {fill_value!r}")
+            raise TareError(
+                f"fill_value must be a number, add, mean, min or max, not {fill_value!r}"
+            )
         self.heads, self.concat, self.negative_slope = heads, concat, negative_slope
         self.dropout, self.add_self_loops, self.fill_value = dropout, add_self_loops, fill_value
         sources, targets = _pair(in_channels)
@@ -230,7 +270,9 @@ class GATConv(_Layer):
         self.lin_edge = None if edge_dim is None else _glorot(edge_dim, width)
         self.att_src = nn.Parameter(torch.empty(1, heads, out_channels))
         self.att_dst = nn.Parameter(torch.empty(1, heads, out_channels))
-        self.att_edge = None if edge_dim is None else nn.Parameter(torch.empty(1, heads, out_channels))
+        self.att_edge = (
+            None if edge_dim is None else nn.Parameter(torch.empty(1, heads, out_channels))
+        )
         self.res = _glorot(targets, width if concat else out_channels) if residual else None
         self.bias = nn.Parameter(torch.empty(width if concat else out_channels)) if bias else None
         self.reset_parameters()
@@ -248,20 +290,24 @@ class GATConv(_Layer):
         by_head = self.heads, self.out_channels
         of_sources: Any = self.lin or self.lin_src
         of_targets: Any = self.lin or self.lin_dst
-        v = of_sources(sources).unflatten(1, by_head)
+        v = self._with_halo(edge_index, of_sources(sources)).unflatten(1, by_head)
         k = torch.einsum("nhc,hc->nh", v, self.att_src[0])
         if targets is None:
             q = k.new_zeros(a.shape[0], self.heads)
         else:
             is_same = targets is sources and self.lin is not None
-            own = v if is_same else of_targets(targets).unflatten(1, by_head)
+            own = v[: len(targets)] if is_same else of_targets(targets).unflatten(1, by_head)
             q = torch.einsum("nhc,hc->nh", own, self.att_dst[0])
         if edge_attr is not None and edge_attr.shape[0] != a.nnz:
             raise TareError(f"{a.nnz} edges have {edge_attr.shape[0]} rows of edge_attr")
         kept = None
         if self.add_self_loops:
             a, kept, _, _ = graphs.with_loops(a, True, v)
-        bias = None if edge_attr is None or self.lin_edge is None else self._edge_scores(a, edge_attr, kept)
+        bias = (
+            None
+            if edge_attr is None or self.lin_edge is None
+            else self._edge_scores(a, edge_attr, kept)
+        )
         dropout = self.dropout if self.training else 0.0
         out = attention(a, q, k, v, bias=bias, negative_slope=self.negative_slope, dropout=dropout)
         out = out.flatten(1) if self.concat else out.mean(1)
@@ -283,7 +329,9 @@ class GATConv(_Layer):
             count = a.nnz - features.shape[0]
             loops = features.new_zeros(a.shape[0], features.shape[1])
             if isinstance(fill, str):
-                rows = tensors.ends_of(a, features)[0, : features.shape[0], None].expand_as(features)
+                rows = tensors.ends_of(a, features)[0, : features.shape[0], None].expand_as(
+                    features
+                )
                 reduction = {"add": "sum", "min": "amin", "max": "amax"}.get(fill, fill)
                 loops = loops.scatter_reduce(0, rows, features, reduction, include_self=False)
             else:
@@ -291,7 +339,9 @@ class GATConv(_Layer):
             features = torch.cat([features, loops[:count]])
         # The two linear maps are folded into one, which gives an edge a single number a head.
         mapped = self.lin_edge(torch.eye(features.shape[1]).to(features))
-        return features @ torch.einsum("ehc,xhc->eh", mapped.unflatten(1, (self.heads, -1)), self.att_edge)
+        return features @ torch.einsum(
+            "ehc,xhc->eh", mapped.unflatten(1, (self.heads, -1)), self.att_edge
+        )
 
 
 class TransformerConv(_Layer):
@@ -313,7 +363,12 @@ class TransformerConv(_Layer):
         flow: str = "source_to_target",
     ) -> None:
         super().__init__(in_channels, out_channels, aggr, flow, ("sum",))
-        self.heads, self.concat, self.dropout, self.root_weight = heads, concat, dropout, root_weight
+        self.heads, self.concat, self.dropout, self.root_weight = (
+            heads,
+            concat,
+            dropout,
+            root_weight,
+        )
         sources, targets = _pair(in_channels)
         width = heads * out_channels
         self.lin_key = _linear(sources, width, bias)
@@ -334,6 +389,7 @@ class TransformerConv(_Layer):
         sources, targets = _pair(x)
         a = attended = self._matrix(edge_index, sources, targets)
         q, k, v = self.lin_query(targets), self.lin_key(sources), self.lin_value(sources)
+        k, v = self._with_halo(edge_index, k, "keys"), self._with_halo(edge_index, v, "values")
         if (edge_attr is None) != (self.lin_edge is None):
             raise TareError("edge_attr and the layer's edge_dim go together")
         if self.lin_edge is not None:

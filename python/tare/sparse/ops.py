@@ -50,7 +50,12 @@ def native(handle: Tensor, transposed: bool) -> SparseMatrix:
 
 @torch.library.custom_op("tare::spmm", mutates_args=())
 def spmm(
-    x: Tensor, values: Tensor | None, sizes: Tensor | None, handle: Tensor, transposed: bool, rows: int
+    x: Tensor,
+    values: Tensor | None,
+    sizes: Tensor | None,
+    handle: Tensor,
+    transposed: bool,
+    rows: int,
 ) -> Tensor:
     """The sum or, given the sizes of the rows as [rows, 1] and at least 1, the mean."""
     reduce = Reduce.sum if sizes is None else Reduce.mean
@@ -65,7 +70,9 @@ def _(x: Tensor, values: Any, sizes: Any, handle: Tensor, transposed: bool, rows
 def _save_spmm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, values, sizes, handle, ctx.transposed, _ = inputs
     ctx.columns = x.shape[0]
-    ctx.save_for_backward(x if values is not None and values.requires_grad else None, values, sizes, handle)
+    ctx.save_for_backward(
+        x if values is not None and values.requires_grad else None, values, sizes, handle
+    )
 
 
 def _spmm_gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -114,7 +121,12 @@ sddmm.register_autograd(_sddmm_gradients, setup_context=_save_sddmm)
 
 @torch.library.custom_op("tare::spmm_max", mutates_args=())
 def spmm_max(
-    x: Tensor, values: Tensor | None, ends: Tensor | None, handle: Tensor, transposed: bool, rows: int
+    x: Tensor,
+    values: Tensor | None,
+    ends: Tensor | None,
+    handle: Tensor,
+    transposed: bool,
+    rows: int,
 ) -> Tensor:
     """The gradient of the values needs `ends`, the entries' rows and columns."""
     return calls.multiply(library, native(handle, transposed), x, values, Reduce.max)  # type: ignore[no-any-return]

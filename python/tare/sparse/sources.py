@@ -4,7 +4,10 @@ import bz2
 import gzip
 import os
 import sys
-from typing import Any, NamedTuple
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +28,7 @@ class Source(NamedTuple):
     is_edge_list: bool = False  # Its repeats stay apart.
 
     def plan(self, reorder: bool, tiles: SparseTiles) -> SparseMatrix:
-        arrays = [_indices(self.rows), _indices(self.columns), _values(self.values)]
+        arrays = [as_indices(self.rows), as_indices(self.columns), _values(self.values)]
         rows, columns, values = (None if each is None else numpy.rows(each) for each in arrays)
         assert rows
         assert columns
@@ -45,20 +48,20 @@ def read(given: Any, shape: Shape | None, values: Any) -> Source:
     elif is_tensor(given) and given.layout != sys.modules["torch"].strided:
         source = _from_torch(given)
     else:
-        return _from_edges(_on_host(given), shape, None if values is None else _on_host(values))
+        return _from_edges(on_host(given), shape, None if values is None else on_host(values))
     if values is not None or (shape is not None and tuple(shape) != source.shape):
         raise TareError(f"the matrix has values of its own, and the shape {source.shape}")
     return source
 
 
-def _on_host(array: Any) -> NDArray[Any]:
+def on_host(array: Any) -> NDArray[Any]:
     if is_tensor(array):
         array = array.detach().cpu()
         array = array.float() if array.is_floating_point() and array.element_size() < 4 else array
     return np.asarray(array)
 
 
-def _indices(array: NDArray[Any]) -> NDArray[Any]:
+def as_indices(array: NDArray[Any]) -> NDArray[Any]:
     if array.dtype.kind not in "iu" and array.size:
         raise TareError(f"indices are {array.dtype}; expected integers")
     return np.ascontiguousarray(array, np.int32 if array.dtype == np.int32 else np.int64)
@@ -68,7 +71,9 @@ def _values(array: NDArray[Any] | None) -> NDArray[Any] | None:
     if array is None:
         return None
     if array.dtype.kind not in "biuf" or array.ndim != 1:
-        raise TareError(f"values are {array.dtype} {list(array.shape)}; expected a real number an entry")
+        raise TareError(
+            f"values are {array.dtype} {list(array.shape)}; expected a real number an entry"
+        )
     return np.ascontiguousarray(array, float_type(array.dtype))
 
 
@@ -100,17 +105,19 @@ def _from_scipy(matrix: Any) -> Source:
 def _from_torch(tensor: Any) -> Source:
     layout = str(tensor.layout).removeprefix("torch.sparse_")
     if tensor.ndim != 2 or tensor.dense_dim() or layout not in ("coo", "csr", "csc"):
-        raise TareError(f"the tensor is {layout} {list(tensor.shape)}; expected a COO, CSR or CSC matrix")
+        raise TareError(
+            f"the tensor is {layout} {list(tensor.shape)}; expected a COO, CSR or CSC matrix"
+        )
     shape, tensor = (tensor.shape[0], tensor.shape[1]), tensor.detach()
     if layout == "coo":
-        rows, columns = _on_host(tensor._indices())
-        return Source(shape, rows, columns, _on_host(tensor._values()))
-    values = _on_host(tensor.values())
+        rows, columns = on_host(tensor._indices())
+        return Source(shape, rows, columns, on_host(tensor._values()))
+    values = on_host(tensor.values())
     if layout == "csr":
-        starts, columns = _on_host(tensor.crow_indices()), _on_host(tensor.col_indices())
+        starts, columns = on_host(tensor.crow_indices()), on_host(tensor.col_indices())
         return Source(shape, starts, columns, values, is_compressed=True)
-    columns = _expanded(_on_host(tensor.ccol_indices()), len(values))
-    return Source(shape, _on_host(tensor.row_indices()), columns, values)
+    columns = _expanded(on_host(tensor.ccol_indices()), len(values))
+    return Source(shape, on_host(tensor.row_indices()), columns, values)
 
 
 def _from_edges(edges: NDArray[Any], shape: Shape | None, values: NDArray[Any] | None) -> Source:
@@ -133,10 +140,27 @@ def read_matrix_market(path: str) -> Any:
         import scipy.sparse
     except ImportError:
         raise TareError("Matrix Market files need SciPy: pip install 'tare-llm[sparse]'") from None
+    with text_of(path) as text:
+        return scipy.sparse.coo_array(scipy.io.mmread(text))
+
+
+@contextmanager
+def text_of(path: str) -> Iterator[TextIO]:
+    """A file, compressed or not, whose name goes into whatever error its reader raises."""
     openers: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open}
     opener = openers.get(os.path.splitext(path)[1].lower(), open)
     try:
         with opener(path, "rt", encoding="utf-8-sig", errors="replace") as text:
-            return scipy.sparse.coo_array(scipy.io.mmread(text))
-    except (OSError, EOFError, ValueError, OverflowError, MemoryError, RuntimeError) as error:
-        raise TareError(f"{path}: {getattr(error, 'strerror', None) or first_line(error)}") from None
+            yield text
+    except (
+        OSError,
+        EOFError,
+        ValueError,
+        OverflowError,
+        MemoryError,
+        RuntimeError,
+        zlib.error,
+    ) as error:
+        raise TareError(
+            f"{path}: {getattr(error, 'strerror', None) or first_line(error)}"
+        ) from None

@@ -1,4 +1,4 @@
-"""A matrix's work on PyTorch's tensors: its copy on each device, and the types that kernels take."""
+"""A matrix's work on PyTorch's tensors: its copy on each device, and the kernels' types."""
 
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -44,7 +44,11 @@ def derived(a: Sparse, make: Callable[..., Any], *arguments: Any) -> Any:
 def _handle(shared: SimpleNamespace, device: str) -> Tensor:
     native, place = shared.sides[0], torch.device(device)
     if place.type == "cuda":
-        native = run(place.index, native.on_gpu, lambda size: torch.empty(size, dtype=torch.uint8, device=place))
+        native = run(
+            place.index,
+            native.on_gpu,
+            lambda size: torch.empty(size, dtype=torch.uint8, device=place),
+        )
     elif place.type != "cpu":
         raise TareError(f"the features are on {device}; expected the CPU or a CUDA GPU")
     return new_handle(native, place)
@@ -97,7 +101,7 @@ def _features(*tensors: Any) -> tuple[torch.dtype, list[Tensor]]:
 
 
 def _is_watched(*tensors: Tensor | None) -> bool:
-    """The dispatcher costs as much as a small product, so calls that nothing watches go round it."""
+    """The dispatcher costs as much as a small product, so calls that nothing watches skip it."""
     return (
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack() > 0
@@ -124,9 +128,15 @@ def spmm(a: Sparse, given: Tensor, values: Tensor | None, reduce: str, out: Any)
         or not isinstance(out, Tensor)
         or (out.dtype, out.device, out.ndim, out.requires_grad) != (x.dtype, x.device, 2, False)
         or ops.library.packed(out) is not out
-        or any(each is not None and out.untyped_storage() is each.untyped_storage() for each in (x, values))
+        or any(
+            each is not None and out.untyped_storage() is each.untyped_storage()
+            for each in (x, values)
+        )
     ):
-        raise TareError(f"out must be a matrix of {x.dtype}, with contiguous rows, apart from x, and takes no gradients")
+        raise TareError(
+            f"out must be a matrix of {x.dtype}, with contiguous rows, "
+            "apart from x, and takes no gradients"
+        )
     if not is_watched:
         product = calls.multiply(ops.library, ops.native(*matrix), x, values, Reduce[reduce], out)
         if out is not None:

@@ -57,7 +57,7 @@ Cases row_cases(const Subject& subject);
 Cases chain_cases(const Subject& subject);
 /// The codecs and sums of collectives.
 Cases wire_cases(const Subject& subject);
-/// Products and attention with a sparse matrix.
+/// Products and attention with a sparse matrix, shortest paths, and sparse tensors.
 Cases sparse_cases(const Subject& subject);
 /// What only the CPU does: the archive's loops, quantising, and the softmax of `tare eval`.
 Cases host_cases(const Subject& subject);

@@ -83,7 +83,8 @@ struct Scores {
     }
     if (in.bias.data != nullptr) {
       worker.each(entries, heads, [&](int entry, int head) {
-        scores[entry * heads + head] += in.bias.row<Sum>(a.position(begin + entry))[first_head + head];
+        scores[entry * heads + head] +=
+            in.bias.row<Sum>(a.position(begin + entry))[first_head + head];
       });
     }
     if (in.is_additive) {
@@ -109,7 +110,8 @@ TARE_WORKER void each_group(const AttentionInputs& in, const Pattern& a, bool is
                             int row, const Use& use) {
   const int group = in.group();
   for (int first = 0; first < in.heads; first += group) {
-    use(Scores{in, a, is_transposed, row, first, in.heads - first < group ? in.heads - first : group});
+    use(Scores{in, a, is_transposed, row, first,
+               in.heads - first < group ? in.heads - first : group});
   }
 }
 
@@ -143,7 +145,8 @@ struct Attend {
         scores.compute(worker, begin, entries, weights);
         worker.each(heads, [=](int head) {
           Sum top = tops[head];
-          for (int i = head; i < entries * heads; i += heads) top = weights[i] > top ? weights[i] : top;
+          for (int i = head; i < entries * heads; i += heads)
+            top = weights[i] > top ? weights[i] : top;
           for (int i = head; i < entries * heads; i += heads) weights[i] -= top;
           decays[head] = tops[head] - top;
           tops[head] = top;
@@ -160,7 +163,8 @@ struct Attend {
         scores.drop(worker, begin, entries, weights);
         worker.add_weighted(weights, values, {worker.columns, entries, heads, size}, sums);
       });
-      auto* state = piece.is_whole() ? Softmax<Sum>::of(softmax, piece.row) : Softmax<Sum>::of(partial_softmax, piece.slot);
+      auto* state = piece.is_whole() ? Softmax<Sum>::of(softmax, piece.row)
+                                     : Softmax<Sum>::of(partial_softmax, piece.slot);
       worker.each(heads, [&](int head) {
         totals[head] = totals[head] == 0 ? 0 : 1 / totals[head];
         state[scores.first_head + head] = {tops[head], totals[head]};
@@ -207,7 +211,8 @@ struct MergeAttention {
     worker.each(heads, size, [&](int head, int i) {
       Sum sum = 0;
       for (int slot = 0; slot < cut.slots; ++slot) {
-        sum += part(slot, head).top * attend.partial.row<Sum>(cut.first_slot + slot)[head * size + i];
+        sum +=
+            part(slot, head).top * attend.partial.row<Sum>(cut.first_slot + slot)[head * size + i];
       }
       attend.out.row<T>(cut.row)[head * size + i] = from_sum<T>(sum * whole[head].inverse);
     });
@@ -259,16 +264,20 @@ struct AttendBackward {
     const T* own = scores.of_heads(IsTransposed ? in.values : of_out, value_size).row<T>(piece.row);
     const Rows others = scores.of_heads(IsTransposed ? of_out : in.values, value_size);
 
-    worker.each(heads * (key_size + (IsTransposed ? value_size : 0)), [=](int i) { own_sums[i] = 0; });
+    worker.each(heads * (key_size + (IsTransposed ? value_size : 0)),
+                [=](int i) { own_sums[i] = 0; });
     if constexpr (!IsTransposed) {
       worker.each(1, [&](int) { worker.columns[0] = piece.row; });
       worker.dots(own, scores.of_heads(out, value_size), {worker.columns, 1, heads, value_size},
                   row_expected);
-      worker.each(piece.is_first ? heads : 0,
-                  [&](int head) { expected.row<Sum>(piece.row)[first + head] = row_expected[head]; });
+      worker.each(piece.is_first ? heads : 0, [&](int head) {
+        expected.row<Sum>(piece.row)[first + head] = row_expected[head];
+      });
     }
     each_chunk(worker, a, piece, [&](int begin, int entries) {
-      const auto query_of = [&](int entry) { return IsTransposed ? worker.columns[entry] : piece.row; };
+      const auto query_of = [&](int entry) {
+        return IsTransposed ? worker.columns[entry] : piece.row;
+      };
       const auto softmax_of = [&](int entry, int head) {
         return Softmax<Sum>::of(softmax, query_of(entry))[first + head];
       };
@@ -286,7 +295,8 @@ struct AttendBackward {
       scores.drop(worker, begin, entries, gradients);
       worker.each(entries, heads, [&](int entry, int head) {
         const int i = entry * heads + head;
-        const Sum mean = IsTransposed ? expected.row<Sum>(query_of(entry))[first + head] : row_expected[head];
+        const Sum mean =
+            IsTransposed ? expected.row<Sum>(query_of(entry))[first + head] : row_expected[head];
         weights[i] *= softmax_of(entry, head).inverse;
         gradients[i] = weights[i] * (gradients[i] - mean) * slopes[i];
       });
@@ -295,7 +305,8 @@ struct AttendBackward {
         worker.add_weighted(weights, others, of_value_heads, value_sums);
       } else if (of_bias.data != nullptr) {
         worker.each(entries, heads, [&](int entry, int head) {
-          of_bias.row<Sum>(a.position(begin + entry))[first + head] = gradients[entry * heads + head];
+          of_bias.row<Sum>(a.position(begin + entry))[first + head] =
+              gradients[entry * heads + head];
         });
       }
       if (in.is_additive) {
@@ -304,7 +315,8 @@ struct AttendBackward {
         });
       } else {
         worker.each(entries * heads, [=](int i) { gradients[i] *= factor; });
-        worker.add_weighted(gradients, scores.of_heads(IsTransposed ? in.queries : in.keys, key_size),
+        worker.add_weighted(gradients,
+                            scores.of_heads(IsTransposed ? in.queries : in.keys, key_size),
                             {worker.columns, entries, heads, key_size}, own_sums);
       }
     });

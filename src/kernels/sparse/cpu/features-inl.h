@@ -44,7 +44,8 @@ struct FeatureLanes {
       const auto bits = hn::BitCast(kWords, sums);
       const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(kWords, 1));
       const auto rounded = hn::ShiftRight<16>(hn::Add(hn::Add(bits, hn::Set(kWords, 0x7fff)), odd));
-      const auto kept = hn::IfThenElse(hn::RebindMask(kWords, hn::IsNaN(sums)), hn::Set(kWords, 0x7fff), rounded);
+      const auto kept =
+          hn::IfThenElse(hn::RebindMask(kWords, hn::IsNaN(sums)), hn::Set(kWords, 0x7fff), rounded);
       hn::StoreU(hn::DemoteTo(halves, hn::BitCast(ints, kept)), halves, &to->bits);
     } else {
       hn::StoreU(sums, kTag, to);

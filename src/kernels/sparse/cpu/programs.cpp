@@ -63,7 +63,8 @@ struct Thread {
           sum = hn::MulAdd(Lanes::load(own + i), Lanes::load(row + i), sum);
         }
         if (const int rest = size - whole; rest > 0) {
-          sum = hn::MulAdd(load_rest(own + at + whole, rest), load_rest(row + at + whole, rest), sum);
+          sum =
+              hn::MulAdd(load_rest(own + at + whole, rest), load_rest(row + at + whole, rest), sum);
         }
         *into++ = hn::GetLane(hn::SumOfLanes(kTag, sum));
       }
@@ -80,7 +81,8 @@ struct Thread {
       const T* row = others.row<T>(chunk.columns[entry]) + at;
       const Vector weight = hn::Set(kTag, weights[entry * chunk.heads]);
       if constexpr (Vectors == 0) held[0] = hn::MulAdd(weight, load_rest(row, rest), held[0]);
-      for (int v = 0; v < Vectors; ++v) held[v] = hn::MulAdd(weight, Lanes::load(row + v * kCount), held[v]);
+      for (int v = 0; v < Vectors; ++v)
+        held[v] = hn::MulAdd(weight, Lanes::load(row + v * kCount), held[v]);
     }
     if constexpr (Vectors == 0) {
       const Vector sum = hn::Add(held[0], Thread<Sum>::load_rest(sums + at, rest));
@@ -97,8 +99,10 @@ struct Thread {
     for (int head = 0; head < chunk.heads; ++head) {
       int at = head * chunk.head_size;
       const int end = at + chunk.head_size;
-      for (; at + 4 * kCount <= end; at += 4 * kCount) add_part<4>(weights + head, others, chunk, sums, at);
-      for (; at + 2 * kCount <= end; at += 2 * kCount) add_part<2>(weights + head, others, chunk, sums, at);
+      for (; at + 4 * kCount <= end; at += 4 * kCount)
+        add_part<4>(weights + head, others, chunk, sums, at);
+      for (; at + 2 * kCount <= end; at += 2 * kCount)
+        add_part<2>(weights + head, others, chunk, sums, at);
       for (; at + kCount <= end; at += kCount) add_part<1>(weights + head, others, chunk, sums, at);
       if (at < end) add_part<0>(weights + head, others, chunk, sums, at, end - at);
     }
@@ -117,7 +121,8 @@ struct Thread {
     }
   }
 
-  HWY_NOINLINE void prefetch(const csr::Pattern& a, int begin, int entries, const Rows& others, int width) {
+  HWY_NOINLINE void prefetch(const csr::Pattern& a, int begin, int entries, const Rows& others,
+                             int width) {
     constexpr int kAhead = 8;
     const int bytes = std::min<int>(width * sizeof(T), 1024);
     for (int entry = begin + kAhead; entry < begin + kAhead + entries; ++entry) {
@@ -143,7 +148,8 @@ void run_sparse_program(dev::Cpu& cpu, const csr::ProgramCall& call) {
                       : call.dtype == DType::kF64 ? take_items<double, Code>
                                                   : take_items<float, Code>;
     if constexpr (csr::kTakesPieces<Code>) {
-      csr::run_balanced(cpu, program.a, call.width, std::bind_front(take, std::ref(cpu), std::cref(program)));
+      csr::run_balanced(cpu, program.a, call.width,
+                        std::bind_front(take, std::ref(cpu), std::cref(program)));
     } else {
       cpu.pool.run(program.a.cut_row_count, [&](int index, int worker) {
         take(cpu, program, {program.a.cut_rows + index, 1}, worker);

@@ -55,8 +55,9 @@ HWY_NOINLINE void aggregate(const Run<T>& run, int first) {
   const int count = call.x.width - first;
   const bool is_mean = call.aggregation == Aggregation::kMean;
   const bool is_far = call.x.bytes() > kNearBytes;
-  const bool is_streamed = call.out.bytes() > kStreamedBytes && kBytes % kCacheLine == 0 &&
-                           (std::bit_cast<uintptr_t>(out.data) | out.stride * sizeof(T)) % kCacheLine == 0;
+  const bool is_streamed =
+      call.out.bytes() > kStreamedBytes && kBytes % kCacheLine == 0 &&
+      (std::bit_cast<uintptr_t>(out.data) | out.stride * sizeof(T)) % kCacheLine == 0;
   const int skew = (std::bit_cast<uintptr_t>(x.data) | x.stride * sizeof(T)) % kCacheLine;
   const auto load_from = [&](const Rows& all, const T* row, int vector) TARE_SIMD_LAMBDA {
     if constexpr (Vectors == 0) return Lanes::load_some(row, count, Lanes::end_of(all));
@@ -90,14 +91,16 @@ HWY_NOINLINE void aggregate(const Run<T>& run, int first) {
       for (int v = 0; v < kVectors; ++v) {
         const Vector gathered = load_from(call.x, row, v);
         if constexpr (How == Aggregation::kSum) {
-          chain[v] = HasValues ? hn::MulAdd(value, gathered, chain[v]) : hn::Add(gathered, chain[v]);
+          chain[v] =
+              HasValues ? hn::MulAdd(value, gathered, chain[v]) : hn::Add(gathered, chain[v]);
         } else if constexpr (How == Aggregation::kMax) {
           chain[v] = combine(hn::Mul(value, gathered), chain[v]);
         } else if constexpr (How == Aggregation::kTies) {
           const auto ties = hn::Eq(hn::Mul(value, gathered), own[v]);
           chain[v] = hn::Add(chain[v], hn::IfThenElseZero(ties, hn::Set(kTag, 1)));
         } else {
-          const Vector share = load_from(call.shares, call.shares.row<T>(columns[entry]) + first, v);
+          const Vector share =
+              load_from(call.shares, call.shares.row<T>(columns[entry]) + first, v);
           const auto wins = hn::Eq(hn::Mul(value, own[v]), gathered);
           chain[v] = hn::Add(chain[v], hn::IfThenElseZero(wins, hn::Mul(value, share)));
         }
@@ -164,7 +167,8 @@ void take_pieces(dev::Cpu& cpu, const csr::SpmmCall& call, std::span<const csr::
     run.columns = columns;
   }
   const csr::Values given = call.values;
-  if (given.data != nullptr && given.positions == nullptr && given.dtype == csr::sum_type(call.x.dtype)) {
+  if (given.data != nullptr && given.positions == nullptr &&
+      given.dtype == csr::sum_type(call.x.dtype)) {
     run.values = static_cast<const Sum*>(given.data) + begin;
   } else if (given.data != nullptr || !is_sum) {
     auto* values = reinterpret_cast<Sum*>(scratch);
@@ -177,7 +181,8 @@ void take_pieces(dev::Cpu& cpu, const csr::SpmmCall& call, std::span<const csr::
   if (is_sum) return aggregate_from<T, Aggregation::kSum, kWidest>(run, 0);
   if (call.aggregation == Aggregation::kMax) return aggregate_from<T, Aggregation::kMax, 4>(run, 0);
   if constexpr (std::is_same_v<T, Sum>) {
-    if (call.aggregation == Aggregation::kTies) return aggregate_from<T, Aggregation::kTies, 4>(run, 0);
+    if (call.aggregation == Aggregation::kTies)
+      return aggregate_from<T, Aggregation::kTies, 4>(run, 0);
     aggregate_from<T, Aggregation::kWinners, 4>(run, 0);
   }
 }
@@ -188,7 +193,8 @@ void spmm(dev::Cpu& cpu, const csr::SpmmCall& call) {
   const auto take = call.x.dtype == DType::kBF16  ? take_pieces<BFloat16>
                     : call.x.dtype == DType::kF64 ? take_pieces<double>
                                                   : take_pieces<float>;
-  csr::run_balanced(cpu, call.a, call.x.width, std::bind_front(take, std::ref(cpu), std::cref(call)));
+  csr::run_balanced(cpu, call.a, call.x.width,
+                    std::bind_front(take, std::ref(cpu), std::cref(call)));
 }
 
 }  // namespace tare::HWY_NAMESPACE

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <ranges>
 #include <span>
 
 #include "device/cpu.h"
@@ -18,14 +17,14 @@ void run_balanced(dev::Cpu& cpu, const Pattern& a, int width, const Task& task) 
   constexpr int kMostTaskEntries = 1 << 14;
   constexpr int kEntriesForPiece = 2;  // What it costs to begin and to store one.
   if (a.piece_count == 0) return;
-  const auto cost_before = [&](int piece) {
-    return a.pieces[piece].begin + int64_t{kEntriesForPiece} * piece;
+  const std::span all(a.pieces, a.piece_count);
+  const auto cost_before = [&](const Piece& piece) {
+    return piece.begin + kEntriesForPiece * (&piece - a.pieces);
   };
-  const int64_t total = cost_before(a.piece_count - 1) + 1;
+  const int64_t total = cost_before(all.back()) + 1;
   const int64_t each = std::clamp(kTaskValues / std::max(width, 1), 64, kMostTaskEntries);
   const auto first_of = [&](int index) {
-    const auto all = std::views::iota(0, a.piece_count);
-    return a.pieces + (std::ranges::lower_bound(all, index * each, {}, cost_before) - all.begin());
+    return std::ranges::lower_bound(all, index * each, {}, cost_before);
   };
   cpu.pool.run(static_cast<int>(ceil_div(total, each)), [&](int index, int worker) {
     const std::span<const Piece> pieces(first_of(index), first_of(index + 1));

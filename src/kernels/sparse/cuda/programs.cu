@@ -31,7 +31,8 @@ struct Warp {
   }
 
   /// A few lanes take each entry and head.
-  __device__ __forceinline__ void dots(const T* own, const Rows& others, const csr::Chunk& chunk, Sum* into) const {
+  __device__ __forceinline__ void dots(const T* own, const Rows& others, const csr::Chunk& chunk,
+                                       Sum* into) const {
     const int size = chunk.head_size;
     const int lanes = Slice<T>::lanes_for(size);
     const int lane = lane_id() & (lanes - 1);
@@ -58,8 +59,8 @@ struct Warp {
   }
 
   /// A lane takes a slice of a head through all the entries.
-  __device__ __forceinline__ void add_weighted(const Sum* weights, const Rows& others, const csr::Chunk& chunk,
-                                               Sum* sums) const {
+  __device__ __forceinline__ void add_weighted(const Sum* weights, const Rows& others,
+                                               const csr::Chunk& chunk, Sum* sums) const {
     each(chunk.heads, ceil_div(chunk.head_size, kCount), [&](int head, int slice) {
       const int at = head * chunk.head_size + slice * kCount;
       const int count = chunk.head_size - slice * kCount;
@@ -89,8 +90,9 @@ struct Warp {
   }
 
   /// Other warps hide the wait.
-  __device__ __forceinline__ void prefetch(const csr::Pattern& /*a*/, int /*begin*/, int /*entries*/,
-                                           const Rows& /*others*/, int /*width*/) const {}
+  __device__ __forceinline__ void prefetch(const csr::Pattern& /*a*/, int /*begin*/,
+                                           int /*entries*/, const Rows& /*others*/,
+                                           int /*width*/) const {}
 };
 
 template <class T, class Code>
@@ -113,7 +115,8 @@ template <class T, class Code>
 void launch_program(Gpu& gpu, const Code& program) {
   const int count = csr::kTakesPieces<Code> ? program.a.piece_count : program.a.cut_row_count;
   if (count == 0) return;
-  const int warp_bytes = round_up(csr::kChunk * sizeof(int) + program.scratch() * sizeof(csr::SumOf<T>), 16);
+  const int warp_bytes =
+      round_up(csr::kChunk * sizeof(int) + program.scratch() * sizeof(csr::SumOf<T>), 16);
   const int warps = std::clamp(gpu.shared_bytes / warp_bytes, 1, kMostWarps);
   launch(gpu, take_items<T, Code>, dim3(ceil_div(count, warps)), warps * kWarp, warps * warp_bytes,
          program, count, warp_bytes);

@@ -25,7 +25,9 @@ struct alignas(16) Slice {
     return slice;
   }
 
-  [[nodiscard]] __device__ __forceinline__ Sum operator[](int i) const { return csr::to_sum(values[i]); }
+  [[nodiscard]] __device__ __forceinline__ Sum operator[](int i) const {
+    return csr::to_sum(values[i]);
+  }
 
   /// Rounds and writes the first `count` sums.
   __device__ __forceinline__ static void store(const Sum (&sums)[kCount], T* to, int count) {

@@ -15,7 +15,8 @@ constexpr int kThreads = 128;
 constexpr int kDepth = 4;
 
 template <class T, Aggregation How>
-__global__ void __launch_bounds__(kThreads) aggregate(const __grid_constant__ csr::SpmmCall call, int lanes) {
+__global__ void __launch_bounds__(kThreads)
+    aggregate(const __grid_constant__ csr::SpmmCall call, int lanes) {
   using Sum = csr::SumOf<T>;
   constexpr int kCount = Slice<T>::kCount;
   admit_next_kernel();
@@ -32,7 +33,8 @@ __global__ void __launch_bounds__(kThreads) aggregate(const __grid_constant__ cs
 #pragma unroll
   for (Sum& sum : sums) sum = How == Aggregation::kMax && piece.size() > 0 ? -INFINITY : 0;
   [[maybe_unused]] Slice<T> own;
-  if constexpr (How > Aggregation::kMax) own = Slice<T>::load(call.own.row<T>(piece.row) + at, count);
+  if constexpr (How > Aggregation::kMax)
+    own = Slice<T>::load(call.own.row<T>(piece.row) + at, count);
 
   // The lanes fetch an entry each, a round ahead, and pass them round.
   int next_column = -1;
@@ -68,7 +70,8 @@ __global__ void __launch_bounds__(kThreads) aggregate(const __grid_constant__ cs
 #pragma unroll
         for (int i = 0; i < kCount; ++i) {
           if constexpr (How == Aggregation::kSum) sums[i] = fused(value, rows[d][i], sums[i]);
-          if constexpr (How == Aggregation::kMax) sums[i] = csr::larger(value * rows[d][i], sums[i]);
+          if constexpr (How == Aggregation::kMax)
+            sums[i] = csr::larger(value * rows[d][i], sums[i]);
           if constexpr (How == Aggregation::kTies) sums[i] += value * rows[d][i] == own[i] ? 1 : 0;
           if constexpr (How == Aggregation::kWinners) {
             sums[i] += value * own[i] == rows[d][i] ? value * shares[i] : 0;
@@ -92,7 +95,8 @@ auto kernel_for(Aggregation how) {
     if (how == Aggregation::kTies) return aggregate<T, Aggregation::kTies>;
     if (how == Aggregation::kWinners) return aggregate<T, Aggregation::kWinners>;
   }
-  return how == Aggregation::kMax ? aggregate<T, Aggregation::kMax> : aggregate<T, Aggregation::kSum>;
+  return how == Aggregation::kMax ? aggregate<T, Aggregation::kMax>
+                                  : aggregate<T, Aggregation::kSum>;
 }
 
 }  // namespace

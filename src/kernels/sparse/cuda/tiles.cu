@@ -18,7 +18,8 @@ constexpr int kBand = 64;
 constexpr uint32_t kOne = 0x3f80;
 
 /// The bits of the tile's value in that row and column, or zero.
-__device__ __forceinline__ uint32_t bits_at(const csr::Tiles& a, const csr::Tile& tile, int row, int k) {
+__device__ __forceinline__ uint32_t bits_at(const csr::Tiles& a, const csr::Tile& tile, int row,
+                                            int k) {
   const uint32_t mask = tile.masks[row];
   if ((mask >> k & 1) == 0) return 0;
   if (a.values == nullptr) return kOne;
@@ -27,12 +28,14 @@ __device__ __forceinline__ uint32_t bits_at(const csr::Tiles& a, const csr::Tile
 
 /// Eight features of one row, from its own entries alone. A tile multiplies its zeros too, and so
 /// would spread an infinity or a NaN over its window.
-__device__ __forceinline__ void sum_entries(const csr::TiledSpmmCall& call, const csr::TilePiece& piece,
-                                            int row, int at, float (&sums)[8]) {
+__device__ __forceinline__ void sum_entries(const csr::TiledSpmmCall& call,
+                                            const csr::TilePiece& piece, int row, int at,
+                                            float (&sums)[8]) {
 #pragma unroll
   for (float& sum : sums) sum = 0;
 #pragma unroll 1
-  for (const csr::Tile* tile = call.a.tiles + piece.begin; tile < call.a.tiles + piece.end; ++tile) {
+  for (const csr::Tile* tile = call.a.tiles + piece.begin; tile < call.a.tiles + piece.end;
+       ++tile) {
 #pragma unroll 1
     for (int k = 0; k < csr::Tile::kSide; ++k) {
       if ((tile->masks[row] >> k & 1) == 0) continue;
@@ -44,7 +47,8 @@ __device__ __forceinline__ void sum_entries(const csr::TiledSpmmCall& call, cons
   }
 }
 
-__global__ void __launch_bounds__(kWarps* kWarp) multiply_tiles(const __grid_constant__ csr::TiledSpmmCall call) {
+__global__ void __launch_bounds__(kWarps* kWarp)
+    multiply_tiles(const __grid_constant__ csr::TiledSpmmCall call) {
   admit_next_kernel();
   wait_for_inputs();
   const int index = static_cast<int>(blockIdx.x) * kWarps + warp_id();
@@ -55,7 +59,8 @@ __global__ void __launch_bounds__(kWarps* kWarp) multiply_tiles(const __grid_con
   const int band = static_cast<int>(blockIdx.y) * kBand;
 
   float products[8][4] = {};
-  for (const csr::Tile* tile = call.a.tiles + piece.begin; tile < call.a.tiles + piece.end; ++tile) {
+  for (const csr::Tile* tile = call.a.tiles + piece.begin; tile < call.a.tiles + piece.end;
+       ++tile) {
     uint32_t x[4][4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -71,8 +76,9 @@ __global__ void __launch_bounds__(kWarps* kWarp) multiply_tiles(const __grid_con
 #pragma unroll
     for (int f = 0; f < 8; ++f) {
       const uint32_t halves = f % 2 == 0 ? 0x5410 : 0x7632;
-      mma<BFloat16>(products[f], a,
-                    {permute(x[0][f / 2], x[1][f / 2], halves), permute(x[2][f / 2], x[3][f / 2], halves)});
+      mma<BFloat16>(
+          products[f], a,
+          {permute(x[0][f / 2], x[1][f / 2], halves), permute(x[2][f / 2], x[3][f / 2], halves)});
     }
   }
 
@@ -103,8 +109,9 @@ __global__ void __launch_bounds__(kWarps* kWarp) multiply_tiles(const __grid_con
 
 void tiled_spmm(dev::Cuda& device, const csr::TiledSpmmCall& call) {
   if (call.a.piece_count == 0 || call.x.width == 0) return;
-  launch(device.gpu, multiply_tiles, dim3(ceil_div(call.a.piece_count, kWarps), ceil_div(call.x.width, kBand)),
-         kWarps * kWarp, 0, call);
+  launch(device.gpu, multiply_tiles,
+         dim3(ceil_div(call.a.piece_count, kWarps), ceil_div(call.x.width, kBand)), kWarps * kWarp,
+         0, call);
 }
 
 }  // namespace tare::cuda
