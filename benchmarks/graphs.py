@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 from harness import Rows, figure, main
-from harness.graph_data import graph, pubmed_folder
+from harness.graph_data import graph, pubmed
 from pyg import nn as theirs
-from torch_geometric.datasets import Planetoid
 
 from tare import sparse
 from tare.cli.bench_sparse import take_turns, waiting_for
@@ -79,7 +78,7 @@ def epoch(
     """A step of Adam on two GCN layers. Graphs other than PubMed get `hidden` random features."""
     for name in graphs:
         if name == "PubMed":
-            data = Planetoid(str(pubmed_folder()), name)[0]
+            data = pubmed()
             x, edges = data.x, data.edge_index
         else:
             edges = torch.from_numpy(np.stack(graph(name).nonzero())).long()

@@ -6,10 +6,10 @@ import torch
 if not hasattr(torch.jit, "script"):
     torch.jit.script = lambda function: function
 
-from torch_geometric import nn
+from torch_geometric import datasets, nn, transforms
 from torch_geometric.nn.models import tgn
 
-__all__ = ["StepByStep", "nn"]
+__all__ = ["StepByStep", "datasets", "nn", "transforms"]
 
 
 class StepByStep(torch.nn.Module):
