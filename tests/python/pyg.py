@@ -12,6 +12,14 @@ from torch_geometric.nn.models import tgn
 __all__ = ["StepByStep", "datasets", "nn", "transforms"]
 
 
+class _LastMessage(tgn.LastAggregator):
+    """Without torch-scatter, PyG's own may give a node that has no message that of another."""
+
+    def forward(self, msg, index, t, dim_size):
+        has_message = index.bincount(minlength=dim_size)[:, None] > 0
+        return super().forward(msg, index, t, dim_size) * has_message
+
+
 class StepByStep(torch.nn.Module):
     """PyG's modules, called as tare.sparse.temporal.TGN is, and with the weights of one."""
 
@@ -20,7 +28,7 @@ class StepByStep(torch.nn.Module):
         (nodes, width), raw = ours.memory.shape, ours.features.shape[1]
         conv, time = ours.conv, ours.time_enc["lin"].out_features
         self.memory = nn.TGNMemory(
-            nodes, raw, width, time, tgn.IdentityMessage(raw, width, time), tgn.LastAggregator()
+            nodes, raw, width, time, tgn.IdentityMessage(raw, width, time), _LastMessage()
         )
         self.conv = nn.TransformerConv(
             width, conv.out_channels, conv.heads, dropout=conv.dropout, edge_dim=time + raw

@@ -2,6 +2,7 @@
 
 import gzip
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -81,7 +82,7 @@ def test_models_go_to_pyttb_and_back():
 
 def test_empty_slices_no_entries_and_a_rank_above_the_sizes_work():
     indices, values, dense = random_entries(np.random.default_rng(0), (2, 3, 2), 9)
-    for fit in (cp, complete):
+    for fit in (cp, partial(complete, regularization=1e-5)):
         model = fit(indices, values * 1e9, (2, 5, 2), rank=12)
         assert not model.factors[1][3:].any()
         assert model.fit > 0.95
@@ -89,9 +90,10 @@ def test_empty_slices_no_entries_and_a_rank_above_the_sizes_work():
     assert error_of(cp(indices, values, dense.shape, rank=12), dense) < 1e-6
 
 
-@pytest.mark.parametrize(("shape", "share"), [((40, 30, 50), 0.08), ((15, 14, 13, 12), 0.15)])
-def test_completion_recovers_a_planted_tensor(shape, share):
-    dense, known = planted(shape, 4, share)
+@pytest.mark.parametrize(("shape", "share"), [((40, 30, 50), 0.05), ((15, 14, 13, 12), 0.08)])
+@pytest.mark.parametrize("seed", [20, 21, 22])
+def test_completion_recovers_a_planted_tensor(shape, share, seed):
+    dense, known = planted(shape, 4, share, seed)
     known = np.concatenate([known, known[:50]])
     assert error_of(complete(known, dense[tuple(known.T)], shape, rank=4), dense) < 1e-2
 

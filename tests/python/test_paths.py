@@ -44,7 +44,7 @@ def test_distances_are_scipys_and_predecessors_lead_along_them(seed, kind, direc
         weights += heights[rows] - heights[columns]
     a = graph_of(weights, rows, columns, nodes)
     distances, predecessors = shortest_paths(a, method, directed, True)
-    expected = shortest_path(a, "BF", directed)
+    expected = shortest_path(a, "BF" if kind == "negative" else "D", directed)
     np.testing.assert_allclose(distances, expected, rtol=1e-14 * (kind == "fractions"), strict=True)
 
     assert ((predecessors == -9999) == (np.isinf(expected) | np.eye(nodes, dtype=bool))).all()

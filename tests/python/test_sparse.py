@@ -372,7 +372,7 @@ def test_numpys_users_never_import_torch():
 def test_the_benchmark_reports_peers_and_draws_a_step(tmp_path):
     scipy.io.mmwrite(tmp_path / "<a>.mtx", random_matrix(50, 50))
     options = "--width", "8", "--repeats", "1", "--plot", tmp_path / "plot.svg", "--json"
-    report = json.loads(output_of(TARE, "bench", "sparse", tmp_path / "<a>.mtx", *options))
+    report = json.loads(output_of(*TARE, "bench", "sparse", tmp_path / "<a>.mtx", *options))
     by_kernel = {timing["kernel"]: timing for timing in report["timings"]}
     assert {"SciPy", "torch"} <= by_kernel["SpMM sum"]["peers"].keys()
     assert all(timing["seconds"] > 0 for timing in by_kernel.values())

@@ -327,11 +327,11 @@ class GATConv(_Layer):
         if kept is not None:
             features, fill = features[kept], self.fill_value
             count = a.nnz - features.shape[0]
-            loops = features.new_zeros(a.shape[0], features.shape[1])
+            side = int(self.flow == "target_to_source")  # PyG reduces over edge_index[1] in both.
+            loops = features.new_zeros(a.shape[side], features.shape[1])
             if isinstance(fill, str):
-                rows = tensors.ends_of(a, features)[0, : features.shape[0], None].expand_as(
-                    features
-                )
+                nodes = tensors.ends_of(a, features)[side, : features.shape[0], None]
+                rows = nodes.expand_as(features)
                 reduction = {"add": "sum", "min": "amin", "max": "amax"}.get(fill, fill)
                 loops = loops.scatter_reduce(0, rows, features, reduction, include_self=False)
             else:

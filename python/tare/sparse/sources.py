@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import io
 import os
 import sys
 import zlib
@@ -141,7 +142,7 @@ def read_matrix_market(path: str) -> Any:
     except ImportError:
         raise TareError("Matrix Market files need SciPy: pip install 'tare-llm[sparse]'") from None
     with text_of(path) as text:
-        return scipy.sparse.coo_array(scipy.io.mmread(text))
+        return scipy.sparse.coo_array(scipy.io.mmread(io.BytesIO(text.read().encode())))
 
 
 @contextmanager

@@ -36,7 +36,7 @@ _derive._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 def derived(a: Sparse, make: Callable[..., Any], *arguments: Any) -> Any:
     """make(what the matrix shares with its transpose, *arguments), which is called only once."""
-    name = f"{make.__name__}{arguments}"
+    name = f"{make.__name__}{arguments}".replace(".", "_")
     _derive(a._shared, name, make, *arguments)
     return getattr(a._shared, name)
 

@@ -1,5 +1,4 @@
-// CP by alternating least squares: of a tensor, of one added to a model, and of known entries
-// alone.
+// CP by alternating least squares: of a tensor, of one added to a model, and of known entries.
 #include <Eigen/Eigenvalues>
 #include <cfloat>
 #include <cmath>
@@ -65,9 +64,9 @@ void start(Factors& factors, const CpOptions& options) {
   }
 }
 
-/// Calls sweep(iteration), which returns the fit, until that settles, but at least `fewest` times.
+/// Calls sweep(), which returns the fit, until that settles.
 template <class Sweep>
-CpModel iterate(const Factors& factors, const CpOptions& options, int fewest, const Sweep& sweep) {
+CpModel iterate(const Factors& factors, const CpOptions& options, const Sweep& sweep) {
   if (options.max_iterations < 1 || !(options.tolerance >= 0) ||
       !(options.regularization > 0 && options.regularization < INFINITY)) {
     fail(
@@ -78,10 +77,10 @@ CpModel iterate(const Factors& factors, const CpOptions& options, int fewest, co
   CpModel model;
   for (bool is_settled = false; !is_settled && model.iterations < options.max_iterations;) {
     if (options.on_progress) options.on_progress(model.iterations, options.max_iterations);
-    const double before = std::exchange(model.fit, sweep(model.iterations++));
+    const double before = std::exchange(model.fit, sweep());
     if (!std::isfinite(model.fit))
       fail("the values are too large for their squares to be added up");
-    is_settled = model.iterations >= fewest && std::abs(model.fit - before) < options.tolerance;
+    is_settled = ++model.iterations > 1 && std::abs(model.fit - before) < options.tolerance;
   }
 
   const int rank = factors.rank();
@@ -163,7 +162,7 @@ class LeastSquares {
   }
 
   CpModel run(const CpOptions& options) {
-    return iterate(factors_, options, 2, [&](int) {
+    return iterate(factors_, options, [&] {
       for (int mode = 0; mode + 1 < factors_.modes(); ++mode) solve(mode);
       return solve(factors_.modes() - 1);
     });
@@ -209,13 +208,73 @@ double refine(Factors& factors, int mode, double penalty) {
   return error;
 }
 
+/// If `is_guess`, the model's scale means nothing, and is set to that of the entries.
+CpModel complete_from(SparseTensor::State& tensor, const CpModel& model, const CpOptions& options,
+                      bool is_guess = false) {
+  Factors factors(tensor, std::ssize(model.weights), options.ranks);
+  start_from(factors, model, false);
+  std::array<double, 2> totals = {tensor.squares, static_cast<double>(tensor.entries)};
+  factors.sum_over_ranks(totals);
+  const double squares = totals[0];
+  const double modes = factors.modes();
+  const double unit = squares > 0 ? std::pow(squares / totals[1], 0.5 / modes) : 1;  // Of a factor.
+  // The penalty is least if each column has the same norm in every factor.
+  ArrayXd weights = ArrayXd::Ones(factors.width());
+  double cells = 1;
+  for (int mode = 0; mode < factors.modes(); ++mode) {
+    weights *= factors[mode].colwise().norm().array();
+    cells *= factors.size(mode);
+  }
+  if (const double norm = weights.matrix().norm(); is_guess && norm > 0) {
+    weights *= std::pow(unit, modes) * std::sqrt(cells) / norm;
+  }
+  for (int mode = 0; mode < factors.modes(); ++mode) {
+    const ArrayXd own = factors[mode].colwise().norm();
+    const Eigen::VectorXd scales = (own > 0).select(weights.pow(1 / modes) / own, 0);
+    factors.set(mode, factors[mode] * scales.asDiagonal());
+  }
+  const double penalty = options.regularization * std::pow(unit, 2 * modes - 2);
+  return iterate(factors, options, [&] {
+    double error = 0;
+    for (int mode = 0; mode < factors.modes(); ++mode) error = refine(factors, mode, penalty);
+    return fit_of(squares + error, squares);
+  });
+}
+
+CpModel decomposition_of(SparseTensor::State& tensor, const CpOptions& options) {
+  Factors factors(tensor, options.start ? std::ssize(options.start->weights) : options.rank,
+                  options.ranks);
+  start(factors, options);
+  return LeastSquares(factors, tensor.squares, false).run(options);
+}
+
+/// From random factors, completion mostly ends in a poor minimum. So this takes the unknown entries
+/// as zeros, completes that model with spare components and a high penalty, and keeps the largest.
+CpModel first_guess(SparseTensor::State& tensor, const CpOptions& options) {
+  CpOptions wide = options;
+  if (options.rank > 0 && options.rank < csr::kMostRank) {
+    wide.rank = std::min(2 * options.rank + 4, csr::kMostRank);
+  }
+  wide.max_iterations = std::min(options.max_iterations, 10);
+  const CpModel of_zeros = decomposition_of(tensor, wide);
+  wide.max_iterations = std::min(options.max_iterations, 30);
+  wide.regularization *= 30;
+  CpModel model = complete_from(tensor, of_zeros, wide, true);
+  model.weights.resize(options.rank);
+  for (std::vector<double>& factor : model.factors) {
+    std::vector<double> kept;
+    for (auto row = factor.begin(); row != factor.end(); row += wide.rank) {
+      kept.insert(kept.end(), row, row + options.rank);
+    }
+    factor = std::move(kept);
+  }
+  return model;
+}
+
 }  // namespace
 
 CpModel SparseTensor::decompose(const CpOptions& options) const {
-  Factors factors(*state_, options.start ? std::ssize(options.start->weights) : options.rank,
-                  options.ranks);
-  start(factors, options);
-  return LeastSquares(factors, state_->squares, false).run(options);
+  return decomposition_of(*state_, options);
 }
 
 CpModel SparseTensor::update(const CpModel& earlier, const CpOptions& options) const {
@@ -230,36 +289,8 @@ CpModel SparseTensor::update(const CpModel& earlier, const CpOptions& options) c
 }
 
 CpModel SparseTensor::complete(const CpOptions& options) const {
-  // From random factors, a penalty that begins high and falls avoids most poor minima.
-  constexpr int kCoolingIterations = 20;
-  Factors factors(*state_, options.start ? std::ssize(options.start->weights) : options.rank,
-                  options.ranks);
-  start(factors, options);
-  std::array<double, 2> totals = {state_->squares, static_cast<double>(state_->entries)};
-  factors.sum_over_ranks(totals);
-  const double squares = totals[0];
-  const double modes = factors.modes();
-  const double unit = squares > 0 ? std::pow(squares / totals[1], 0.5 / modes) : 1;  // Of a factor.
-  const int cooling = options.start ? 0 : std::min(kCoolingIterations, options.max_iterations / 2);
-  // The penalty is least if each column has the same norm in every factor.
-  ArrayXd norms = ArrayXd::Ones(factors.width());
-  for (int mode = 0; mode < factors.modes(); ++mode)
-    norms *= factors[mode].colwise().norm().array().pow(1 / modes);
-  for (int mode = 0; mode < factors.modes(); ++mode) {
-    const ArrayXd own = factors[mode].colwise().norm();
-    const Eigen::VectorXd scales = options.start ? ArrayXd((own > 0).select(norms / own, 0))
-                                                 : ArrayXd::Constant(own.size(), unit);
-    factors.set(mode, factors[mode] * scales.asDiagonal());
-  }
-  return iterate(factors, options, cooling + 2, [&](int iteration) {
-    const double heat = iteration < cooling ? 1 - static_cast<double>(iteration) / cooling : 0;
-    const double penalty =
-        std::max(options.regularization, std::pow(options.regularization, 1 - heat));
-    double error = 0;
-    for (int mode = 0; mode < factors.modes(); ++mode)
-      error = refine(factors, mode, penalty * std::pow(unit, 2 * modes - 2));
-    return fit_of(squares + error, squares);
-  });
+  return complete_from(*state_, options.start ? *options.start : first_guess(*state_, options),
+                       options);
 }
 
 std::vector<double> CpModel::predict(const View<1>& indices) const {

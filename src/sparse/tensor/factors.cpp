@@ -10,7 +10,6 @@
 namespace tare::csr {
 namespace {
 
-constexpr int kMostRank = 1024;
 /// Threads share a tall matrix in blocks of so many rows, and so no sum depends on them.
 constexpr int64_t kBlockRows = 2048;
 

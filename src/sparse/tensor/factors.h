@@ -7,6 +7,8 @@
 
 namespace tare::csr {
 
+constexpr int kMostRank = 1024;
+
 /// Its columns are padded with zeros, to a multiple of kFactorLine.
 using Dense = Eigen::Matrix<double, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
 
