@@ -1,4 +1,4 @@
-"""Shortest paths, sparse tensors, and GNNs across ranks and in time, beside SciPy, pyttb and PyG."""
+"""Shortest paths, sparse tensors, and GNNs across ranks and in time, beside their peers."""
 
 import statistics
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ def paths(
     rounds: int = 1,
     device: str = "cpu",
 ) -> Rows:
-    """All pairs, or 16,384 sources. SciPy's Dijkstra, which takes them one by one, gets a sample."""
+    """All pairs, or 16,384 sources. SciPy's Dijkstra takes them one by one, and gets a sample."""
     for name in graphs:
         matrix = graph(name).astype(np.float64)
         sources = np.arange(min(matrix.shape[0], 16384))

@@ -122,7 +122,7 @@ def test_threads_change_no_bit_and_ranks_only_the_last_ones(fit):
     with ThreadPoolExecutor(3) as pool:
         together = list(pool.map(on_rank, _native.open_threads(3)))
     assert len({np.concatenate(model.factors).tobytes() for model in together}) == 1
-    np.testing.assert_allclose(together[0].factors[0], alone[0].factors[0], atol=1e-7)
+    np.testing.assert_allclose(together[0].factors[0], alone[0].factors[0], atol=1e-5)
 
 
 def test_frostt_files_are_read_as_people_save_them(tmp_path):

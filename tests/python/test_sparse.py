@@ -255,7 +255,7 @@ def test_a_matrix_can_be_pickled_and_a_backward_pass_outlives_it():
 
 def test_torch_compiles_whole_graphs_for_any_matrix(device):
     def step(a, x):
-        heads = spmm(a, a.T @ x, "mean").unflatten(1, (2, 3))
+        heads = spmm(a, spmm(a.T, x), "mean").unflatten(1, (2, 3))
         mixed = attention(a, heads, heads, heads).flatten(1)
         return (spmm(a, mixed, "max") ** 2).sum() + sddmm(a, x, mixed).sum()
 
@@ -266,6 +266,7 @@ def test_torch_compiles_whole_graphs_for_any_matrix(device):
         found, expected = compiled(a, x), step(a, x)
         torch.testing.assert_close(found, expected)
         torch.testing.assert_close(*(torch.autograd.grad(y, x)[0] for y in (found, expected)))
+    assert torch.compile(lambda: a @ x + 1, backend="aot_eager")().equal(spmm(a, x) + 1)
 
 
 @needs_cuda

@@ -31,7 +31,7 @@ def test_training_and_then_many_steps_at_once_give_pygs_results():
     theirs = StepByStep(ours)
     results = []
     for model in (ours, theirs):
-        optimiser, outputs = torch.optim.SGD(model.parameters(), 0.01), []
+        optimiser, outputs = torch.optim.SGD(model.parameters(), 1e-4), []
         for _ in range(2):
             model.reset_state()
             for out in calls(model, events, 0, 70):

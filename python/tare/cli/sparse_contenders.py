@@ -5,7 +5,7 @@ A contender writes into a result that exists already, wherever its interface all
 
 import ctypes
 import ctypes.util
-import importlib.util
+import importlib
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -26,7 +26,12 @@ class Kernel(NamedTuple):
 
 
 def is_installed(module: str) -> bool:
-    return importlib.util.find_spec(module) is not None
+    """A peer that this version of PyTorch breaks counts as missing."""
+    try:
+        importlib.import_module(module)
+    except (ImportError, AttributeError, OSError):
+        return False
+    return True
 
 
 def kernels(matrix: Any, width: int, device: str) -> Iterator[Kernel]:

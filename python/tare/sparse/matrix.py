@@ -104,15 +104,6 @@ class Matrix:
         x = x if is_tensor(x) else np.asarray(x)
         return self.T @ x if x.ndim < 2 else (self.T @ x.swapaxes(-1, -2)).swapaxes(-1, -2)
 
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
-        """torch.compile traces `a @ x` only as a method of the tensor."""
-        name = getattr(function, "__name__", "")
-        if name not in ("__rmatmul__", "__matmul__", "matmul", "mm") or kwargs:
-            return NotImplemented
-        left, right = args[::-1] if name == "__rmatmul__" else args
-        return spmm(left, right) if isinstance(left, Matrix) else right.__rmatmul__(left)
-
     def __repr__(self) -> str:
         return f"<tare.sparse.Matrix of {self.shape[0]} x {self.shape[1]}, {self.nnz} entries>"
 
