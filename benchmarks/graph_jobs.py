@@ -32,6 +32,7 @@ def paths(
         sources = np.arange(min(matrix.shape[0], 16384))
         some = sources[:: max(len(sources) // sample, 1)]
         ours, theirs = [], []
+        np.ones((len(sources), matrix.shape[0]))  # A virtual machine's first touch is slow.
         for _ in range(rounds):
             seconds, found = timed(sparse.shortest_paths, matrix, indices=sources, device=device)
             ours.append(seconds)

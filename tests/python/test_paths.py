@@ -147,3 +147,10 @@ def test_parts_are_even_and_cut_few_edges():
     assert np.bincount(owners).max() <= 1.04 * 225
     assert np.not_equal(*owners[np.array(a.nonzero())]).mean() < 0.06
     assert partition(grid(2), 9).tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("kind", WEIGHTS)
+def test_a_mesh_large_enough_to_be_pruned_keeps_its_distances(kind):
+    a = grid(36)
+    a.data = WEIGHTS[kind](np.random.default_rng(0), a.nnz)
+    np.testing.assert_allclose(shortest_paths(a, "elimination"), shortest_path(a, "D"), rtol=1e-14)

@@ -52,4 +52,17 @@ SparseMatrix::Entries edges_of(const SparseMatrix& graph) {
   return graph.list_entries();
 }
 
+void Adjacency::drop_infinite() {
+  int kept = 0;
+  for (int v = 0, arc = 0; v < vertices(); starts[++v] = kept) {
+    for (; arc < starts[v + 1]; ++arc) {
+      ends[kept] = ends[arc];
+      weights[kept] = weights[arc];
+      kept += weights[arc] < INFINITY;
+    }
+  }
+  ends.resize(kept);
+  weights.resize(kept);
+}
+
 }  // namespace tare::csr

@@ -19,6 +19,7 @@ struct Adjacency {
     ends.push_back(end);
     weights.push_back(weight);
   }
+  void drop_infinite();
   void end_vertex() { starts.push_back(static_cast<int32_t>(ends.size())); }
 };
 

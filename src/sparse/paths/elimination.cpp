@@ -1,6 +1,7 @@
 #include "sparse/paths/elimination.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 namespace tare::paths {
@@ -26,6 +27,15 @@ class Lists {
   Indices first_;
   Indices next_;
 };
+
+template <size_t Count>
+void lower(std::array<double, Count>& least, const std::array<double, Count>& links, double rest) {
+#pragma GCC unroll 1  // Unrolled first, it would stay scalar.
+  for (size_t i = 0; i < Count; ++i) {
+    const double detour = links[i] + rest;
+    least[i] = least[i] < detour ? least[i] : detour;
+  }
+}
 
 }  // namespace
 
@@ -65,7 +75,8 @@ double Elimination::work() const {
 }
 
 // Left-looking, as a sparse Cholesky factorisation may be: each vertex takes the detours through
-// its earlier neighbours, and those wait in its list.
+// its earlier neighbours. Consecutive vertices share most of those, so a panel of them takes each
+// neighbour at once, and the neighbours wait in the list of the next panel that needs them.
 Elimination::Factors Elimination::factor(const csr::Adjacency& outgoing) const {
   struct Weights {
     double up = INFINITY;
@@ -83,32 +94,54 @@ Elimination::Factors Elimination::factor(const csr::Adjacency& outgoing) const {
     }
   }
 
+  constexpr int kPanel = 8;
+  struct Panel {
+    std::array<double, kPanel> up;
+    std::array<double, kPanel> down;
+  };
   Factors factors;
-  std::vector<Weights> own(vertices);
+  std::vector<Panel> own(vertices);  // Of the arcs between the panel's vertices and each later one.
   Indices next_arc = starts_;
   Lists waiting(vertices);
-  const auto wait = [&](int v) {
-    if (next_arc[v] < starts_[v + 1]) waiting.add(later_[next_arc[v]], v);
-  };
-  for (int v = 0; v < vertices; ++v) {
-    for (int arc = starts_[v]; arc < starts_[v + 1]; ++arc) own[later_[arc]] = weights[arc];
-    waiting.each(v, [&](int earlier) {
-      const Weights link = weights[next_arc[earlier]++];
-      for (int arc = next_arc[earlier]; arc < starts_[earlier + 1]; ++arc) {
-        Weights& both = own[later_[arc]];
-        both = {std::min(both.up, link.down + weights[arc].up),
-                std::min(both.down, link.up + weights[arc].down)};
+  for (int first = 0; first < vertices; first += kPanel) {
+    const int end = std::min(first + kPanel, vertices);
+    const auto take_detours = [&](int through) {
+      const int begin = next_arc[through];
+      const int last = starts_[through + 1];
+      Panel links;
+      links.up.fill(INFINITY);
+      links.down.fill(INFINITY);
+      int& next = next_arc[through];
+      for (; next < last && later_[next] < end; ++next) {
+        links.up[later_[next] - first] = weights[next].up;
+        links.down[later_[next] - first] = weights[next].down;
       }
-      wait(earlier);
-    });
-    for (int arc = starts_[v]; arc < starts_[v + 1]; ++arc) {
-      const auto [up, down] = weights[arc] = own[later_[arc]];
-      if (up < INFINITY) factors.climbing.add(later_[arc], up);
-      if (down < INFINITY) factors.incoming.add(later_[arc], down);
+      if (next < last) waiting.add(later_[next] / kPanel, through);
+      if (next == begin) return;
+      for (int arc = begin + 1; arc < last; ++arc) {
+        const auto [up, down] = weights[arc];
+        lower(own[later_[arc]].up, links.down, up);
+        lower(own[later_[arc]].down, links.up, down);
+      }
+    };
+    for (int v = first; v < end; ++v) {
+      for (int arc = starts_[v]; arc < starts_[v + 1]; ++arc) {
+        own[later_[arc]].up[v - first] = weights[arc].up;
+        own[later_[arc]].down[v - first] = weights[arc].down;
+      }
     }
-    factors.climbing.end_vertex();
-    factors.incoming.end_vertex();
-    wait(v);
+    waiting.each(first / kPanel, take_detours);
+    for (int v = first; v < end; ++v) {
+      for (int arc = starts_[v]; arc < starts_[v + 1]; ++arc) {
+        const Panel& found = own[later_[arc]];
+        const auto [up, down] = weights[arc] = {found.up[v - first], found.down[v - first]};
+        if (up < INFINITY) factors.climbing.add(later_[arc], up);
+        if (down < INFINITY) factors.incoming.add(later_[arc], down);
+      }
+      factors.climbing.end_vertex();
+      factors.incoming.end_vertex();
+      take_detours(v);
+    }
   }
   return factors;
 }

@@ -42,6 +42,7 @@ class Search {
       auto [climbing, incoming] = elimination->factor(outgoing_);
       climbing_ = std::move(climbing);
       incoming_ = std::move(incoming);
+      prune();
     }
   }
 
@@ -57,54 +58,102 @@ class Search {
     Indices lanes(round_up(rows.size(), size_t{kSources}), places_[sources_[rows.back()]]);
     std::ranges::transform(rows, lanes.begin(), [&](int row) { return places_[sources_[row]]; });
 
+    sweep(
+        lanes,
+        [&](const T* tile, int64_t first) {
+          const auto rest = std::span(rows).subspan(first);
+          const auto own = rest.first(std::min<size_t>(kSources, rest.size()));
+          out.dtype == DType::kF64 ? write<double>(tile, own, potentials, out)
+                                   : write<float>(tile, own, potentials, out);
+          for (size_t lane = 0; predecessors != nullptr && lane < own.size(); ++lane) {
+            trace(tile + lane, sources_[own[lane]], predecessors + int64_t{own[lane]} * vertices_);
+          }
+        },
+        /*is_progress=*/true);
+  }
+
+ private:
+  /// Calls use(tile, its first lane) on the host's threads, for each tile of these sources' places.
+  template <class Use>
+  void sweep(const Indices& lanes, const Use& use, bool is_progress = false) {
     dev::Device& device = devices_.device();
-    SweepCall call = call_on(device, lanes, vertices_);
+    csr::HeldArrays held;
+    SweepCall call = call_on(device, held, lanes, vertices_);
+    const int count = static_cast<int>(lanes.size() / kSources);
     const int at_once = static_cast<int>(
         std::clamp<int64_t>((int64_t{1} << 30) / tile_bytes(), 1,
-                            std::min<int64_t>(tiles(), device.is_gpu() ? 4096 : device.threads())));
+                            std::min<int64_t>(count, device.is_gpu() ? 4096 : device.threads())));
     const Buffer computed = device.allocate(at_once * tile_bytes());
     const Buffer downloaded = device.is_gpu() ? device.allocate_pinned(computed.bytes()) : Buffer();
+    const T* on_host = (device.is_gpu() ? downloaded : computed).as<T>();
     call.tiles = computed.as();
-    for (int first = 0; first < tiles();
-         first += at_once, call.sources += int64_t{at_once} * kSources) {
-      if (options_.on_progress) options_.on_progress(int64_t{first} * kSources, std::ssize(rows));
-      call.tile_count = std::min(at_once, tiles() - first);
+    for (int64_t first = 0; first < count; first += at_once) {
+      if (options_.on_progress) {
+        options_.on_progress(is_progress ? first * kSources : 0, std::ssize(sources_));
+      }
+      call.tile_count = std::min<int>(at_once, count - first);
       kernels::sweep_paths(device, call);
-      if (device.is_gpu())
+      call.sources += int64_t{call.tile_count} * kSources;
+      if (device.is_gpu()) {
         device.download({downloaded.as(), static_cast<size_t>(call.tile_count * tile_bytes())},
                         call.tiles);
-      devices_.host().pool.run(call.tile_count, [&](int index, int) {
-        const T* tile = (device.is_gpu() ? downloaded : computed).as<T>() +
-                        int64_t{index} * kSources * vertices_;
-        const auto rest = std::span(rows).subspan(size_t{kSources} * (first + index));
-        const auto own = rest.first(std::min<size_t>(kSources, rest.size()));
-        out.dtype == DType::kF64 ? write<double>(tile, own, potentials, out)
-                                 : write<float>(tile, own, potentials, out);
-        for (size_t lane = 0; predecessors != nullptr && lane < own.size(); ++lane) {
-          trace(tile + lane, sources_[own[lane]], predecessors + int64_t{own[lane]} * vertices_);
-        }
+      }
+      devices_.host().pool.run(call.tile_count, [&](int64_t index, int) {
+        use(on_host + index * kSources * vertices_, (first + index) * kSources);
       });
     }
   }
 
- private:
+  /// Most arcs of an elimination leave its last few vertices, and most are longer than a detour
+  /// through later ones. The distances from those vertices show which, and they are dropped.
+  void prune() {
+    const int64_t most = std::min<int64_t>(std::ssize(sources_) / 4, vertices_ / 8);
+    const double slack = 1 + (vertices_ + 2.0) * DBL_EPSILON;
+    for (int done = 0, count = 2 * kSources; done + count <= most; done += count, count = done) {
+      Indices lanes(count);
+      std::iota(lanes.begin(), lanes.end(), vertices_ - done - count);
+      sweep(lanes, [&](const T* tile, int64_t first_lane) {
+        const int first = lanes[first_lane];
+        const auto check = [&](double& weight, int from, int64_t to) {
+          if (weight > tile[to * kSources + from - first] * slack) weight = INFINITY;
+        };
+        for (int from = first; from < first + kSources; ++from) {
+          for (int arc = climbing_->starts[from]; arc < climbing_->starts[from + 1]; ++arc) {
+            check(climbing_->weights[arc], from, climbing_->ends[arc]);
+          }
+        }
+        const auto ends = incoming_.ends.begin();
+        for (int to = 0; to < first + kSources; ++to) {
+          const auto last = ends + incoming_.starts[to + 1];
+          for (auto from = std::lower_bound(ends + incoming_.starts[to], last, first);
+               from < last && *from < first + kSources; ++from) {
+            check(incoming_.weights[from - ends], *from, to);
+          }
+        }
+      });
+      climbing_->drop_infinite();
+      incoming_.drop_infinite();
+    }
+  }
+
   [[nodiscard]] int tiles() const {
     return static_cast<int>(ceil_div(std::ssize(sources_), int64_t{kSources}));
   }
   [[nodiscard]] int64_t tile_bytes() const { return int64_t{vertices_} * kSources * sizeof(T); }
 
-  SweepCall call_on(dev::Device& device, const Indices& lanes, int most_sweeps) {
+  SweepCall call_on(dev::Device& device, csr::HeldArrays& held, const Indices& lanes,
+                    int most_sweeps) {
     const auto arcs_of = [&](const Adjacency& graph, std::vector<T>& weights) {
       weights.assign(graph.weights.begin(), graph.weights.end());
-      return Arcs{held_.refer_to(device, graph.starts), held_.refer_to(device, graph.ends),
-                  held_.refer_to(device, weights)};
+      return Arcs{held.refer_to(device, graph.starts), held.refer_to(device, graph.ends),
+                  held.refer_to(device, weights)};
     };
     return {.vertices = vertices_,
             .dtype = std::is_same_v<T, double> ? DType::kF64 : DType::kF32,
             .incoming = arcs_of(incoming_, incoming_weights_),
             .climbing = climbing_ ? arcs_of(*climbing_, climbing_weights_) : Arcs{},
             .most_sweeps = most_sweeps,
-            .sources = held_.refer_to(device, lanes)};
+            .sources = held.refer_to(device, lanes)};
   }
 
   /// Tries relaxation on a sample of the sources.
@@ -112,8 +161,9 @@ class Search {
     Indices sample(kSources);
     for (size_t lane = 0; lane < kSources; ++lane)
       sample[lane] = sources_[lane * sources_.size() / kSources];
-    SweepCall call =
-        call_on(devices_.host(), sample, static_cast<int>(std::min<double>(sweeps, vertices_)));
+    csr::HeldArrays held;
+    SweepCall call = call_on(devices_.host(), held, sample,
+                             static_cast<int>(std::min<double>(sweeps, vertices_)));
     const Buffer tile = allocate_host(tile_bytes());
     int needed = 0;
     call.tile_count = 1;
@@ -141,7 +191,7 @@ class Search {
     if (!found && is_forced)
       fail("elimination would fill in more than {} arcs; use relaxation", most_arcs);
     if (!found) return found;
-    const double arcs = 1.5 * found->arcs() + found->work() / 4 / tiles();
+    const double arcs = 1.5 * found->arcs() + found->work() / 16 / tiles();
     if (!is_forced && converges_within(arcs / (incoming_.arcs() + vertices_))) return std::nullopt;
     require_host_memory("elimination", 56.0 * found->arcs());
     return found;
@@ -202,7 +252,6 @@ class Search {
   Indices places_;
   std::vector<T> incoming_weights_;
   std::vector<T> climbing_weights_;
-  csr::HeldArrays held_;
 };
 
 /// Whether F32 holds the length of every path that repeats no vertex.

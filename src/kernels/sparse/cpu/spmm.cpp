@@ -136,6 +136,29 @@ HWY_NOINLINE void aggregate(const Run<T>& run, int first) {
   if (is_streamed) hwy::FlushStream();
 }
 
+/// The sum or the mean for a single feature, where vectors would hold nothing else.
+template <class T, bool HasValues>
+HWY_NOINLINE void add_up_one(const Run<T>& run) {
+  using Sum = csr::SumOf<T>;
+  const csr::SpmmCall& call = run.call;
+  const T* x = call.x.row<T>(0);
+  const int64_t stride = call.x.stride;
+  const auto term = [&](int entry) {
+    return (HasValues ? run.values[entry] : 1) * csr::to_sum(x[run.columns[entry] * stride]);
+  };
+  const int base = run.pieces.front().begin;
+  for (const csr::Piece piece : run.pieces) {
+    Sum sum = 0;
+    for (int entry = piece.begin - base; entry < piece.end - base; ++entry) sum += term(entry);
+    if (!piece.is_whole()) {
+      *call.partial.row<Sum>(piece.slot) = sum;
+      continue;
+    }
+    if (call.aggregation == Aggregation::kMean) sum /= static_cast<Sum>(std::max(piece.size(), 1));
+    *call.out.row<T>(piece.row) = csr::from_sum<T>(sum);
+  }
+}
+
 /// Takes all features, in passes of `Vectors` vectors and then of fewer.
 template <class T, Aggregation How, int Vectors, bool HasValues = true>
 void aggregate_from(const Run<T>& run, int first) {
@@ -176,6 +199,9 @@ void take_pieces(dev::Cpu& cpu, const csr::SpmmCall& call, std::span<const csr::
     run.values = values;
   }
 
+  if (is_sum && call.x.width == 1) {
+    return run.values == nullptr ? add_up_one<T, false>(run) : add_up_one<T, true>(run);
+  }
   constexpr int kWidest = kRegisters / 2;
   if (run.values == nullptr) return aggregate_from<T, Aggregation::kSum, kWidest, false>(run, 0);
   if (is_sum) return aggregate_from<T, Aggregation::kSum, kWidest>(run, 0);
