@@ -28,6 +28,8 @@ HWY_NOINLINE void take_fibres(const csr::MttkrpCall& call, Pieces pieces, int fi
   const auto* leaves = static_cast<const Index*>(call.x.leaves);
   const double* of_leaves = call.factors[levels] + first;
   const double* of_uppers = call.factors[0] + first;
+  constexpr int kAhead = 16;
+  const int end = pieces.back().end;
   const auto each = [](const auto& work) TARE_SIMD_LAMBDA {
 #pragma GCC unroll 8
     for (int v = 0; v < kVectors; ++v) work(v, v * kDoubleLanes);
@@ -39,6 +41,10 @@ HWY_NOINLINE void take_fibres(const csr::MttkrpCall& call, Pieces pieces, int fi
     for (int fibre = piece.begin, entry = HasStarts ? starts[fibre] : fibre; fibre < piece.end;
          ++fibre, upper += levels) {
       Doubles terms[kVectors];
+      if (fibre + kAhead < end) {
+        prefetch(of_leaves + leaves[entry + kAhead] * width, 0, Lines * kCacheLine);
+        prefetch(of_uppers + upper[kAhead * levels] * width, 0, Lines * kCacheLine);
+      }
       const double* row = of_leaves + leaves[entry] * width;
       Doubles value = hn::Set(kDoubles, values.at<double>(entry++));
       each([&](int v, int at)

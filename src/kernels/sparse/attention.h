@@ -284,6 +284,10 @@ struct AttendBackward {
       const auto factor = static_cast<Sum>(in.factor);
       const Chunk of_value_heads{worker.columns, entries, heads, value_size};
       worker.prefetch(a, begin, entries, others, heads * value_size);
+      if constexpr (IsTransposed) {
+        worker.prefetch(a, begin, entries, softmax.moved(2 * first), 1);
+        worker.prefetch(a, begin, entries, expected.moved(first), 1);
+      }
       scores.compute(worker, begin, entries, weights);
       worker.each(entries, heads, [&](int entry, int head) {
         const int i = entry * heads + head;

@@ -124,10 +124,12 @@ struct Thread {
   HWY_NOINLINE void prefetch(const csr::Pattern& a, int begin, int entries, const Rows& others,
                              int width) {
     constexpr int kAhead = 8;
-    const int bytes = std::min<int>(width * sizeof(T), 1024);
+    const int size = bits_of(others.dtype) / 8;
+    const int bytes = std::min(width * size, 1024);
     for (int entry = begin + kAhead; entry < begin + kAhead + entries; ++entry) {
-      HWY_NAMESPACE::prefetch(others.row<T>(a.column(entry)), 0, bytes);
+      HWY_NAMESPACE::prefetch(others.data, a.column(entry) * others.stride * size, bytes);
     }
+    asm volatile("");  // GCC would drop the calls of a function that only prefetches.
   }
 };
 
