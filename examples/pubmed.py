@@ -6,14 +6,13 @@ python examples/pubmed.py FOLDER     # PyG downloads the data there
 import sys
 
 import torch
+from planetoid import load_pubmed
 from torch.nn import functional
-from torch_geometric.datasets import Planetoid
-from torch_geometric.transforms import NormalizeFeatures
 
 from tare.sparse.nn import GCNConv, TransformerConv
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
-data = Planetoid(sys.argv[1], "PubMed", transform=NormalizeFeatures())[0].to(device)
+data = load_pubmed(sys.argv[1]).to(device)
 
 
 def train(first, second):

@@ -7,15 +7,14 @@ import sys
 
 import torch
 import torch.distributed as dist
+from planetoid import load_pubmed
 from torch.nn import functional
-from torch_geometric.datasets import Planetoid
-from torch_geometric.transforms import NormalizeFeatures
 
 from tare.sparse.distributed import PartitionedGraph
 from tare.sparse.nn import SAGEConv
 
 dist.init_process_group("gloo")
-data = Planetoid(sys.argv[1], "PubMed", transform=NormalizeFeatures())[0]
+data = load_pubmed(sys.argv[1])
 graph = PartitionedGraph(data.edge_index, data.num_nodes, error=0.02)
 x, y, is_train, is_test = (data[key][graph.nodes] for key in ("x", "y", "train_mask", "test_mask"))
 
