@@ -16,6 +16,8 @@ namespace {
 
 using paths::kSources;
 
+constexpr int kArcsAhead = 512;
+
 template <class T>
 struct PathTile {
   static constexpr hn::ScalableTag<T> kTag{};
@@ -54,6 +56,9 @@ struct PathTile {
     for (int arc = arcs.starts[v]; arc < arcs.starts[v + 1]; ++arc) {
       const auto weight = hn::Set(kTag, static_cast<const T*>(arcs.weights)[arc]);
       const T* from = of(arcs.ends[arc]);
+      // Vertices descend while their arcs ascend, which the processor does not foresee.
+      prefetch(arcs.weights, (arc - kArcsAhead) * int64_t{sizeof(T)}, 1);
+      prefetch(arcs.ends, (arc - kArcsAhead) * int64_t{sizeof(int32_t)}, 1);
 #pragma GCC unroll 16
       for (int i = 0; i < kVectors; ++i) {
         least[i] = hn::Min(least[i], hn::Add(hn::Load(kTag, from + i * kCount), weight));
