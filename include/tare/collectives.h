@@ -14,7 +14,7 @@
 namespace tare::comm {
 
 enum class Recipe : std::uint8_t {
-  kAuto,      ///< The fastest, as measured when an operation of this kind and size first comes.
+  kAuto,      ///< The fastest, as measured from time to time on operations of this kind and size.
   kOneShot,   ///< Every value goes straight to each rank that needs it.
   kTwoShot,   ///< All-reduce and broadcast: each rank gets a share, and passes that to all.
   kTwoLevel,  ///< Reductions and all-gather: only one copy a node crosses to another node.
@@ -72,7 +72,8 @@ struct Outcome {
 ///
 /// One thread at a time calls a communicator, and a call returns when its transfers are done. If
 /// ranks disagree on an operation, each throws an Error before it has written any output, and the
-/// communicator stays usable.
+/// communicator stays usable. Only the receivers throw if the sender repeats a send or a broadcast
+/// that has been agreed four times in a row, since it need not wait for them then.
 class TARE_API Communicator {
  public:
   using Counts = std::span<const std::int64_t>;
@@ -105,7 +106,7 @@ class TARE_API Communicator {
   /// With a lossy codec, the root's values too become what the others get.
   Outcome broadcast(const Values& values, int root, const CallOptions& options = {});
 
-  /// Each waits for the other. The remaining ranks take no part.
+  /// The remaining ranks take no part.
   Outcome send(const Values& values, int peer, const CallOptions& options = {});
   Outcome receive(const Values& values, int peer, const CallOptions& options = {});
 

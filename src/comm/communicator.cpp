@@ -146,7 +146,7 @@ class Communicator::State {
       }
       throw;
     }
-    return attempt([&] { return algorithms_->run(call, choose(call, header, ranks)); });
+    return attempt([&] { return run_fastest(call, header, ranks); });
   }
 
   [[nodiscard]] int rank() const { return wire_.rank(); }
@@ -174,22 +174,30 @@ class Communicator::State {
     return *options_.codecs.emplace_back(make_codec(name, device_));
   }
 
-  /// May open the operation, and then begins it anew.
-  Plan choose(const Call& call, const Header& header, std::span<const int> ranks) {
+  Outcome run_fastest(const Call& call, const Header& header, std::span<const int> ranks) {
+    if (plans_.size() == 1 || size() == 1) return algorithms_->run(call, plans_[0]);
     int64_t count = header.terms.count;
     const bool size_is_known = call.operation != Operation::kAllToAll || !call.is_uneven();
-    if (plans_.size() == 1 || size() == 1 || (size_is_known && count == 0)) return plans_[0];
     if (!size_is_known) {
       wire_.open();
       count = std::ranges::max(wire_.headers(), {}, &Header::load).load;
-      if (count == 0) return plans_[0];
     }
+    if (count == 0) return algorithms_->run(call, plans_[0]);
     const CostModel::Kind kind = costs_->kind_of(call, count, plans_);
-    if (const Plan* known = costs_->find(kind)) return *known;
-    wire_.open();
-    const Plan fastest = costs_->measure(kind, call, count, plans_, ranks);
-    wire_.begin(header, ranks);
-    return fastest;
+    CostModel::Row* row = costs_->find(kind);
+    if (row == nullptr) {
+      wire_.open();
+      const Plan fastest = costs_->measure(kind, call, header, count, plans_, ranks);
+      wire_.begin(header, ranks);
+      return algorithms_->run(call, fastest);
+    }
+    row->values_left -= static_cast<double>(count);
+    const bool is_due = row->values_left <= 0;
+    if (is_due) wire_.doubt();
+    Outcome outcome = algorithms_->run(call, row->fastest);
+    // Ranks that agreed on a call before they counted it have counted alike.
+    row->is_doubted = size_is_known ? wire_.is_doubted() : is_due;
+    return outcome;
   }
 
   template <class Work>

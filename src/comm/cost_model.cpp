@@ -39,6 +39,7 @@ CostModel::Kind CostModel::kind_of(const Call& call, int64_t count,
   const int64_t bytes = std::min(count * bits_of(call.in.dtype) / 8, largest_trial_);
   Kind kind{call.operation,
             call.in.dtype,
+            call.operation == Operation::kAllToAll && call.is_uneven(),
             static_cast<int>(std::bit_width(static_cast<uint64_t>(bytes))),
             call.is_pairwise() ? call.root : 0,
             plans.back().codec,
@@ -49,13 +50,14 @@ CostModel::Kind CostModel::kind_of(const Call& call, int64_t count,
   return kind;
 }
 
-const Plan* CostModel::find(const Kind& kind) const {
-  const auto found = fastest_.find(kind);
-  return found == fastest_.end() ? nullptr : &found->second;
+CostModel::Row* CostModel::find(const Kind& kind) {
+  const auto found = rows_.find(kind);
+  return found == rows_.end() || found->second.is_doubted ? nullptr : &found->second;
 }
 
-const Plan& CostModel::measure(const Kind& kind, const Call& call, int64_t count,
-                               std::span<const Plan> plans, std::span<const int> ranks) {
+const Plan& CostModel::measure(const Kind& kind, const Call& call, const Header& header,
+                               int64_t count, std::span<const Plan> plans,
+                               std::span<const int> ranks) {
   const int64_t size = std::ssize(ranks);
   const int64_t whole = round_up(std::min(count, largest_trial_ * 8 / bits_of(kind.dtype)), size);
   const Values first = inputs_.reserve(device_, kind.dtype, whole);
@@ -70,13 +72,15 @@ const Plan& CostModel::measure(const Kind& kind, const Call& call, int64_t count
   fill_with_sample(device_, trial.in, wire_.rank());
 
   const int64_t batch = std::clamp<int64_t>((512 << 10) / first.bytes(), 1, 32);
+  int64_t runs = 0;
   const auto time = [&](const Plan& plan) {
     const double own = seconds_of([&] {
       for (int64_t run = 0; run < batch; ++run) {
-        wire_.begin({}, ranks);
+        wire_.begin(header, ranks);
         algorithms_.run(trial, plan);
       }
     });
+    runs += batch;
     return std::ranges::max(wire_.share(own, ranks));
   };
   // The first round is not counted: it commits memory, and spends the burst of a shaped link.
@@ -95,7 +99,15 @@ const Plan& CostModel::measure(const Kind& kind, const Call& call, int64_t count
       seconds[i] = times[i].typical();
     }
   }
-  return fastest_[kind] = plans[first_about_quickest(seconds)];
+
+  constexpr int kLeastPatience = 32;
+  constexpr int kMostPatience = 512;
+  const Plan& fastest = plans[first_about_quickest(seconds)];
+  Row& row = rows_[kind];
+  row.patience = std::clamp(2 * row.patience, kLeastPatience, kMostPatience);
+  row.values_left = static_cast<double>(row.patience * runs) * static_cast<double>(whole);
+  row.is_doubted = false;
+  return row.fastest = fastest;
 }
 
 }  // namespace tare::comm

@@ -11,7 +11,7 @@
 namespace tare::comm {
 
 /// Covers headers, the order of messages, and the built-in codecs' frames.
-constexpr uint32_t kWireVersion = 1;
+constexpr uint32_t kWireVersion = 2;
 
 struct Header {
   /// What must be equal on all ranks.
@@ -33,8 +33,10 @@ struct Header {
   /// In an uneven all-to-all: a hash of each count sent, less one of each count expected. The
   /// ranks' balances add up to zero if they all match.
   uint32_t balance = 0;
-  int32_t refusing = 0;  ///< Whether this rank's own arguments are wrong.
-  int64_t load = 0;      ///< In an uneven all-to-all: the values that this rank sends.
+  int16_t refusing = 0;     ///< Whether this rank's own arguments are wrong.
+  bool is_one_way = false;  ///< Whether a sender repeats an agreed call, and so expects no header.
+  bool doubts = false;      ///< Whether this rank finds it time to measure the algorithms again.
+  int64_t load = 0;         ///< In an uneven all-to-all: the values that this rank sends.
   /// Where messages may be short, the first one does not wait for the others' headers. These are
   /// its bytes, if it is part of the header's own message, and if it is the next one.
   int32_t carried = 0;

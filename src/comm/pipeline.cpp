@@ -21,6 +21,8 @@ void Pipeline::run(const Stage& stage) {
   stage_ = &stage;
   codec_ = is_exact && !stage.codec->takes(dtype) ? nullptr : stage.codec;
   prefix_ = is_exact && codec_ != nullptr ? kPrefixBytes : 0;
+  const bool is_bare = codec_ == nullptr && !stage.sum && !device_.is_gpu();
+  slice_values_ = is_bare ? kBareSliceBytes * 8 / bits_of(dtype) : coded_slice_values_;
 
   int64_t longest = 1;
   for (const Inflow& inflow : stage.inflows) longest = std::max(longest, inflow.values.count);
@@ -69,7 +71,8 @@ void Pipeline::start(Slot& slot, int64_t slice) {
   };
   lay_out(stage.outflows, slot.outgoing);
   lay_out(stage.inflows, slot.incoming);
-  std::byte* memory = slot.memory.reserve(device_, bytes);
+  const bool lands_in_place = codec_ == nullptr && !stage.sum;
+  std::byte* memory = slot.memory.reserve(device_, lands_in_place ? 0 : bytes);
   const auto take = [&](const Frame& frame) {
     return std::exchange(memory, memory + round_up(frame.room, kAlignment));
   };
@@ -98,7 +101,6 @@ void Pipeline::start(Slot& slot, int64_t slice) {
     const Inflow& inflow = stage.inflows[i];
     Frame& frame = slot.incoming[i];
     if (frame.room == 0 || inflow.peer == wire_.rank()) continue;
-    const bool lands_in_place = codec_ == nullptr && !stage.sum;
     frame.data =
         lands_in_place ? static_cast<std::byte*>(slice_of(inflow.values, slice).data) : take(frame);
     frame.length = frame.room;

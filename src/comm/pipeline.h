@@ -34,13 +34,17 @@ struct Stage {
   float scale = 1;
 };
 
+/// In host memory, values that are neither coded nor added travel in slices of this size, since
+/// there is no work for the transfer to overlap.
+constexpr int64_t kBareSliceBytes = 32 << 20;
+
 /// Values without a codec travel bare, from and to their own memory. So do a lossy codec's frames.
 /// An exact codec's follow 16 bytes that begin with their length, which is -1 if the slice did not
 /// fit: it then comes bare in a second round, which follows the slices that are already under way.
 class Pipeline {
  public:
   Pipeline(Wire& wire, dev::Device& device, int64_t slice_values)
-      : wire_(wire), device_(device), slice_values_(slice_values) {}
+      : wire_(wire), device_(device), coded_slice_values_(slice_values) {}
 
   void run(const Stage& stage);
 
@@ -72,7 +76,8 @@ class Pipeline {
 
   Wire& wire_;
   dev::Device& device_;
-  int64_t slice_values_;
+  int64_t coded_slice_values_;
+  int64_t slice_values_ = 0;  // Of this stage.
   const Stage* stage_ = nullptr;
   Codec* codec_ = nullptr;
   int64_t prefix_ = 0;

@@ -12,7 +12,9 @@ namespace tare::comm {
 namespace {
 
 constexpr int kAllPeers = -1;
+constexpr int kNoSender = -1;
 constexpr int64_t kMostCarried = 16 << 10;
+constexpr int kAgreementsToStand = 4;
 
 std::span<const Message> with_peer(std::span<const Message> messages, int peer) {
   if (peer == kAllPeers) return messages;
@@ -33,7 +35,8 @@ Wire::Wire(std::shared_ptr<Transport> transport, dev::Device& device, Seconds ti
       traits_(transport_->traits()),
       device_(device),
       tensors_on_host_(!device.is_gpu()),
-      timeout_(timeout) {}
+      timeout_(timeout),
+      agreements_(traits_.size) {}
 
 void Wire::enter(Recorder::Ticket ticket, CUstream_st* stream) {
   ticket_ = ticket;
@@ -44,57 +47,116 @@ void Wire::enter(Recorder::Ticket ticket, CUstream_st* stream) {
 void Wire::begin(const Header& header, std::span<const int> ranks) {
   header_ = header;
   ranks_ = ranks;
-  is_open_ = false;
+  is_open_ = is_one_round_ = false;
   carried_.clear();
   bytes_sent = 0;
 }
 
-void Wire::open(Round* first) {
-  if (std::exchange(is_open_, true)) return;
+/// Which end of the link to a peer may repeat its call without waiting for the other.
+int Wire::standing_sender(int peer) const {
+  const auto& [terms, count] = agreements_[peer];
+  const bool is_one_way =
+      terms.operation == Operation::kSend || terms.operation == Operation::kBroadcast;
+  const bool stands = is_one_way && count == kAgreementsToStand && traits_.short_messages &&
+                      tensors_on_host_ && (terms.root == peer || terms.root == rank());
+  return stands ? terms.root : kNoSender;
+}
+
+/// Adds the header for a peer to `round`, with whatever of `first` may go along.
+void Wire::address(int peer, std::byte* envelope, Round* first, Round& round) {
+  Header header = header_;
+  if (first != nullptr && traits_.short_messages) {
+    const auto message = std::ranges::find(first->sends, peer, &Message::peer);
+    if (message != first->sends.end() && message->bytes <= kMostCarried) {
+      header.carried = static_cast<int32_t>(message->bytes);
+      device_.copy(envelope + sizeof header, message->data, message->bytes);
+      first->sends.erase(message);
+    } else if (message != first->sends.end() && tensors_on_host_) {
+      header.following = static_cast<int32_t>(message->bytes);
+      early_.sends.push_back(*message);
+      first->sends.erase(message);
+    }
+  }
+  std::memcpy(envelope, &header, sizeof header);
+  round.sends.push_back({peer, envelope, int64_t{sizeof header} + header.carried});
+}
+
+/// Waits for a round of envelopes, and reads them.
+void Wire::hear(Round& round) {
+  wait(round, true);
+  for (const Message& message : round.receives) {
+    Header& header = headers_[std::ranges::lower_bound(ranks_, message.peer) - ranks_.begin()];
+    std::memcpy(&header, message.data, sizeof header);
+    if (header.carried > 0) {
+      auto* data = static_cast<std::byte*>(message.data) + sizeof header;
+      carried_.push_back({message.peer, data, header.carried});
+    }
+  }
+}
+
+/// Sorts the envelopes into rounds, by whose header each must wait for.
+void Wire::address_all(Round* first) {
   const int64_t room = sizeof(Header) + (traits_.short_messages ? kMostCarried : 0);
   std::byte* envelope = envelopes_.reserve(device_, 2 * room * std::ssize(ranks_));
-  control_.clear();
-  early_.clear();
+  for (Round* round : {&from_root_, &control_, &from_senders_, &held_, &early_}) round->clear();
   for (const int peer : ranks_) {
     if (peer == rank()) continue;
-    Header header = header_;
-    if (first != nullptr && traits_.short_messages) {
-      const auto message = std::ranges::find(first->sends, peer, &Message::peer);
-      if (message != first->sends.end() && message->bytes <= kMostCarried) {
-        header.carried = static_cast<int32_t>(message->bytes);
-        device_.copy(envelope + sizeof header, message->data, message->bytes);
-        first->sends.erase(message);
-      } else if (message != first->sends.end() && tensors_on_host_) {
-        header.following = static_cast<int32_t>(message->bytes);
-        early_.sends.push_back(*message);
-        first->sends.erase(message);
-      }
-    }
-    std::memcpy(envelope, &header, sizeof header);
-    control_.sends.push_back({peer, envelope, int64_t{sizeof header} + header.carried});
-    control_.receives.push_back({peer, envelope + room, room});
+    const bool listens = standing_sender(peer) == peer;
+    address(peer, envelope, first, listens ? held_ : control_);
+    const bool is_root = agreements_[peer].terms.operation == Operation::kBroadcast;
+    Round& round = !listens ? control_ : is_root ? from_root_ : from_senders_;
+    if (!header_.is_one_way) round.receives.push_back({peer, envelope + room, room});
     envelope += 2 * room;
   }
   if (traits_.short_messages) device_.synchronize();  // For what the envelopes carry.
-  post(control_, true);
-  post(early_, true);
-  wait(control_, true);
+}
 
+void Wire::open(Round* first) {
+  if (std::exchange(is_open_, true)) return;
   headers_.assign(ranks_.size(), header_);
-  auto arrival = control_.receives.begin();
-  for (size_t i = 0; i < ranks_.size(); ++i) {
-    if (ranks_[i] == rank()) continue;
-    auto* data = static_cast<std::byte*>(arrival++->data);
-    std::memcpy(&headers_[i], data, sizeof(Header));
-    if (headers_[i].carried > 0) {
-      carried_.push_back({ranks_[i], data + sizeof(Header), headers_[i].carried});
-    }
+  const auto repeats_to = [&](int peer) {
+    return peer == rank() ||
+           (standing_sender(peer) == rank() && agreements_[peer].terms == header_.terms);
+  };
+  header_.is_one_way = is_one_round_ && !header_.doubts && std::ranges::all_of(ranks_, repeats_to);
+  address_all(first);
+  // If a broadcast is repeated, its other receivers will neither send a header nor take one.
+  post(from_root_, true);
+  hear(from_root_);
+  if (heard_repeat()) {
+    for (Round* round : {&control_, &from_senders_}) round->clear();
   }
+  post(control_, true);
+  post(from_senders_, true);
+  hear(from_senders_);
+  if (heard_repeat()) {
+    for (Round* round : {&held_, &early_}) round->clear();
+  }
+  post(held_, true);
+  post(early_, true);
+  hear(control_);
+  hear(held_);
   try {
     require_agreement(headers_, ranks_);
   } catch (const Disagreement&) {
     discard_early_messages();
     throw;
+  }
+  note_agreement();
+}
+
+bool Wire::heard_repeat() const { return std::ranges::any_of(headers_, &Header::is_one_way); }
+
+bool Wire::is_doubted() const {
+  return !heard_repeat() && std::ranges::any_of(headers_, &Header::doubts);
+}
+
+void Wire::note_agreement() {
+  for (const int peer : ranks_) {
+    if (peer == rank()) continue;
+    auto& [terms, count] = agreements_[peer];
+    count = terms == header_.terms ? std::min(count + 1, kAgreementsToStand) : 1;
+    terms = header_.terms;
   }
 }
 
@@ -135,7 +197,8 @@ void Wire::finish(Round& round) {
 }
 
 void Wire::abandon(Round& round) {
-  for (Round* open : {&round, &control_, &early_}) open->legs_.clear();
+  for (Round* open : {&round, &from_root_, &control_, &from_senders_, &held_, &early_})
+    open->legs_.clear();
 }
 
 void Wire::run_native(const Collective& collective) {

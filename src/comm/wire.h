@@ -1,5 +1,9 @@
 // A transport as algorithms see it: every operation opens with headers, messages may lie in either
 // memory, waits end at the timeout, and the recorder hears of it all.
+//
+// Headers travel with the first data, so they cost a round trip only where data go one way. Once a
+// send or a broadcast has been agreed a few times in a row, the agreement stands: its receivers
+// hold their headers back until they have seen the sender's, and send none if that is a repeat.
 #pragma once
 
 #include <memory>
@@ -52,8 +56,14 @@ class Wire {
   /// What follows is on this stream, and counts towards this entry of the record.
   void enter(Recorder::Ticket ticket, CUstream_st* stream);
 
-  /// Begins an operation among `ranks`, which must outlive it. Nothing is sent yet.
+  /// Begins an operation among `ranks`, which rise, and must outlive it. Nothing is sent yet.
   void begin(const Header& header, std::span<const int> ranks);
+  /// Says that the first round will be the only one, so that a standing agreement may cover it.
+  void expect_one_round() { is_one_round_ = true; }
+  /// Tells the other ranks, unless the operation is open, that its plan should be measured again.
+  void doubt() { header_.doubts = true; }
+  /// Whether any rank did. Once the operation is open, all give the same answer.
+  [[nodiscard]] bool is_doubted() const;
   /// Exchanges headers, unless that has been done, and throws if the ranks disagree.
   void open() { open(nullptr); }
   /// Every rank's, once the operation is open.
@@ -78,7 +88,19 @@ class Wire {
   int64_t bytes_sent = 0;
 
  private:
+  /// The call that this rank and a peer last agreed on, and how many times in a row.
+  struct Agreement {
+    Header::Terms terms;
+    int count = 0;
+  };
+
   void open(Round* first);
+  void address(int peer, std::byte* envelope, Round* first, Round& round);
+  void address_all(Round* first);
+  void hear(Round& round);
+  [[nodiscard]] bool heard_repeat() const;
+  [[nodiscard]] int standing_sender(int peer) const;
+  void note_agreement();
   void discard_early_messages();
   void share(std::span<const std::byte> own, std::span<std::byte> all, std::span<const int> ranks);
   void post(Round& round, bool on_host);
@@ -97,11 +119,16 @@ class Wire {
   Header header_;
   std::span<const int> ranks_;
   bool is_open_ = false;
+  bool is_one_round_ = false;
   std::vector<Header> headers_;
+  std::vector<Agreement> agreements_;  // For each rank.
   Workspace envelopes_{true};
   std::vector<Message> carried_;  // What came with the headers, and has yet to be asked for.
   Round control_;
-  Round early_;  // Sends that set out right behind the headers.
+  Round from_root_;     // The header of a standing broadcast, which all other headers wait for.
+  Round from_senders_;  // Those of standing sends.
+  Round held_;          // The answers to either.
+  Round early_;         // Sends that set out right behind the headers.
 };
 
 }  // namespace tare::comm

@@ -288,6 +288,109 @@ TEST_P(Collectives, RanksThatDisagreeAllGetAnErrorAndCanGoOn) {
   });
 }
 
+TEST(StandingAgreements, SpareTheReceiversHeadersAndStillCatchADisagreement) {
+  std::vector<std::jthread> threads;
+  for (const std::shared_ptr<Transport>& transport : open_threads(3)) {
+    threads.emplace_back([transport] {
+      Communicator group(transport, {.timeout = Seconds(120)});
+      const int rank = group.rank();
+      for (const int64_t count : {10, 9000}) {  // Inside the header's message, and behind it.
+        Floats values(count);
+        const Values all{values.data(), DType::kF32, count};
+        const auto broadcast = [&](float value, int64_t length) {
+          std::ranges::fill(values, rank == 1 ? value : -1);
+          return group.broadcast(all.slice(0, length), 1, {"none", Recipe::kOneShot});
+        };
+        for (int call = 0; call < 6; ++call) {
+          EXPECT_EQ(broadcast(call, count).bytes_sent == 0, rank != 1 && call >= 4);
+          EXPECT_EQ(values, Floats(count, call));
+        }
+        if (rank == 2) {
+          EXPECT_ERROR(broadcast(7, 5), "ranks disagree");
+        } else {
+          broadcast(7, count);
+        }
+        EXPECT_EQ(values, Floats(count, rank == 2 ? -1 : 7));
+        EXPECT_ERROR(broadcast(8, rank == 1 ? 5 : count), "ranks disagree");
+
+        // In a ring, every rank comes to listen to another before it speaks.
+        for (int call = 0; call < 18; ++call) {
+          if (rank == call % 3) group.send(all, (rank + 1) % 3, {"none"});
+          if (rank == (call + 1) % 3) group.receive(all, call % 3, {"none"});
+        }
+        std::ranges::fill(values, 1);
+        group.all_reduce(all, {"none", Recipe::kOneShot});
+        EXPECT_EQ(values, Floats(count, 3));
+      }
+    });
+  }
+}
+
+TEST(StandingAgreements, OfABroadcastAndARingOfItsReceiversDoNotDeadlock) {
+  std::vector<std::jthread> threads;
+  for (const std::shared_ptr<Transport>& transport : open_threads(4)) {
+    threads.emplace_back([transport] {
+      Communicator group(transport, {.timeout = Seconds(60)});
+      float value = 1;
+      const Values one{&value, DType::kF32, 1};
+      for (int call = 0; call < 6; ++call) group.broadcast(one, 3, {"none", Recipe::kOneShot});
+      for (int call = 0; call < 18; ++call) {
+        if (group.rank() == call % 3) group.send(one, (call + 1) % 3, {"none"});
+        if (group.rank() == (call + 1) % 3) group.receive(one, call % 3, {"none"});
+      }
+      group.all_reduce(one, {"none", Recipe::kOneShot});
+      EXPECT_EQ(value, 4);
+    });
+  }
+}
+
+/// Delays messages of some sizes.
+class DisturbedTransport final : public Transport {
+ public:
+  explicit DisturbedTransport(std::shared_ptr<Transport> threads) : threads_(std::move(threads)) {}
+
+  [[nodiscard]] Traits traits() const override { return threads_->traits(); }
+
+  std::unique_ptr<Transfer> start(std::span<const Message> sends, std::span<const Message> receives,
+                                  CUstream_st* stream) override {
+    if (std::ranges::any_of(sends, is_delayed, &Message::bytes)) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    }
+    return threads_->start(sends, receives, stream);
+  }
+
+  std::function<bool(int64_t bytes)> is_delayed;
+
+ private:
+  std::shared_ptr<Transport> threads_;
+};
+
+TEST(CostModel, MeasuresAPoorChoiceAgain) {
+  constexpr int64_t kBytes = 512 << 10;
+  std::vector<std::jthread> threads;
+  for (const std::shared_ptr<Transport>& end : open_threads(2)) {
+    threads.emplace_back([link = std::make_shared<DisturbedTransport>(end)] {
+      link->is_delayed = [](int64_t bytes) { return bytes == kBytes; };
+      Communicator group(link, {.timeout = Seconds(120)});
+      std::vector<BFloat16> values(kBytes / 2);
+      const auto codec_of_next = [&] {
+        return group.broadcast({values.data(), DType::kBF16, kBytes / 2}, 0).codec;
+      };
+      EXPECT_EQ(codec_of_next(), "lossless");
+      // From now on only the trials' frames are late: those of zeros have no patches.
+      const int64_t of_zeros = 16 + ExactPlanes(DType::kBF16, kBytes / 2).patches;
+      link->is_delayed = [=](int64_t bytes) { return bytes > of_zeros && bytes < kBytes; };
+      // Ranks that disagree count different calls, and must still measure together.
+      const Values fewer{values.data(), DType::kBF16, kBytes / 2 - 100000 * group.rank()};
+      EXPECT_ERROR(group.broadcast(fewer, 0), "ranks disagree");
+      int calls = 0;
+      while (calls < 1000 && codec_of_next() == "lossless") ++calls;
+      EXPECT_GT(calls, 100);
+      EXPECT_LT(calls, 1000);
+    });
+  }
+}
+
 TEST_P(Collectives, ARankThatNeverComesIsNamedAfterTheTimeout) {
   if (on_gpu()) return;  // Opening a GPU may take longer than this timeout.
   options.timeout = Seconds(0.5);

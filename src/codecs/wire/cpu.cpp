@@ -277,7 +277,22 @@ void unpack_as(const std::byte* frame, int64_t patches, const Values& values) {
 }  // namespace
 
 void sum(std::span<const Values> terms, float scale, const Values& out) {
-  for (int64_t first = 0; first < out.count; first += kSparseGroup) {
+  int64_t first = 0;
+  if (terms.size() == 2 && terms[0].dtype == out.dtype && terms[1].dtype == out.dtype) {
+    with_type(out.dtype, [&]<class T>(T) HWY_ATTR {
+      const auto* left = static_cast<const T*>(terms[0].data);
+      const auto* right = static_cast<const T*>(terms[1].data);
+      auto* to = static_cast<T*>(out.data);
+      const int64_t whole = out.count - out.count % kLanes;
+      const Floats factor = splat(scale);
+      for (int64_t i = 0; i < whole; i += kLanes) {
+        const Floats both = hn::Add(load_widened(left + i), load_widened(right + i));
+        store_narrowed(hn::Mul(both, factor), to + i);
+      }
+      first = whole;
+    });
+  }
+  for (; first < out.count; first += kSparseGroup) {
     HWY_ALIGN float sums[kSparseGroup];
     read_floats(terms[0], first, sums);
     for (const Values& term : terms.subspan(1)) read_floats<true>(term, first, sums);
