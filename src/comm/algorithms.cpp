@@ -34,6 +34,7 @@ Algorithms::Algorithms(Wire& wire, dev::Device& device, int64_t slice_values,
 
 Outcome Algorithms::run(const Call& call, const Plan& plan) {
   pipeline_.overflows = 0;
+  wire_.carry(plan.most_carried);
   if (plan.recipe == Recipe::kOneShot && plan.codec == nullptr &&
       call.in.bytes() <= kBareSliceBytes) {
     wire_.expect_one_round();

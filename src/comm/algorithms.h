@@ -33,6 +33,7 @@ struct Call {
 struct Plan {
   Recipe recipe = Recipe::kOneShot;
   Codec* codec = nullptr;
+  int64_t most_carried = kUsuallyCarried;  ///< As Wire::carry takes it.
 };
 
 class Algorithms {

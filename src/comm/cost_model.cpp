@@ -55,8 +55,21 @@ CostModel::Row* CostModel::find(const Kind& kind) {
   return found == rows_.end() || found->second.is_doubted ? nullptr : &found->second;
 }
 
+/// Adds the plans that differ only in whether the first message shares the header's.
+std::vector<Plan> CostModel::with_other_envelopes(std::span<const Plan> plans,
+                                                  int64_t bytes) const {
+  std::vector<Plan> all(plans.begin(), plans.end());
+  if (device_.is_gpu() || !wire_.traits().short_messages || bytes > 2 * kMostCarried) return all;
+  for (const Plan& plan : plans) {
+    if (plan.codec != nullptr || plan.recipe == Recipe::kNative) continue;
+    if (bytes > kUsuallyCarried) all.push_back({plan.recipe, nullptr, kMostCarried});
+    if (bytes > 2048 && bytes <= 2 * kUsuallyCarried) all.push_back({plan.recipe, nullptr, 0});
+  }
+  return all;
+}
+
 const Plan& CostModel::measure(const Kind& kind, const Call& call, const Header& header,
-                               int64_t count, std::span<const Plan> plans,
+                               int64_t count, std::span<const Plan> given,
                                std::span<const int> ranks) {
   const int64_t size = std::ssize(ranks);
   const int64_t whole = round_up(std::min(count, largest_trial_ * 8 / bits_of(kind.dtype)), size);
@@ -71,7 +84,8 @@ const Plan& CostModel::measure(const Kind& kind, const Call& call, const Header&
   }
   fill_with_sample(device_, trial.in, wire_.rank());
 
-  const int64_t batch = std::clamp<int64_t>((512 << 10) / first.bytes(), 1, 32);
+  const std::vector<Plan> plans = with_other_envelopes(given, first.bytes());
+  const int64_t batch = std::clamp<int64_t>((2 << 20) / first.bytes(), 1, 32);
   int64_t runs = 0;
   const auto time = [&](const Plan& plan) {
     const double own = seconds_of([&] {

@@ -48,9 +48,12 @@ class CostModel {
   /// Times the plans on made-up values. All of `ranks` must be known to be here; they keep the
   /// slowest one's times, and so choose alike. Of plans that take about as long, the first wins.
   const Plan& measure(const Kind& kind, const Call& call, const Header& header, int64_t count,
-                      std::span<const Plan> plans, std::span<const int> ranks);
+                      std::span<const Plan> given, std::span<const int> ranks);
 
  private:
+  [[nodiscard]] std::vector<Plan> with_other_envelopes(std::span<const Plan> plans,
+                                                       int64_t bytes) const;
+
   Wire& wire_;
   dev::Device& device_;
   Algorithms& algorithms_;

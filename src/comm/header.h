@@ -13,6 +13,11 @@ namespace tare::comm {
 /// Covers headers, the order of messages, and the built-in codecs' frames.
 constexpr uint32_t kWireVersion = 2;
 
+/// A first message may be copied in behind its header, which costs less than a message of its own
+/// up to a size that depends on the engine. These are the usual limit, and the highest.
+constexpr int64_t kUsuallyCarried = 16 << 10;
+constexpr int64_t kMostCarried = 128 << 10;
+
 struct Header {
   /// What must be equal on all ranks.
   struct Terms {

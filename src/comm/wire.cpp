@@ -13,7 +13,6 @@ namespace {
 
 constexpr int kAllPeers = -1;
 constexpr int kNoSender = -1;
-constexpr int64_t kMostCarried = 16 << 10;
 constexpr int kAgreementsToStand = 4;
 
 std::span<const Message> with_peer(std::span<const Message> messages, int peer) {
@@ -67,7 +66,7 @@ void Wire::address(int peer, std::byte* envelope, Round* first, Round& round) {
   Header header = header_;
   if (first != nullptr && traits_.short_messages) {
     const auto message = std::ranges::find(first->sends, peer, &Message::peer);
-    if (message != first->sends.end() && message->bytes <= kMostCarried) {
+    if (message != first->sends.end() && message->bytes <= most_carried_) {
       header.carried = static_cast<int32_t>(message->bytes);
       device_.copy(envelope + sizeof header, message->data, message->bytes);
       first->sends.erase(message);
@@ -96,7 +95,8 @@ void Wire::hear(Round& round) {
 
 /// Sorts the envelopes into rounds, by whose header each must wait for.
 void Wire::address_all(Round* first) {
-  const int64_t room = sizeof(Header) + (traits_.short_messages ? kMostCarried : 0);
+  const int64_t most = tensors_on_host_ ? kMostCarried : kUsuallyCarried;
+  const int64_t room = sizeof(Header) + (traits_.short_messages ? most : 0);
   std::byte* envelope = envelopes_.reserve(device_, 2 * room * std::ssize(ranks_));
   for (Round* round : {&from_root_, &control_, &from_senders_, &held_, &early_}) round->clear();
   for (const int peer : ranks_) {

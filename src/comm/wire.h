@@ -60,6 +60,9 @@ class Wire {
   void begin(const Header& header, std::span<const int> ranks);
   /// Says that the first round will be the only one, so that a standing agreement may cover it.
   void expect_one_round() { is_one_round_ = true; }
+  /// Sets the longest first message that shares its header's. Only host tensors may exceed the
+  /// usual.
+  void carry(int64_t most_bytes) { most_carried_ = most_bytes; }
   /// Tells the other ranks, unless the operation is open, that its plan should be measured again.
   void doubt() { header_.doubts = true; }
   /// Whether any rank did. Once the operation is open, all give the same answer.
@@ -120,6 +123,7 @@ class Wire {
   std::span<const int> ranks_;
   bool is_open_ = false;
   bool is_one_round_ = false;
+  int64_t most_carried_ = kUsuallyCarried;
   std::vector<Header> headers_;
   std::vector<Agreement> agreements_;  // For each rank.
   Workspace envelopes_{true};
