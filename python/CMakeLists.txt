@@ -18,6 +18,7 @@ nanobind_add_module(_native NB_SUPPRESS_WARNINGS
                     binding/guest_matrix.cpp binding/planning.cpp binding/prefix.cpp
                     binding/reports.cpp binding/comm.cpp binding/diagnosis.cpp
                     binding/serialise.cpp)
+target_sources(_native PRIVATE binding/training.cpp)
 if(COMMAND tare_unite)
   tare_unite(_native)
 endif()

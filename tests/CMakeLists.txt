@@ -28,7 +28,7 @@ endfunction()
 # The tests that run on every device. `device_tests` skips the GPU's if there is none, and
 # `emulator_tests` runs those on the CUDA emulator.
 file(GLOB on_devices CONFIGURE_DEPENDS kernels/*.cpp compiler/*.cpp)
-list(APPEND on_devices comm/codec_test.cpp comm/collectives_test.cpp)
+list(APPEND on_devices comm/codec_test.cpp comm/collectives_test.cpp train/packer_test.cpp)
 set(of_models same_tokens offload parallel prefix)
 list(TRANSFORM of_models REPLACE ".+" "${CMAKE_CURRENT_SOURCE_DIR}/llm/\\0_test.cpp")
 tare_add_tests(device ${on_devices} ${of_models})
@@ -39,6 +39,7 @@ foreach(layer core io llm tools)
   tare_add_tests(${layer} ${sources})
 endforeach()
 tare_add_tests(record comm/diagnosis_test.cpp comm/recorder_test.cpp)
+tare_add_tests(train train/planners_test.cpp)
 add_subdirectory(fuzz)
 add_subdirectory(emulator)
 

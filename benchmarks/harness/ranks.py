@@ -1,4 +1,4 @@
-"""Runs a PyTorch function on two ranks over Gloo, each in a network namespace with one thread."""
+"""Runs a PyTorch function on ranks over Gloo, each in a network namespace with one thread."""
 
 import json
 import pkgutil
@@ -16,22 +16,26 @@ from harness.network import INTERFACE, network
 from harness.processes import call, name_of
 
 
-def on_two_ranks(rate: str, function: Callable[..., Any], *arguments: Any) -> Any:
+def on_ranks(rate: str, ranks: int, function: Callable[..., Any], *arguments: Any) -> Any:
     """The function's result on rank 0. It travels as JSON, as do the arguments."""
     command = call(_as_rank, name_of(function), *arguments)
-    with network(rate) as nodes:
-        first, second = (
+    with network(rate, ranks) as nodes:
+        first, *others = (
             subprocess.Popen(nodes.torch_command(node, command), stdout=subprocess.PIPE)
-            for node in (0, 1)
+            for node in range(ranks)
         )
-        with first, second:
-            output, _ = first.communicate()
+        output, _ = first.communicate()
+        for other in others:
             if first.returncode != 0:
-                second.kill()
-            second.communicate()
-    if first.returncode or second.returncode:
-        sys.exit(f"The ranks ended with statuses {first.returncode} and {second.returncode}.")
+                other.kill()
+            other.communicate()
+    if any(statuses := [process.returncode for process in (first, *others)]):
+        sys.exit(f"The ranks ended with statuses {statuses}.")
     return json.loads(output)
+
+
+def on_two_ranks(rate: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    return on_ranks(rate, 2, function, *arguments)
 
 
 def time_on_link(step: Callable[[], object], repeats: int = 1) -> dict[str, float]:

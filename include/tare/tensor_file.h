@@ -63,7 +63,7 @@ struct TensorView {
 };
 
 /// Writes an archive, or a plain file if `path` ends in `.safetensors`. It appears only when it is
-/// whole. Of the options it uses `force` and `threads`.
+/// whole. Of the options it uses all but `on_progress`.
 TARE_API void save_tensors(const std::filesystem::path& path, std::vector<TensorView> tensors,
                            const Metadata& metadata = {}, const ArchiveOptions& options = {});
 

@@ -98,5 +98,6 @@ void bind_collectives(nb::module_& module);
 void bind_planning(nb::module_& module);
 void bind_reports(nb::module_& module);
 void bind_diagnosis(nb::module_& module);
+void bind_training(nb::module_& module);
 
 }  // namespace tare::python

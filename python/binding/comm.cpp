@@ -18,30 +18,21 @@
 #include "tare/collectives.h"
 #include "tare/cuda_libraries.h"
 #include "tare/round_trip.h"
+#include "values.h"
 
 namespace tare::python {
 namespace {
 
 using namespace comm;
 
-/// Address, the type as safetensors names it, and count.
-using ValuesTuple = std::tuple<std::uintptr_t, std::string_view, std::int64_t>;
 using Array = nb::ndarray<>;
 using Tensor = std::variant<ValuesTuple, Array>;
 using Counts = std::vector<std::int64_t>;
 
 std::uintptr_t address_of(const void* data) { return reinterpret_cast<std::uintptr_t>(data); }
 
-DType dtype_called(std::string_view name) {
-  if (const std::optional<DType> dtype = dtype_named(name)) return *dtype;
-  throw Error("no element type is called '" + std::string(name) + "'");
-}
-
 Values values_of(const Tensor& tensor, Device device) {
-  if (const auto* tuple = std::get_if<ValuesTuple>(&tensor)) {
-    const auto& [address, dtype, count] = *tuple;
-    return {pointer(address), dtype_called(dtype), count};
-  }
+  if (const auto* tuple = std::get_if<ValuesTuple>(&tensor)) return values_at(*tuple);
   const auto& array = std::get<Array>(tensor);
   if ((array.device_type() == nb::device::cuda::value) != (device == Device::kCuda)) {
     throw Error("the array is not in the memory of the communicator's device");

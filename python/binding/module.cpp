@@ -65,4 +65,5 @@ NB_MODULE(_native, module) {
   bind_planning(module);
   bind_reports(module);
   bind_diagnosis(module);
+  bind_training(module);
 }

@@ -110,7 +110,9 @@ void save_tensors(const std::filesystem::path& path, std::vector<TensorView> ten
   const std::string start = layout.start();
   parts.front() = std::as_bytes(std::span(start));
   // This checks the tensors as a reader will.
-  const ArchiveWriter writer(memory_bytes("the tensors for " + quote(path.string()), parts));
+  ArchiveWriter writer(memory_bytes("the tensors for " + quote(path.string()), parts));
+  std::optional<Base> base;
+  if (!options.base.empty()) writer.use_base(base.emplace(options.base), options.base_name);
 
   if (!options.force && is_present(path))
     fail("{} already exists; force replaces it", path.string());

@@ -16,6 +16,7 @@ from contextlib import nullcontext, redirect_stderr
 from datetime import timedelta
 
 import distributed_moe_checks
+import distributed_training_checks
 import pytest
 import torch
 import torch.distributed as dist
@@ -375,9 +376,10 @@ def run_rank(rank):
         torch.set_default_device(DEVICE)
     backend = "nccl" if DEVICE == "cuda" else "gloo"
     dist.init_process_group(backend, f"file://{FOLDER}/store", timedelta(seconds=90), RANKS, rank)
+    checks = vars(distributed_moe_checks) | vars(distributed_training_checks) | globals()
     for name in CHECKS:
         try:
-            (vars(distributed_moe_checks) | globals())[f"check_{name}"]()
+            checks[f"check_{name}"]()
             problem = ""
         except BaseException:
             problem = traceback.format_exc()

@@ -10,12 +10,14 @@ import torch
 from support import TARE, output_of, run
 
 SCRIPT = Path(__file__).with_name("distributed_checks.py")
-SOURCE = SCRIPT.with_name("distributed_moe_checks.py").read_text() + SCRIPT.read_text()
+PARTS = [SCRIPT.with_name(f"distributed_{part}_checks.py") for part in ("moe", "training")]
+SOURCE = "".join(path.read_text() for path in [*PARTS, SCRIPT])
 CHECKS = re.findall(r"^def check_(\w+)", SOURCE, re.MULTILINE)
 CUDA_CHECKS = [
     check
     for check in CHECKS
     if re.match("ddp_matches|feedback|default_sums|nccl|fsdp|dear|moe_matches|moe_under", check)
+    or re.match("a_checkpoint|a_pipeline|a_slow_rank", check)
 ]
 
 

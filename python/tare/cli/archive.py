@@ -1,5 +1,6 @@
 """tare pack, unpack and verify."""
 
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -53,7 +54,7 @@ def unpack(
 ) -> None:
     """Restore every byte of what was packed."""
     path = _packed(source, revision)
-    options = archive_options(base=base, force=force, threads=threads)
+    options = archive_options(base=base or _own_base(path), force=force, threads=threads)
     report = _run("Unpacking", lambda watch: _native.unpack(path, destination, options, watch))
     size = describe_bytes(report["unpacked_bytes"])
     _show(report, json, f"unpacked {_files(report['archives'])}: {size}", "copied")
@@ -68,7 +69,7 @@ def verify(
 ) -> None:
     """Check that an archive, or every file of a packed folder, is whole."""
     source = _packed(path, revision)
-    options = archive_options(base=base, threads=threads)
+    options = archive_options(base=base or _own_base(source), threads=threads)
     report = _run("Verifying", lambda watcher: _native.verify(source, options, watcher))
     size = describe_bytes(report["packed_bytes"])
     unchecked = report["unchecked_files"]
@@ -79,6 +80,14 @@ def verify(
 def _packed(name: str, revision: str | None) -> Path:
     progress = stderr_is_terminal()
     return hub.resolve_weights(name, revision=revision, need=hub.Need.ALL, progress=progress)
+
+
+def _own_base(path: Path) -> Path | None:
+    """A training checkpoint records where its base is."""
+    from tare.archive import checkpoint_index as index
+
+    is_checkpoint = os.path.exists(path / index.INDEX_FILE) and any(path.glob("rank-*.tare"))
+    return index.base_of(path, index.read_index(path)) if is_checkpoint else None
 
 
 def _run(title: str, call: Callable[[_native.Progress], _native.ArchiveSummary]) -> dict[str, Any]:

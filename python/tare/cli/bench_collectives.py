@@ -10,9 +10,8 @@ import typer
 
 from tare import _native, ranks
 from tare.cli import flags
-from tare.cli.collectives_plot import plot_of
 from tare.cli.output import describe_bytes, say, write_json, write_table
-from tare.errors import TareError
+from tare.cli.plot import Axes, Lines, plot_of, require_new_file
 
 _OPERATIONS = ["all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast", "send"]
 _CODECS = ["auto", "lossless", "fp8", "int8", "int4", "topk"]
@@ -44,10 +43,7 @@ def collectives(
 ) -> None:
     """Time collectives among the ranks of mpirun, and measure what their codecs lose."""
     sizes = [_bytes_in(text) for text in _listed(size, _SIZES)]
-    if plot and (plot.exists() or plot.is_symlink()):
-        raise TareError(f"{plot}: already exists")
-    if plot and not plot.parent.is_dir():
-        raise TareError(f"{plot.parent}: no such folder")
+    require_new_file(plot)
     ends = _transports(transport or ("nccl" if device == "cuda" else "mpi"), bool(transport))
     measure = functools.partial(
         _native.bench_collectives,
@@ -72,8 +68,22 @@ def collectives(
         rows = [[*heads, "sent", "max error", "PSNR"], *map(_cells, timings)]
         write_table(rows, text_columns=3)
     if plot:
-        drawing = plot_of(timings, f"{count} ranks over {engine}, {dtype.upper()}")
-        _native.write_file(plot, drawing.encode(), False)
+        title = f"{count} ranks over {engine}, {dtype.upper()}: bytes of tensor a second, by size"
+        axes = Axes(describe_bytes, lambda speed: f"{describe_bytes(speed)}/s")
+        _native.write_file(plot, plot_of(_speeds(timings), title, axes).encode(), False)
+
+
+def _speeds(timings: list[dict[str, Any]]) -> dict[str, Lines]:
+    panels: dict[str, Lines] = {}
+    for timing in timings:
+        lines, size = panels.setdefault(timing["operation"], {}), timing["bytes"]
+        for name, seconds in (
+            ("plain", timing["plain_seconds"]),
+            (timing["codec"], timing["seconds"]),
+        ):
+            if seconds:
+                lines.setdefault(name, {})[size] = size / seconds
+    return panels
 
 
 def _transports(name: str, is_asked_for: bool) -> list[_native.Transport]:

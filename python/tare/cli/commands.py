@@ -17,6 +17,7 @@ from tare.cli import (
     planning,
     run,
     serve,
+    simulate,
 )
 from tare.cli.eval import evaluate
 from tare.cli.help import use_plain_help
@@ -42,6 +43,7 @@ app.command()(inspect.inspect)
 app.command()(planning.explain)
 app.command()(planning.tune)
 app.command()(diagnose.diagnose)
+app.command()(simulate.simulate)
 app.command()(check.check)
 app.add_typer(bench.app, name="bench")
 

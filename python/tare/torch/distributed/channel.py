@@ -13,7 +13,7 @@ from torch import Tensor
 from tare import _native
 from tare.archive.frameworks import stored_type
 from tare.errors import TareError
-from tare.torch.distributed.groups import require_group, uses_nccl
+from tare.torch.distributed.groups import require_group, timeout_of, uses_nccl
 from tare.torch.distributed.order import queue_for
 from tare.torch.distributed.transport import GlooTransport, connect
 from tare.torch.tensor import PackedTensor
@@ -48,8 +48,7 @@ class Channel:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.rank, self.size = group.rank(), group.size()
         self._has_nccl = uses_nccl(group)
-        backend: Any = group._get_backend(group._device_types[0])
-        self._timeout = backend.options._timeout
+        self._timeout = timeout_of(group)
         self._engine = connect(group, self._timeout)
         self._communicators: dict[torch.device, _native.Communicator] = {}
         self._schedulers: dict[Hashable, _native.TripScheduler] = {}

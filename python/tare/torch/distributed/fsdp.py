@@ -1,10 +1,12 @@
 """FSDP2's gradients and weights, compressed."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,14 +14,38 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from tare.errors import TareError
-from tare.torch.distributed.channel import SUMMED_TYPES, channel_of, is_lossy
+from tare.torch.distributed.channel import SUMMED_TYPES, Channel, channel_of, drain_all, is_lossy
 from tare.torch.distributed.feedback import (
-    Layout,
     Residuals,
     Scaler,
     has_overflowed,
     wants_feedback,
 )
+
+
+class _Reduction:
+    """One that goes on during the backward pass. FSDP takes a result as soon as its call returns,
+    so it is given zeros, to which `finish` adds the true result."""
+
+    def __init__(self, result: Future[Tensor], parameters: list[Any], device: torch.device) -> None:
+        self._result: Future[Tensor] | None = result
+        self._parameters = parameters
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        result, self._result = self._result, None
+        if result is None:
+            return
+        sizes = [each.padded_sharded_param_size.numel() for each in self._parameters]
+        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+            for parameter, part in zip(
+                self._parameters, result.result().split_with_sizes(sizes), strict=True
+            ):
+                gradient = parameter.sharded_param.grad._local_tensor
+                gradient += part[: gradient.numel()].view_as(gradient).to(gradient.dtype)
+        if self._stream:
+            torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
 
 
 @dataclass
@@ -29,10 +55,17 @@ class FsdpState:
     residuals: Residuals | None
     scaler: Scaler | None
     bytes_sent: int = 0
+    # Only its backward pass keeps it alive, so one that fails leaves nothing to be added.
+    _latest: Callable[[], _Reduction | None] | None = None
 
     def reset(self) -> None:
         """Forgets the residuals, as when the model goes back to an earlier checkpoint."""
+        drain_all()
         self.residuals = self.residuals and Residuals()
+
+    def _finish_latest(self) -> None:
+        if self._latest and (reduction := self._latest()):
+            reduction.finish()
 
 
 class _Gathering(dist.Work):
@@ -63,28 +96,37 @@ class _Collective:
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
 
-    def _layout(self, shard: Tensor) -> Layout | None:
+    def _groups(self) -> list[Any]:
+        return list(self.module._get_fsdp_state()._fsdp_param_groups)
+
+    def _parameters(self, shard: Tensor) -> list[Any] | None:
         """None if FSDP has left out parameters without a gradient, since it does not say which."""
-        groups = self.module._get_fsdp_state()._fsdp_param_groups
+        groups = self._groups()
         held = [p for group in groups for p in group.fsdp_params if p.sharded_param.requires_grad]
         is_whole = sum(p.padded_sharded_param_size.numel() for p in held) == shard.numel()
-        return tuple((self, id(p)) for p in held) if is_whole else None
+        return held if is_whole else None
 
-    # FSDP goes on as soon as a reduction returns, and so this one blocks.
-    def _reduce(self, name: str, group: dist.ProcessGroup, op: Any, *tensors: Tensor) -> None:
-        state, channel = self.state, channel_of(group)
+    def _start(self, name: str, channel: Channel, op: Any, *tensors: Tensor) -> Future[Tensor]:
+        state, parameters = self.state, self._parameters(tensors[-1])
+        state._finish_latest()  # Like FSDP, this holds one unsharded gradient at a time.
         residual = None
-        if state.residuals and (layout := self._layout(tensors[-1])):
+        if state.residuals and parameters:
             loss_scale = state.scaler.get_scale() if state.scaler else 1.0
+            layout = tuple((self, id(each)) for each in parameters)
             residual = state.residuals.take(layout, tensors[0], loss_scale)
-        scale = _scale_of(op, channel.size)
-        outcome = channel.run(name, *tensors, codec=state.codec, scale=scale, residual=residual)
-        state.bytes_sent += outcome.bytes_sent
-        if state.residuals:
+        options = {"codec": state.codec, "scale": _scale_of(op, channel.size), "residual": residual}
+        return channel.start(tensors[0].device, partial(self._run, name, channel, tensors, options))
+
+    def _run(
+        self, name: str, channel: Channel, tensors: Sequence[Tensor], options: dict[str, Any]
+    ) -> Tensor:
+        self.state.bytes_sent += channel.call(name, *tensors, **options).bytes_sent
+        if self.state.residuals:
             # Only the owner of a shard sees that it has overflowed.
             total = tensors[-1].sum(dtype=torch.float32)
-            channel.run("all_reduce", total, codec="none")
-            state.residuals.overflowed |= has_overflowed(total)
+            channel.call("all_reduce", total, codec="none")
+            self.state.residuals.overflowed |= has_overflowed(total)
+        return tensors[-1]
 
 
 class _ReduceScatter(_Collective):
@@ -96,14 +138,41 @@ class _ReduceScatter(_Collective):
         op: Any,
         async_op: bool = False,
     ) -> None:
-        self._reduce("reduce_scatter", group, op, input_tensor, output_tensor)
+        start = partial(self._start, "reduce_scatter", channel_of(group), op, input_tensor)
+        parameters = self._parameters(output_tensor)
+        if not parameters or not self._may_overlap(parameters, op):
+            start(output_tensor).result()
+            return
+        result = start(torch.empty_like(output_tensor))
+        output_tensor.zero_()
+        reduction = _Reduction(result, parameters, output_tensor.device)
+        self.state._latest = weakref.ref(reduction)
+        torch.autograd.Variable._execution_engine.queue_callback(reduction.finish)
+
+    def _may_overlap(self, parameters: list[Any], op: Any) -> bool:
+        """Whether FSDP only casts the result and adds it to the gradients, and nothing reads those
+        before the backward pass ends."""
+        groups = self._groups()
+        return (
+            torch._C._current_graph_task_id() >= 0
+            and op != dist.ReduceOp.SUM  # FSDP divides a sum.
+            and len(groups) == 1
+            and not groups[0]._is_hsdp
+            and groups[0]._all_reduce_hook is None
+            and not any(
+                each.offload_to_cpu
+                or each.fsdp_placement.dim != 0
+                or each.sharded_param._post_accumulate_grad_hooks
+                for each in parameters
+            )
+        )
 
 
 class _AllReduce(_Collective):
     def __call__(
         self, tensor: Tensor, group: dist.ProcessGroup, op: Any, async_op: bool = False
     ) -> None:
-        self._reduce("all_reduce", group, op, tensor)
+        self._start("all_reduce", channel_of(group), op, tensor).result()
 
 
 class _AllGather(_Collective):

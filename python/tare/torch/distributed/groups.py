@@ -4,7 +4,8 @@ import atexit
 import os
 import weakref
 from collections.abc import Callable
-from typing import Any
+from datetime import timedelta
+from typing import Any, cast
 
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
@@ -37,6 +38,11 @@ def require_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
 def ranks_of(group: dist.ProcessGroup | None) -> frozenset[int]:
     """The global ranks of the group's members."""
     return frozenset(dist.get_process_group_ranks(require_group(group)))
+
+
+def timeout_of(group: dist.ProcessGroup) -> timedelta:
+    backend: Any = group._get_backend(group._device_types[0])
+    return cast(timedelta, backend.options._timeout)
 
 
 def fresh_store(group: dist.ProcessGroup, purpose: str) -> Store:

@@ -23,7 +23,11 @@ class Experts(nn.Module):
 
     `chunks` fixes their number for both passes, or as a pair for each. By default it follows from
     the number of tokens. With 0 it is measured, and the last bits may differ from run to run.
+
+    If they are `movable`, `own` is a range of slots, and `placement` has the expert in each slot.
     """
+
+    placement: Tensor | None
 
     def __init__(
         self,
@@ -34,6 +38,7 @@ class Experts(nn.Module):
         activation: Callable[[Tensor], Tensor] = nn.functional.silu,
         codec: str = "auto",
         chunks: int | tuple[int, int] | None = None,
+        movable: bool = False,
         group: dist.ProcessGroup | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -56,6 +61,9 @@ class Experts(nn.Module):
 
         self.gate_up_proj = stack(2 * intermediate_size, hidden_size)
         self.down_proj = stack(hidden_size, intermediate_size)
+        slots = torch.empty(experts, dtype=torch.int64, device=device) if movable else None
+        self.register_buffer("placement", slots)
+        self.load = torch.zeros(experts, dtype=torch.int64, device="cpu")  # Tokens, by slot.
         self.reset_parameters()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -69,6 +77,8 @@ class Experts(nn.Module):
         seed = int(torch.randint(1 << 62, (), device="cpu"))
         if self.down_proj.is_meta:
             return
+        if self.placement is not None:
+            torch.arange(self.experts, out=self.placement)
         for index, expert in enumerate(self.own):
             generator = torch.Generator(self.down_proj.device).manual_seed(seed + expert)
             for stack in (self.gate_up_proj, self.down_proj):
@@ -90,10 +100,14 @@ class Experts(nn.Module):
         if torch.is_autocast_enabled(x.device.type):
             tensors = [tensor.to(torch.get_autocast_dtype(x.device.type)) for tensor in tensors]
         chunks = _native.CHUNKS_BY_SIZE if self.chunks is None else self.chunks
+        if self.placement is not None:
+            choices = self.placement.argsort()[choices.long()]
+        counts = choices.flatten().bincount(minlength=self.experts).cpu()
+        self.load += counts
         routed = Routed(
             channel,
             order=choices.flatten().argsort(stable=True),
-            counts=choices.flatten().bincount(minlength=self.experts).tolist(),
+            counts=counts.tolist(),
             chosen=choices.size(-1),
             activation=self.activation,
             codec=self.codec,

@@ -1,0 +1,177 @@
+"""Uneven ranks, pipelines, and the simulator beside real runs."""
+
+import copy
+import os
+import statistics
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from harness import Rows, figure, main, ratio, take_turns
+from harness.inputs import MODEL
+from harness.network import UNLIMITED
+from harness.ranks import on_ranks, on_two_ranks, relative_error, time_on_link
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from training import TRAINING, Transformer, with_ddp
+
+import tare.torch
+from tare import _native
+
+
+def _balanced(microbatches: int, rounds: int) -> Any:
+    torch.manual_seed(0)
+    model, rank = Transformer(256, 4, context=64), dist.get_rank()
+    twin, ddp = copy.deepcopy(model), DistributedDataParallel(model)
+    balancer, even = tare.torch.Balancer(ddp), []
+
+    def loss_of(index: int) -> Tensor:
+        if rank == 1:  # It does all its work twice.
+            twin(TRAINING, 2, torch.Generator()).backward()
+        return ddp(TRAINING, 2, torch.Generator().manual_seed(index))
+
+    def evenly() -> None:
+        for index in (own := range(rank, microbatches, 2)):
+            with nullcontext() if index == own[-1] else ddp.no_sync():
+                (loss_of(index) / len(own)).backward()
+
+    def once(step: Callable[[], object]) -> dict[str, float]:
+        ddp.zero_grad()
+        found = time_on_link(step)
+        gradient = torch.cat([p.grad.flatten() for p in ddp.parameters()])
+        even[:] = even or [gradient]
+        return found | {"error": relative_error(gradient, even[0])}
+
+    balanced = partial(balancer.backward, loss_of, range(microbatches))
+    return take_turns(
+        {"DDP": partial(once, evenly), "Balancer": partial(once, balanced)}, rounds, 2
+    )
+
+
+def balance(*, microbatches: int = 12, rounds: int = 7) -> Rows:
+    """Both passes of a 3.3M-parameter transformer on two ranks, of which one has half the speed."""
+    found = on_two_ranks(UNLIMITED, _balanced, microbatches, rounds)
+    yield {
+        "DDP, ms": figure(found["DDP"]["ms"], ",.0f"),
+        "Balancer": figure(found["Balancer"]["ms"], ",.0f"),
+        "Speed-up": ratio(found["DDP"]["ms"], found["Balancer"]["ms"], spread=True),
+        "Difference of the gradients": figure(found["Balancer"]["error"], ".0e"),
+    }
+
+
+def _token_loss(logits: Tensor, target: Tensor) -> Tensor:
+    return nn.functional.cross_entropy(logits.flatten(0, 1), target.flatten())
+
+
+def _pipelines(layers: int, lengths: Sequence[int], microbatches: int, rounds: int) -> Any:
+    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+    from transformers import AutoModelForCausalLM
+
+    def fresh() -> tuple[nn.Sequential, torch.optim.Optimizer]:
+        model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).train()
+        del model.model.layers[layers:]
+        model.lm_head.weight = nn.Parameter(model.lm_head.weight.clone())  # PyTorch's cannot tie.
+        stack = nn.Sequential(*tare.torch.layers_of(model))
+        return stack, torch.optim.SGD(stack.parameters())
+
+    half, rank, generator = (layers + 2) // 2, dist.get_rank(), torch.Generator().manual_seed(0)
+    steps = [torch.randint(49152, (microbatches, 2, 1, n), generator=generator) for n in lengths]
+
+    def tares(**options: Any) -> Callable[[Tensor], object]:
+        pipeline = tare.torch.Pipeline(*fresh(), _token_loss, **options)
+        pipelines.append(pipeline)
+        return lambda batch: pipeline.step([tuple(pair) for pair in batch])
+
+    # PyTorch's stages have fixed shapes, so each length gets its own, and none is padded.
+    module, pipelines = fresh()[0][half:] if rank else fresh()[0][:half], []
+    schedules = {
+        n: Schedule1F1B(
+            PipelineStage(module, rank, 2, torch.device("cpu")),
+            microbatches,
+            _token_loss,
+            scale_grads=False,
+        )
+        for n in lengths
+    }
+
+    def pytorchs(batch: Tensor) -> None:
+        step = partial(schedules[batch.size(-1)].step, return_outputs=False)
+        step(target=batch[:, 1, 0]) if rank else step(batch[:, 0, 0])
+
+    def once(step: Callable[[Tensor], object]) -> dict[str, float]:
+        return time_on_link(lambda: list(map(step, steps)))
+
+    ways = {"PyTorch's, even": pytorchs, "Tare's, even": tares(split=[0, half]), "Tare's": tares()}
+    found = take_turns({name: partial(once, step) for name, step in ways.items()}, rounds, 1)
+    return found, pipelines[-1].split
+
+
+def pipeline(
+    *,
+    layers: int = 12,
+    lengths: Sequence[int] = (16, 64, 32),
+    microbatches: int = 8,
+    rounds: int = 2,
+) -> Rows:
+    """A step at each length on two ranks, with the model's first layers and its head, in F32."""
+    found, split = on_two_ranks(UNLIMITED, _pipelines, layers, lengths, microbatches, rounds)
+    for name, samples in found.items():
+        yield {
+            "Pipeline": name + f", split at {split[1]}" * (name == "Tare's"),
+            "ms": figure(samples["ms"], ",.0f"),
+            "Speed-up": ratio(found["PyTorch's, even"]["ms"], samples["ms"], spread=True),
+        }
+
+
+_WIDTH, _LAYERS, _LENGTH, _BUCKET_MIB = 128, 4, 32, 1
+
+
+def _measured(codecs: Sequence[str], rounds: int) -> Any:
+    """The seconds of both passes alone, and with each codec."""
+    generator, bare = torch.Generator(), Transformer(_WIDTH, _LAYERS, _LENGTH)
+    models = {c: with_ddp(copy.deepcopy(bare), c, bucket_cap_mb=_BUCKET_MIB) for c in codecs}
+
+    def once(model: nn.Module) -> dict[str, float]:
+        return time_on_link(lambda: model(TRAINING, 1, generator).backward())
+
+    ways = {name: partial(once, model) for name, model in {"alone": bare, **models}.items()}
+    found = take_turns(ways, rounds, 2)
+    return {name: statistics.median(samples["ms"]) / 1e3 for name, samples in found.items()}
+
+
+def simulator(
+    *, megabits: Sequence[int] = (50, 200), ranks: Sequence[int] = (2, 4, 8), rounds: int = 3
+) -> Rows:
+    """Predicted over measured time of DDP's passes, for a transformer of 0.9M parameters in F32.
+
+    The simulator is told the link's nominal speed, and the time of the passes without DDP.
+    """
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    parameters = sum(map(Tensor.numel, Transformer(_WIDTH, _LAYERS, _LENGTH).parameters()))
+    job = _native.TrainingJob(_native.ModelShape(parameters, parameters, _LAYERS, 0))
+    job.tokens, job.gradient_bytes, job.bucket_bytes = _LENGTH, 4, _BUCKET_MIB << 20
+    codecs = {
+        c: _native.measure_codec(c, "F32", _native.Device.cpu) for c in ("none", "fp8", "int4")
+    }
+    for rate in megabits:
+        for count in ranks:
+            found = on_ranks(f"{rate}mbit", count, _measured, list(codecs), rounds)
+            cluster = _native.Cluster()
+            cluster.gpus, cluster.gpus_per_node, cluster.node_bandwidth = count, 1, rate * 1e6 / 8
+            cluster.flops = 6 * parameters * job.tokens / found["alone"]
+            row: dict[str, Any] = {"Mbit/s": rate, "Ranks": count}
+            for name, codec in codecs.items():
+                steps = {
+                    s["algorithm"]: s["seconds"] for s in _native.simulate(job, cluster, codec)
+                }
+                algorithm = "native" if name == "none" else "one-shot" if count == 2 else "two-shot"
+                row[f"`{name}`, ms"] = figure(1e3 * found[name], ",.0f")
+                row[f"`{name}`, error"] = figure(steps[algorithm] / found[name] - 1, "+.0%")
+            yield row
+
+
+if __name__ == "__main__":
+    main(balance, pipeline, simulator)

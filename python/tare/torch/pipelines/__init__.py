@@ -1,0 +1,1 @@
+"""Pipeline parallelism, on the schedules of torch.distributed.pipelining."""
