@@ -11,7 +11,7 @@ import typer
 from tare import _native, ranks
 from tare.cli import flags
 from tare.cli.output import describe_bytes, say, write_json, write_table
-from tare.cli.plot import Axes, Lines, plot_of, require_new_file
+from tare.cli.plots import Axes, Lines, line_chart, expect_new
 
 _OPERATIONS = ["all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast", "send"]
 _CODECS = ["auto", "lossless", "fp8", "int8", "int4", "topk"]
@@ -43,7 +43,7 @@ def collectives(
 ) -> None:
     """Time collectives among the ranks of mpirun, and measure what their codecs lose."""
     sizes = [_bytes_in(text) for text in _listed(size, _SIZES)]
-    require_new_file(plot)
+    expect_new(plot)
     ends = _transports(transport or ("nccl" if device == "cuda" else "mpi"), bool(transport))
     measure = functools.partial(
         _native.bench_collectives,
@@ -70,7 +70,7 @@ def collectives(
     if plot:
         title = f"{count} ranks over {engine}, {dtype.upper()}: bytes of tensor a second, by size"
         axes = Axes(describe_bytes, lambda speed: f"{describe_bytes(speed)}/s")
-        _native.write_file(plot, plot_of(_speeds(timings), title, axes).encode(), False)
+        _native.write_file(plot, line_chart(title, _speeds(timings), axes).encode(), False)
 
 
 def _speeds(timings: list[dict[str, Any]]) -> dict[str, Lines]:

@@ -11,7 +11,7 @@ import typer
 from tare import _native, hub
 from tare.cli import flags
 from tare.cli.output import describe_bytes, write, write_json, write_table
-from tare.cli.plot import Axes, plot_of, require_new_file
+from tare.cli.plots import Axes, line_chart, expect_new
 from tare.core.files import read_json
 from tare.core.values import assign
 from tare.errors import TareError
@@ -67,7 +67,7 @@ def simulate(
     json: flags.Json = False,
 ) -> None:
     """Predict a training step's time with each codec and algorithm, on a cluster you describe."""
-    require_new_file(plot)
+    expect_new(plot)
     shape = _native.model_shape(_config_of(model))
     job, cluster = _native.TrainingJob(shape), _native.Cluster()
     assign(job, tokens=tokens, length=length, bucket_bytes=bucket_mb << 20, is_sharded=fsdp)
@@ -101,7 +101,7 @@ def simulate(
         _write_tables(lines, codecs[1:], source, steps[0]["compute_seconds"])
     if plot:
         axes = Axes(str, lambda seconds: f"{seconds:g} s")
-        drawing = plot_of({"Step time, by GPUs": lines}, title, axes, (560, 400))
+        drawing = line_chart(title, {"Step time, by GPUs": lines}, axes, (560, 400))
         _native.write_file(plot, drawing.encode(), False)
 
 
