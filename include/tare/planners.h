@@ -31,9 +31,6 @@ struct BlockUse {
   double pack_seconds = 0;
 };
 
-/// A budget within which these blocks fit, however slowly.
-TARE_API std::int64_t least_budget(std::span<const BlockUse> blocks);
-
 /// Chooses the quickest way for each block to hold its activations within a budget, after Mimose.
 class TARE_API ActivationPlanner {
  public:

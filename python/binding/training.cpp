@@ -90,7 +90,6 @@ void bind_planners(nb::module_& module) {
       .def_rw("forward_seconds", &BlockUse::forward_seconds)
       .def_rw("pack_seconds", &BlockUse::pack_seconds);
   using Uses = std::vector<BlockUse>;
-  module.def("least_budget", [](const Uses& blocks) { return least_budget(blocks); });
   nb::class_<ActivationPlanner>(module, "ActivationPlanner")
       .def(nb::init<int, std::int64_t>(), "blocks"_a, "budget"_a)
       .def("observe", [](ActivationPlanner& self, BatchSize size,

@@ -82,17 +82,6 @@ std::vector<Holding> quickest_ways(const std::vector<std::vector<Way>>& blocks, 
 
 }  // namespace
 
-int64_t least_budget(std::span<const BlockUse> blocks) {
-  int64_t held = 0;
-  int64_t peak = 0;
-  for (const BlockUse& block : blocks) {
-    const int64_t whole = block.packed_bytes.value_or(block.kept_bytes);
-    peak = std::max(peak, held + whole);
-    held += std::min(whole, block.input_bytes.value_or(whole));
-  }
-  return peak;
-}
-
 struct ActivationPlanner::State {
   std::vector<BlockCosts> blocks;
   int64_t budget = 0;

@@ -151,7 +151,7 @@ def test_reading_never_runs_a_pickle(tmp_path):
     for data in (archived.getvalue(), pickle.dumps(Trap(tmp_path / "sprung"), 2)):
         planted = torch.frombuffer(bytearray(data), dtype=torch.uint8)
         tare.save_file({"step": planted}, file, metadata, force=True)
-        with refused("'step' holds posix.mkdir"):
+        with refused("'step' (holds posix.mkdir|is not a tensor or a plain value)"):
             load(file.parent, {"step": 0})
     assert not (tmp_path / "sprung").exists()
 

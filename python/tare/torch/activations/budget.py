@@ -102,12 +102,11 @@ class BudgetedPass:
         return result
 
     def check(self) -> None:
-        """Raises if the backward pass cannot stay within the budget."""
-        needed = max(self._peak, _native.least_budget(self._uses))
-        if needed > self._budget.limit:
+        """A block that is recomputed needs no more room than it had in the forward pass."""
+        if self._peak > self._budget.limit:
             raise TareError(
                 f"the budget of {self._budget.limit} bytes cannot be met: this batch's activations"
-                f" need {needed} bytes, even if they are packed and recomputed"
+                f" need {self._peak} bytes, even if they are packed and recomputed"
             )
 
     def finish(self) -> None:
@@ -138,7 +137,7 @@ class BudgetedPass:
         return saved
 
     def _hold_again(self, tensor: Tensor) -> Saved:
-        saved, _ = self._budget.ledger.hold(tensor, exactly=True)
+        saved, _ = self._budget.ledger.hold(tensor)
         self._settle()
         return saved
 
@@ -171,6 +170,7 @@ def within_budget(
     def begin_pass(*_: object) -> None:
         nonlocal current
         if current.size is not None:
+            current.check()
             current.finish()
             current = new_pass()
 
@@ -180,7 +180,6 @@ def within_budget(
     with ExitStack() as stack:
         stack.callback(lambda: current.finish())
         stack.enter_context(model.register_forward_pre_hook(begin_pass))
-        stack.enter_context(model.register_forward_hook(lambda *_: current.check()))
         for index, block in enumerate(blocks):
             forward = partial(run_block, index, block, block.forward)
             stack.enter_context(_attribute(block, "forward", forward))

@@ -68,6 +68,11 @@ def _extent_of(tensor: Tensor) -> int:
     return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
 
 
+def _key_of(source: Tensor, count: int) -> Hashable:
+    storage = StorageWeakRef(source.untyped_storage())  # type: ignore[no-untyped-call]
+    return storage, source.storage_offset(), count, source.dtype, source._version
+
+
 def _way_to_pack(tensor: Tensor, codec: str) -> tuple[str, torch.dtype]:
     """The codec, and the type that it is given."""
     node: Any = tensor.grad_fn
@@ -93,7 +98,6 @@ class Held:
     def __init__(self, ledger: "Ledger", source: Tensor, count: int, codec: str) -> None:
         self.bytes = 0
         self._ledger = ledger
-        self.first = int(source.storage_offset())
         self._flat: Tensor | None = source.detach().as_strided([count], [1])
         self._version = source._version
         self._packed: _native.PackedValues | None = None
@@ -133,6 +137,8 @@ class Held:
         flat = torch.empty(self._count, dtype=self._dtype, device=self._device)
         values = flat.data_ptr(), _TYPES[self._dtype], self._count
         run(flat.get_device(), _packer(self._device).unpack, self._packed, values)
+        if self.is_input:  # A block that is recomputed from it may save it again.
+            self._ledger.ranges[_key_of(flat, self._count)] = self
         return flat
 
     def _resize(self, size: int) -> None:
@@ -154,9 +160,9 @@ class Saved:
 
     __slots__ = ("_view", "held")
 
-    def __init__(self, held: Held, tensor: Tensor) -> None:
+    def __init__(self, held: Held, tensor: Tensor, offset: int) -> None:
         self.held = held
-        self._view = tensor.shape, tensor.stride(), int(tensor.storage_offset()) - held.first
+        self._view = tensor.shape, tensor.stride(), offset
 
     def tensor(self) -> Tensor:
         flat = self.held.flat()
@@ -194,8 +200,7 @@ class Ledger:
         end = tensor.storage_offset() + _extent_of(tensor) - source.storage_offset()
         if source is not tensor and not _extent_of(tensor) <= end <= count:
             source, count = tensor, _extent_of(tensor)
-        storage = StorageWeakRef(tensor.untyped_storage())  # type: ignore[no-untyped-call]
-        key = storage, source.storage_offset(), count, source.dtype, source._version
+        key = _key_of(source, count)
         held = self.ranges.get(key)
         is_new = held is None or (exactly and held.has_lost_bits)
         if held is None or is_new:
@@ -204,4 +209,4 @@ class Ledger:
             held = self.ranges[key] = Held(self, source, count, codec)
         if exactly:
             held.way = held.exact_way
-        return Saved(held, tensor), is_new
+        return Saved(held, tensor, int(tensor.storage_offset() - source.storage_offset())), is_new
