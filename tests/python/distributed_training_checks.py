@@ -73,7 +73,8 @@ def check_a_checkpoint_saved_in_the_background_is_read_at_other_numbers_of_ranks
         return state | {"columns": columns, "step": steps}
 
     def whole(state):
-        state = tree_map_only(DTensor, lambda each: each.full_tensor().clone(), state)
+        state = tree_map_only(DTensor, DTensor.full_tensor, state)
+        state = copy.deepcopy(state)
         return state | {"optimizer": state["optimizer"]["state"]}
 
     mesh, background = init_device_mesh(DEVICE, (RANKS,)), dist.new_group(backend="gloo")

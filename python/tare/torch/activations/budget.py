@@ -160,7 +160,7 @@ def within_budget(
     blocks = blocks_of(model)
     if not blocks:
         raise TareError(f"{type(model).__name__} has no ModuleList or Sequential of blocks")
-    if getattr(model, "is_gradient_checkpointing", False):
+    if any(getattr(block, "gradient_checkpointing", False) for block in blocks):
         raise TareError("a budget replaces checkpointing: call gradient_checkpointing_disable()")
     if model not in _budgets or _budgets[model].terms != (len(blocks), limit, codec):
         _budgets[model] = Budget(len(blocks), limit, codec)
