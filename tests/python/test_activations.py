@@ -35,7 +35,7 @@ def gradients(model, length, context=None):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
-    ("codec", "share", "error"), [("lossless", 0.78, 0), ("fp8", 0.53, 0.1), ("int4", 0.32, 0.3)]
+    ("codec", "share", "error"), [("lossless", 0.78, 0), ("fp8", 0.53, 0.1), ("int4", 0.36, 0.3)]
 )
 def test_a_codec_holds_its_share_and_keeps_the_gradient(device, codec, share, error):
     model = language_model().to(device)
@@ -43,6 +43,17 @@ def test_a_codec_holds_its_share_and_keeps_the_gradient(device, codec, share, er
     found, report = gradients(model, 64, pack_activations(codec))
     assert (found - expected).norm() <= error * expected.norm()
     assert 0 < report.held_bytes < share * report.original_bytes
+
+
+def test_sharp_attention_survives_rounding():
+    def gradient(context):
+        x = torch.randn(3, 1, 2, 64, 32, generator=torch.Generator().manual_seed(0))
+        with context:
+            query, key, value = (5 * part for part in x.requires_grad_())
+            y = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        return torch.autograd.grad(y.sum(), x)[0][2]
+
+    assert torch.equal(gradient(pack_activations("int4")), gradient(contextlib.nullcontext()))
 
 
 @pytest.mark.parametrize("autocast", [False, True])

@@ -19,11 +19,12 @@ _CODECS = ("lossless", "fp8", "int8", "int4")
 def _pack(ledger: Ledger, report: ActivationReport, tensor: Tensor) -> Saved | Untouched:
     if not is_activation(tensor):
         return Untouched(tensor)
+    before = ledger.live_bytes
     saved, is_new = ledger.hold(tensor)
     if is_new:
         saved.held.pack()
         report.original_bytes += saved.held.original_bytes
-        report.held_bytes += saved.held.bytes
+        report.held_bytes += ledger.live_bytes - before
         report.peak_bytes = max(report.peak_bytes, ledger.live_bytes)
     return saved
 

@@ -2,7 +2,8 @@
 
 import functools
 import weakref
-from collections.abc import Hashable
+from collections import deque
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -99,8 +100,11 @@ class Held:
         self.bytes = 0
         self._ledger = ledger
         self._flat: Tensor | None = source.detach().as_strided([count], [1])
+        self._source = weakref.ref(source)
         self._version = source._version
         self._packed: _native.PackedValues | None = None
+        self._unpacked: Tensor | None = None
+        self.users = 0
         self._count, self._dtype, self._device = count, source.dtype, source.device
         self.way = _way_to_pack(source, codec)
         self.exact_way = _way_to_pack(source, "lossless") if codec != "lossless" else self.way
@@ -112,9 +116,14 @@ class Held:
     def __del__(self) -> None:
         self._ledger.live_bytes -= self.bytes
 
-    @property
-    def has_lost_bits(self) -> bool:
-        return self._packed is not None and self.way != self.exact_way
+    def make_exact(self) -> bool:
+        """Returns whether it could: bits that are lost come back only while the source lasts."""
+        if self._packed is None or self.way == self.exact_way:
+            self.way = self.exact_way
+        elif (source := self._source()) is not None and source._version == self._version:
+            self.way, self._flat = self.exact_way, source.detach().as_strided([self._count], [1])
+            self.pack()
+        return self.way == self.exact_way
 
     def pack(self) -> None:
         flat = self._flat
@@ -134,11 +143,17 @@ class Held:
     def flat(self) -> Tensor:
         if self._flat is not None:
             return unchanged(self._flat, self._version)
+        if self._unpacked is not None:
+            return self._unpacked
         flat = torch.empty(self._count, dtype=self._dtype, device=self._device)
         values = flat.data_ptr(), _TYPES[self._dtype], self._count
         run(flat.get_device(), _packer(self._device).unpack, self._packed, values)
         if self.is_input:  # A block that is recomputed from it may save it again.
             self._ledger.ranges[_key_of(flat, self._count)] = self
+        elif self.users > 1:  # They mostly follow one another, as do a block's projections.
+            if (earlier := self._ledger.last_unpacked()) is not None:
+                earlier._unpacked = None
+            self._unpacked, self._ledger.last_unpacked = flat, weakref.ref(self)
         return flat
 
     def _resize(self, size: int) -> None:
@@ -162,6 +177,7 @@ class Saved:
 
     def __init__(self, held: Held, tensor: Tensor, offset: int) -> None:
         self.held = held
+        held.users += 1
         self._view = tensor.shape, tensor.stride(), offset
 
     def tensor(self) -> Tensor:
@@ -189,6 +205,8 @@ class Ledger:
         self.codec = codec
         self.live_bytes = 0
         self.ranges: weakref.WeakValueDictionary[Hashable, Held] = weakref.WeakValueDictionary()
+        self.last_unpacked: Callable[[], Held | None] = lambda: None
+        self._last_rounded: deque[weakref.ref[Held]] = deque(maxlen=3)
 
     def hold(self, tensor: Tensor, *, exactly: bool = False) -> tuple[Saved, bool]:
         """Also returns whether no earlier tensor shares its memory."""
@@ -202,11 +220,23 @@ class Ledger:
             source, count = tensor, _extent_of(tensor)
         key = _key_of(source, count)
         held = self.ranges.get(key)
-        is_new = held is None or (exactly and held.has_lost_bits)
+        is_new = held is None or (exactly and not held.make_exact())
         if held is None or is_new:
             # What lies in the gaps of a strided tensor must not spoil its scales.
             codec = self.codec if count <= source.numel() else "lossless"
             held = self.ranges[key] = Held(self, source, count, codec)
         if exactly:
-            held.way = held.exact_way
+            held.make_exact()
+        elif held.way != held.exact_way:
+            self._note_rounding(held, tensor)
         return Saved(held, tensor, int(tensor.storage_offset() - source.storage_offset())), is_new
+
+    def _note_rounding(self, held: Held, tensor: Tensor) -> None:
+        """Attention's backward pass takes the exponential of queries times keys, which must not be
+        rounded. They are known for what they are only by the output, which is saved after them."""
+        if tensor.grad_fn is not None and tensor.grad_fn.name().startswith("ScaledDotProduct"):
+            while self._last_rounded:
+                if (operand := self._last_rounded.pop()()) is not None:
+                    operand.make_exact()
+        else:
+            self._last_rounded.append(weakref.ref(held))
