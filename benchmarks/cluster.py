@@ -3,23 +3,31 @@
 import copy
 import os
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from harness import Rows, figure, main, ratio, take_turns
+from harness import Rows, Samples, figure, main, ratio, take_turns
 from harness.inputs import MODEL
 from harness.network import UNLIMITED
-from harness.ranks import on_ranks, on_two_ranks, relative_error, time_on_link
+from harness.ranks import on_ranks, on_two_ranks, relative_error, steady_core, time_on_link
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from training import TRAINING, Transformer, with_ddp
 
 import tare.torch
 from tare import _native
+
+
+def _on_both_kinds_of_core(
+    ways: Mapping[str, Callable[[], dict[str, float]]], rounds: int, warm_up: int
+) -> dict[str, dict[str, Samples]]:
+    with steady_core():
+        steady = take_turns(ways, rounds, warm_up)
+    return {"Kept busy": steady, "Left idle": take_turns(ways, rounds)}
 
 
 def _balanced(microbatches: int, rounds: int) -> Any:
@@ -46,20 +54,20 @@ def _balanced(microbatches: int, rounds: int) -> Any:
         return found | {"error": relative_error(gradient, even[0])}
 
     balanced = partial(balancer.backward, loss_of, range(microbatches))
-    return take_turns(
-        {"DDP": partial(once, evenly), "Balancer": partial(once, balanced)}, rounds, 2
-    )
+    ways = {"DDP": partial(once, evenly), "Balancer": partial(once, balanced)}
+    return _on_both_kinds_of_core(ways, rounds, 2)
 
 
-def balance(*, microbatches: int = 12, rounds: int = 7) -> Rows:
+def balance(*, microbatches: int = 12, rounds: int = 5) -> Rows:
     """Both passes of a 3.3M-parameter transformer on two ranks, of which one has half the speed."""
-    found = on_two_ranks(UNLIMITED, _balanced, microbatches, rounds)
-    yield {
-        "DDP, ms": figure(found["DDP"]["ms"], ",.0f"),
-        "Balancer": figure(found["Balancer"]["ms"], ",.0f"),
-        "Speed-up": ratio(found["DDP"]["ms"], found["Balancer"]["ms"], spread=True),
-        "Difference of the gradients": figure(found["Balancer"]["error"], ".0e"),
-    }
+    for cores, found in on_two_ranks(UNLIMITED, _balanced, microbatches, rounds).items():
+        yield {
+            "Waiting cores": cores,
+            "DDP, ms": figure(found["DDP"]["ms"], ",.0f"),
+            "Balancer": figure(found["Balancer"]["ms"], ",.0f"),
+            "Speed-up": ratio(found["DDP"]["ms"], found["Balancer"]["ms"], spread=True),
+            "Difference of the gradients": figure(found["Balancer"]["error"], ".0e"),
+        }
 
 
 def _token_loss(logits: Tensor, target: Tensor) -> Tensor:
@@ -71,7 +79,7 @@ def _pipelines(layers: int, lengths: Sequence[int], microbatches: int, rounds: i
     from transformers import AutoModelForCausalLM
 
     def fresh() -> tuple[nn.Sequential, torch.optim.Optimizer]:
-        model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).train()
+        model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16).train()
         del model.model.layers[layers:]
         model.lm_head.weight = nn.Parameter(model.lm_head.weight.clone())  # PyTorch's cannot tie.
         stack = nn.Sequential(*tare.torch.layers_of(model))
@@ -80,13 +88,13 @@ def _pipelines(layers: int, lengths: Sequence[int], microbatches: int, rounds: i
     half, rank, generator = (layers + 2) // 2, dist.get_rank(), torch.Generator().manual_seed(0)
     steps = [torch.randint(49152, (microbatches, 2, 1, n), generator=generator) for n in lengths]
 
-    def tares(**options: Any) -> Callable[[Tensor], object]:
-        pipeline = tare.torch.Pipeline(*fresh(), _token_loss, **options)
-        pipelines.append(pipeline)
-        return lambda batch: pipeline.step([tuple(pair) for pair in batch])
+    pipeline = tare.torch.Pipeline(*fresh(), _token_loss)
+
+    def tares(batch: Tensor) -> None:
+        pipeline.step([tuple(pair) for pair in batch])
 
     # PyTorch's stages have fixed shapes, so each length gets its own, and none is padded.
-    module, pipelines = fresh()[0][half:] if rank else fresh()[0][:half], []
+    module = fresh()[0][half:] if rank else fresh()[0][:half]
     schedules = {
         n: Schedule1F1B(
             PipelineStage(module, rank, 2, torch.device("cpu")),
@@ -104,25 +112,26 @@ def _pipelines(layers: int, lengths: Sequence[int], microbatches: int, rounds: i
     def once(step: Callable[[Tensor], object]) -> dict[str, float]:
         return time_on_link(lambda: list(map(step, steps)))
 
-    ways = {"PyTorch's, even": pytorchs, "Tare's, even": tares(split=[0, half]), "Tare's": tares()}
-    found = take_turns({name: partial(once, step) for name, step in ways.items()}, rounds, 1)
-    return found, pipelines[-1].split
+    ways = {"even": partial(once, pytorchs), "planned": partial(once, tares)}
+    return _on_both_kinds_of_core(ways, rounds, 1), pipeline.split
 
 
 def pipeline(
     *,
     layers: int = 12,
-    lengths: Sequence[int] = (16, 64, 32),
+    lengths: Sequence[int] = (32, 128, 64),
     microbatches: int = 8,
     rounds: int = 2,
 ) -> Rows:
-    """A step at each length on two ranks, with the model's first layers and its head, in F32."""
-    found, split = on_two_ranks(UNLIMITED, _pipelines, layers, lengths, microbatches, rounds)
-    for name, samples in found.items():
+    """A step at each length on two ranks, with the model's first layers and its head, in BF16."""
+    kinds, split = on_two_ranks(UNLIMITED, _pipelines, layers, lengths, microbatches, rounds)
+    for cores, found in kinds.items():
         yield {
-            "Pipeline": name + f", split at {split[1]}" * (name == "Tare's"),
-            "ms": figure(samples["ms"], ",.0f"),
-            "Speed-up": ratio(found["PyTorch's, even"]["ms"], samples["ms"], spread=True),
+            "Waiting cores": cores,
+            "PyTorch's even split, ms": figure(found["even"]["ms"], ",.0f"),
+            "Tare's": figure(found["planned"]["ms"], ",.0f"),
+            "Speed-up": ratio(found["even"]["ms"], found["planned"]["ms"], spread=True),
+            "Blocks in the first stage": split[1] - 1,
         }
 
 

@@ -98,12 +98,13 @@ def loss(*, seed: int = 0, steps: int = 300) -> Rows:
 
 def budget(
     *,
-    lengths: Sequence[int] = (48, 96, 32, 256, 64, 128),
+    lengths: Sequence[int] = (192, 128, 512, 256),
     shares: Sequence[float] = (0.5,),
     rounds: int = 2,
 ) -> Rows:
-    """Passes over texts of mixed lengths in F32, within a share of what the longest would hold."""
-    model, ids = _model(torch.float32, 30), _tokens(max(lengths))
+    """Passes over texts of mixed lengths in BF16, within a share of what the longest would hold."""
+    warnings.filterwarnings("ignore", "`gradient_checkpointing")
+    model, ids = _model(torch.bfloat16, 30), _tokens(max(lengths))
     with pack_activations() as whole:
         model(ids, labels=ids)
 

@@ -1,11 +1,14 @@
 """Runs a PyTorch function on ranks over Gloo, each in a network namespace with one thread."""
 
+import contextlib
 import json
+import os
 import pkgutil
+import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +52,30 @@ def time_on_link(step: Callable[[], object], repeats: int = 1) -> dict[str, floa
     dist.all_reduce(slowest, dist.ReduceOp.MAX)
     sent = int(counter.read_text()) - before
     return {"ms": 1e3 * float(slowest) / repeats, "mb": sent / 1e6 / repeats}
+
+
+@contextlib.contextmanager
+def steady_core() -> Iterator[None]:
+    """Gives this rank a core, which multiplies matrices whenever the rank waits.
+
+    Two virtual cores may share a real one, and a rank would then speed up while its peer is idle,
+    as a GPU does not.
+    """
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cores[dist.get_rank() % len(cores)]])
+    rank = os.getpid()
+    if (filler := os.fork()) == 0:
+        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+        matrix = torch.ones(256, 256, dtype=torch.bfloat16)
+        while os.getppid() == rank:
+            matrix @ matrix
+        os._exit(0)
+    try:
+        yield
+    finally:
+        os.kill(filler, signal.SIGKILL)
+        os.waitpid(filler, 0)
+        os.sched_setaffinity(0, cores)
 
 
 def relative_error(found: torch.Tensor, exact: torch.Tensor) -> float:
