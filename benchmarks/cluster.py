@@ -158,7 +158,6 @@ def simulator(
 
     The simulator is told the link's nominal speed, and the time of the passes without DDP.
     """
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     parameters = sum(map(Tensor.numel, Transformer(_WIDTH, _LAYERS, _LENGTH).parameters()))
     job = _native.TrainingJob(_native.ModelShape(parameters, parameters, _LAYERS, 0))
     job.tokens, job.gradient_bytes, job.bucket_bytes = _LENGTH, 4, _BUCKET_MIB << 20
@@ -183,4 +182,6 @@ def simulator(
 
 
 if __name__ == "__main__":
+    # This policy keeps Gloo's threads from spinning where there are few cores.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     main(balance, pipeline, simulator)
