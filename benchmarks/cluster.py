@@ -119,7 +119,7 @@ def _pipelines(layers: int, lengths: Sequence[int], microbatches: int, rounds: i
 def pipeline(
     *,
     layers: int = 12,
-    lengths: Sequence[int] = (32, 128, 64),
+    lengths: Sequence[int] = (384, 128),
     microbatches: int = 8,
     rounds: int = 2,
 ) -> Rows:
@@ -138,17 +138,27 @@ def pipeline(
 _WIDTH, _LAYERS, _LENGTH, _BUCKET_MIB = 128, 4, 32, 1
 
 
-def _measured(codecs: Sequence[str], rounds: int) -> Any:
-    """The seconds of both passes alone, and with each codec."""
-    generator, bare = torch.Generator(), Transformer(_WIDTH, _LAYERS, _LENGTH)
-    models = {c: with_ddp(copy.deepcopy(bare), c, bucket_cap_mb=_BUCKET_MIB) for c in codecs}
+def _measured(codecs: Sequence[str], counts: Sequence[int], rounds: int) -> Any:
+    """For each number of ranks, the seconds of both passes alone, and with each codec."""
+    generator, bare, results = torch.Generator(), Transformer(_WIDTH, _LAYERS, _LENGTH), []
 
-    def once(model: nn.Module) -> dict[str, float]:
-        return time_on_link(lambda: model(TRAINING, 1, generator).backward())
+    def once(model: nn.Module | None) -> dict[str, float]:
+        def passes() -> None:
+            if model is not None:
+                model(TRAINING, 1, generator).backward()
 
-    ways = {name: partial(once, model) for name, model in {"alone": bare, **models}.items()}
-    found = take_turns(ways, rounds, 2)
-    return {name: statistics.median(samples["ms"]) / 1e3 for name, samples in found.items()}
+        passes()  # This spends the burst that a shaped link allows.
+        return time_on_link(passes)
+
+    for count in counts:
+        options = {"process_group": dist.new_group([*range(count)]), "bucket_cap_mb": _BUCKET_MIB}
+        models: dict[str, nn.Module | None] = dict.fromkeys(["alone", *codecs])
+        if dist.get_rank() < count:
+            models = {"alone": bare}
+            models |= {name: with_ddp(copy.deepcopy(bare), name, **options) for name in codecs}
+        found = take_turns({name: partial(once, each) for name, each in models.items()}, rounds, 1)
+        results.append({name: statistics.median(each["ms"]) / 1e3 for name, each in found.items()})
+    return results
 
 
 def simulator(
@@ -165,8 +175,8 @@ def simulator(
         c: _native.measure_codec(c, "F32", _native.Device.cpu) for c in ("none", "fp8", "int4")
     }
     for rate in megabits:
-        for count in ranks:
-            found = on_ranks(f"{rate}mbit", count, _measured, list(codecs), rounds)
+        runs = on_ranks(f"{rate}mbit", max(ranks), _measured, list(codecs), ranks, rounds)
+        for count, found in zip(ranks, runs, strict=True):
             cluster = _native.Cluster()
             cluster.gpus, cluster.gpus_per_node, cluster.node_bandwidth = count, 1, rate * 1e6 / 8
             cluster.flops = 6 * parameters * job.tokens / found["alone"]

@@ -66,13 +66,21 @@ def parse_options() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def join_ranks(device: str) -> None:
+    if device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    # torchrun's store outlives a restart, and would give Gloo the addresses of the dead ranks.
+    store, rank, ranks = next(dist.rendezvous("env://"))
+    store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+    backend = "nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
+
+
 def main() -> None:
     options, device = parse_options(), "cuda" if torch.cuda.is_available() else "cpu"
     if (options.out / "model").exists():
         raise SystemExit(f"{options.out} already holds a finished model")
-    if device == "cuda":
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if device == "cuda" else "gloo")
+    join_ranks(device)
     rank, ranks = dist.get_rank(), dist.get_world_size()
     say = print if rank == 0 else lambda *_, **__: None
     tokenizer = AutoTokenizer.from_pretrained(options.model)

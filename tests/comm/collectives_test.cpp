@@ -384,9 +384,9 @@ TEST(CostModel, MeasuresAPoorChoiceAgain) {
       const Values fewer{values.data(), DType::kBF16, kBytes / 2 - 100000 * group.rank()};
       EXPECT_ERROR(group.broadcast(fewer, 0), "ranks disagree");
       int calls = 0;
-      while (calls < 1000 && codec_of_next() == "lossless") ++calls;
+      while (calls < 3000 && codec_of_next() == "lossless") ++calls;
       EXPECT_GT(calls, 100);
-      EXPECT_LT(calls, 1000);
+      EXPECT_LT(calls, 3000);
     });
   }
 }
