@@ -13,13 +13,21 @@ import torch.distributed as dist
 from harness import Rows, Samples, figure, main, ratio, take_turns
 from harness.inputs import MODEL
 from harness.network import UNLIMITED
-from harness.ranks import on_ranks, on_two_ranks, relative_error, steady_core, time_on_link
+from harness.ranks import (
+    on_ranks,
+    on_two_ranks,
+    relative_error,
+    shape_own_link,
+    steady_core,
+    time_on_link,
+)
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from training import TRAINING, Transformer, with_ddp
 
 import tare.torch
 from tare import _native
+from tare.torch.distributed.channel import channel_of
 
 
 def _on_both_kinds_of_core(
@@ -138,27 +146,44 @@ def pipeline(
 _WIDTH, _LAYERS, _LENGTH, _BUCKET_MIB = 128, 4, 32, 1
 
 
-def _measured(codecs: Sequence[str], counts: Sequence[int], rounds: int) -> Any:
-    """For each number of ranks, the seconds of both passes alone, and with each codec."""
-    generator, bare, results = torch.Generator(), Transformer(_WIDTH, _LAYERS, _LENGTH), []
+_CODECS = ("none", "fp8", "int4")
 
-    def once(model: nn.Module | None) -> dict[str, float]:
-        def passes() -> None:
-            if model is not None:
-                model(TRAINING, 1, generator).backward()
 
-        passes()  # This spends the burst that a shaped link allows.
-        return time_on_link(passes)
+def _measured(count: int, rounds: int) -> dict[str, float]:
+    """On the first ranks, the seconds of both passes alone and with each codec, and those of an
+    all-reduce of next to nothing, in two rounds of messages."""
+    generator, bare = torch.Generator(), Transformer(_WIDTH, _LAYERS, _LENGTH)
+    group, tiny = dist.new_group([*range(count)]), torch.zeros(count)
 
-    for count in counts:
-        options = {"process_group": dist.new_group([*range(count)]), "bucket_cap_mb": _BUCKET_MIB}
-        models: dict[str, nn.Module | None] = dict.fromkeys(["alone", *codecs])
-        if dist.get_rank() < count:
-            models = {"alone": bare}
-            models |= {name: with_ddp(copy.deepcopy(bare), name, **options) for name in codecs}
-        found = take_turns({name: partial(once, each) for name, each in models.items()}, rounds, 1)
-        results.append({name: statistics.median(each["ms"]) / 1e3 for name, each in found.items()})
-    return results
+    def passes(model: nn.Module) -> None:
+        model(TRAINING, 1, generator).backward()
+
+    def once(step: Callable[[], object], repeats: int = 1) -> dict[str, float]:
+        step()  # This spends the burst that a shaped link allows.
+        return time_on_link(step, repeats)
+
+    # The other ranks do nothing.
+    steps: dict[str, Callable[[], object]] = dict.fromkeys(["tiny", "alone", *_CODECS], tuple)
+    if dist.get_rank() < count:
+        way = {"codec": "none", "recipe": "two-shot"}
+        steps["tiny"] = partial(channel_of(group).run, "all_reduce", tiny, **way)
+        steps["alone"] = partial(passes, bare)
+        for name in _CODECS:
+            ddp = with_ddp(
+                copy.deepcopy(bare), name, process_group=group, bucket_cap_mb=_BUCKET_MIB
+            )
+            steps[name] = partial(passes, ddp)
+    ways = {name: partial(once, step, 1 + 7 * (name == "tiny")) for name, step in steps.items()}
+    found = take_turns(ways, rounds, 1)
+    return {name: statistics.median(each["ms"]) / 1e3 for name, each in found.items()}
+
+
+def _runs(megabits: Sequence[int], counts: Sequence[int], rounds: int) -> Any:
+    runs = []
+    for rate in megabits:
+        shape_own_link(f"{rate}mbit")
+        runs += [(rate, count, _measured(count, rounds)) for count in counts]
+    return runs
 
 
 def simulator(
@@ -166,29 +191,27 @@ def simulator(
 ) -> Rows:
     """Predicted over measured time of DDP's passes, for a transformer of 0.9M parameters in F32.
 
-    The simulator is told the link's nominal speed, and the time of the passes without DDP.
+    The simulator is told the link's nominal speed, the time of the passes without DDP, that of an
+    empty message, and the codecs' speeds on a rank's share of the cores.
     """
     parameters = sum(map(Tensor.numel, Transformer(_WIDTH, _LAYERS, _LENGTH).parameters()))
     job = _native.TrainingJob(_native.ModelShape(parameters, parameters, _LAYERS, 0))
     job.tokens, job.gradient_bytes, job.bucket_bytes = _LENGTH, 4, _BUCKET_MIB << 20
-    codecs = {
-        c: _native.measure_codec(c, "F32", _native.Device.cpu) for c in ("none", "fp8", "int4")
-    }
-    for rate in megabits:
-        runs = on_ranks(f"{rate}mbit", max(ranks), _measured, list(codecs), ranks, rounds)
-        for count, found in zip(ranks, runs, strict=True):
-            cluster = _native.Cluster()
-            cluster.gpus, cluster.gpus_per_node, cluster.node_bandwidth = count, 1, rate * 1e6 / 8
-            cluster.flops = 6 * parameters * job.tokens / found["alone"]
-            row: dict[str, Any] = {"Mbit/s": rate, "Ranks": count}
-            for name, codec in codecs.items():
-                steps = {
-                    s["algorithm"]: s["seconds"] for s in _native.simulate(job, cluster, codec)
-                }
-                algorithm = "native" if name == "none" else "one-shot" if count == 2 else "two-shot"
-                row[f"`{name}`, ms"] = figure(1e3 * found[name], ",.0f")
-                row[f"`{name}`, error"] = figure(steps[algorithm] / found[name] - 1, "+.0%")
-            yield row
+    for rate, count, found in on_ranks(UNLIMITED, max(ranks), _runs, megabits, ranks, rounds):
+        cluster, share = _native.Cluster(), min(len(os.sched_getaffinity(0)) / count, 1)
+        cluster.gpus, cluster.gpus_per_node, cluster.node_bandwidth = count, 1, rate * 1e6 / 8
+        cluster.flops = 6 * parameters * job.tokens / found["alone"]
+        cluster.message_seconds = found["tiny"] / (2 * (count - 1))
+        row: dict[str, Any] = {"Mbit/s": rate, "Ranks": count}
+        for name in _CODECS:
+            codec = _native.measure_codec(name, "F32", _native.Device.cpu)
+            for speed in ("encode", "decode", "add"):
+                setattr(codec, speed, share * getattr(codec, speed))
+            steps = {s["algorithm"]: s["seconds"] for s in _native.simulate(job, cluster, codec)}
+            algorithm = "native" if name == "none" else "one-shot" if count == 2 else "two-shot"
+            row[f"`{name}`, ms"] = figure(1e3 * found[name], ",.0f")
+            row[f"`{name}`, error"] = figure(steps[algorithm] / found[name] - 1, "+.0%")
+        yield row
 
 
 if __name__ == "__main__":

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from harness.network import INTERFACE, network
-from harness.processes import call, name_of
+from harness.network import INTERFACE, Network, network
+from harness.processes import call, name_of, run
 
 
 def on_ranks(rate: str, ranks: int, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -39,6 +39,11 @@ def on_ranks(rate: str, ranks: int, function: Callable[..., Any], *arguments: An
 
 def on_two_ranks(rate: str, function: Callable[..., Any], *arguments: Any) -> Any:
     return on_ranks(rate, 2, function, *arguments)
+
+
+def shape_own_link(rate: str) -> None:
+    node, namespace = dist.get_rank(), run("ip", "netns", "identify").strip()
+    Network(namespace.removesuffix(str(node)), dist.get_world_size()).shape(node, rate)
 
 
 def time_on_link(step: Callable[[], object], repeats: int = 1) -> dict[str, float]:

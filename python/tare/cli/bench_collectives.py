@@ -11,7 +11,7 @@ import typer
 from tare import _native, ranks
 from tare.cli import flags
 from tare.cli.output import describe_bytes, say, write_json, write_table
-from tare.cli.plots import Axes, Lines, line_chart, expect_new
+from tare.cli.plots import Axes, Lines, expect_new, line_chart
 
 _OPERATIONS = ["all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast", "send"]
 _CODECS = ["auto", "lossless", "fp8", "int8", "int4", "topk"]

@@ -11,7 +11,7 @@ import typer
 from tare import _native, hub
 from tare.cli import flags
 from tare.cli.output import describe_bytes, write, write_json, write_table
-from tare.cli.plots import Axes, line_chart, expect_new
+from tare.cli.plots import Axes, expect_new, line_chart
 from tare.core.files import read_json
 from tare.core.values import assign
 from tare.errors import TareError
