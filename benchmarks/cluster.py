@@ -127,7 +127,7 @@ def _pipelines(layers: int, lengths: Sequence[int], microbatches: int, rounds: i
 def pipeline(
     *,
     layers: int = 12,
-    lengths: Sequence[int] = (384, 128),
+    lengths: Sequence[int] = (32, 128, 64),
     microbatches: int = 8,
     rounds: int = 2,
 ) -> Rows:

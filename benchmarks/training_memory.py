@@ -45,7 +45,7 @@ def _pass(model: Any, ids: Tensor, context: Any = None) -> Any:
 
 
 def activations(
-    *, dtype: str = "bfloat16", layers: int = 30, tokens: int = 128, rounds: int = 3
+    *, dtype: str = "bfloat16", layers: int = 30, tokens: int = 256, rounds: int = 3
 ) -> Rows:
     """The bytes that each codec holds, and the time of a forward and backward pass."""
     model, ids, exact = _model(getattr(torch, dtype), layers), _tokens(tokens), []
@@ -98,13 +98,14 @@ def loss(*, seed: int = 0, steps: int = 300) -> Rows:
 
 def budget(
     *,
-    lengths: Sequence[int] = (192, 128, 512, 256),
+    lengths: Sequence[int] = (48, 96, 32, 256, 64, 128),
+    dtype: str = "float32",
     shares: Sequence[float] = (0.5,),
     rounds: int = 2,
 ) -> Rows:
-    """Passes over texts of mixed lengths in BF16, within a share of what the longest would hold."""
+    """Passes over texts of mixed lengths, within a share of what the longest would hold."""
     warnings.filterwarnings("ignore", "`gradient_checkpointing")
-    model, ids = _model(torch.bfloat16, 30), _tokens(max(lengths))
+    model, ids = _model(getattr(torch, dtype), 30), _tokens(max(lengths))
     with pack_activations() as whole:
         model(ids, labels=ids)
 

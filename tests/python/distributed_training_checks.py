@@ -116,8 +116,8 @@ def tied_layers(seed=0, first=lambda _: 0, last=lambda _: 0):
     torch.manual_seed(seed)
     embedding, head = nn.Embedding(50, 16), nn.Linear(16, 50)
     head.weight = embedding.weight
-    middle = [nn.Linear(16, 16), nn.ReLU(inplace=True), nn.Linear(16, 16), nn.LayerNorm(16)]
-    model = nn.Sequential(embedding, Pause(first), *middle, Pause(last), head)
+    middle = [nn.Linear(16, 16), nn.ReLU(inplace=True), nn.LayerNorm(16)]
+    model = nn.Sequential(embedding, Pause(first), *middle, Pause(last), Pause(last), head)
     return model, torch.optim.AdamW(model.parameters(), 0.01)
 
 
@@ -138,7 +138,7 @@ def step_alone(model, microbatches):
 
 
 def check_a_pipeline_trains_as_one_process_does_while_its_layers_move():
-    pauses = {"first": lambda n: 0.04 * (n > 20), "last": lambda n: 0.04 * (n < 20)}
+    pauses = {"first": lambda n: 3e-5 * n * n, "last": lambda _: 0.05}
     (model, optimizer), (plain, plain_optimizer) = tied_layers(**pauses), tied_layers()
     pipeline, splits = Pipeline(model, optimizer, token_loss), []
     assert sum(map(torch.numel, model.parameters())) < sum(map(torch.numel, plain.parameters()))
@@ -153,7 +153,7 @@ def check_a_pipeline_trains_as_one_process_does_while_its_layers_move():
             each.zero_grad()
         splits.append(tuple(pipeline.split))
     assert splits[0] == (0, 2, 5)
-    assert len(set(splits)) > 1
+    assert any(6 in split for split in splits)  # It parts the two slow layers.
 
     dcp.save({"job": pipeline}, storage_writer=CheckpointWriter(Path(FOLDER, "pipeline")))
     model, optimizer = tied_layers(seed=1)

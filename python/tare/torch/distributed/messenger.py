@@ -1,5 +1,7 @@
 """Messages of any length between a group's ranks, in host memory."""
 
+import struct
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +16,9 @@ from tare.torch.distributed.groups import timeout_of
 from tare.torch.distributed.transport import connect
 
 _PIECE_BYTES = 16 << 20
+_HEAD = struct.Struct("<q504s")  # A message's length and its first bytes.
+_CARRIED = _HEAD.size - 8
+_HEAD_TAG, _PIECE_TAG = 0, 1
 
 
 class Messenger:
@@ -24,22 +29,39 @@ class Messenger:
         self.rank, self.size = group.rank(), group.size()
         self._engine = connect(group, timeout_of(group))
         self._sending: list[tuple[int, Any]] = []
+        self._expected: dict[int, deque[tuple[Tensor, Any]]] = defaultdict(deque)
 
     def send(self, peer: int, data: Any) -> None:
         """Starts sending a writable buffer, which must stay as it is until `flush`."""
+        head = bytearray(_HEAD.pack(len(data), bytes(data[:_CARRIED])))
         content = torch.frombuffer(data, dtype=torch.uint8)
-        length = torch.tensor([len(content)], device="cpu")
+        pieces = [(torch.frombuffer(head, dtype=torch.uint8), _HEAD_TAG)]
+        for first in range(_CARRIED, len(content), _PIECE_BYTES):
+            pieces.append((content[first : first + _PIECE_BYTES], _PIECE_TAG))
         with self._with(peer):
-            for piece in (length, *content.split(_PIECE_BYTES)):  # type: ignore[no-untyped-call]
-                self._sending.append((peer, self._engine.send([piece], peer, 0)))
+            self._sending += [(peer, self._engine.send([each], peer, tag)) for each, tag in pieces]
+
+    def expect(self, peer: int, messages: int) -> None:
+        """Gloo sends nothing until it has been asked for. This lets short messages leave at once."""
+        with self._with(peer):
+            while len(self._expected[peer]) < messages:
+                head = torch.empty(_HEAD.size, dtype=torch.uint8, device="cpu")
+                self._expected[peer].append((head, self._engine.recv([head], peer, _HEAD_TAG)))
 
     def pieces_from(self, peer: int) -> Iterator[memoryview]:
         """Of the next message. Each is overwritten by the next."""
-        left = int(self._take(peer, torch.empty(1, dtype=torch.int64, device="cpu")))
-        room = torch.empty(min(left, _PIECE_BYTES), dtype=torch.uint8, device="cpu")
-        while left:
-            yield self._take(peer, room[:left]).numpy().data
-            left -= min(left, len(room))
+        self.expect(peer, 1)
+        head, arrival = self._expected[peer].popleft()
+        with self._with(peer):
+            arrival.wait()
+        length, carried = _HEAD.unpack(head.numpy().data)
+        yield memoryview(carried[:length])
+        room = torch.empty(min(length, _PIECE_BYTES), dtype=torch.uint8, device="cpu")
+        for first in range(_CARRIED, length, _PIECE_BYTES):
+            piece = room[: length - first]
+            with self._with(peer):
+                self._engine.recv([piece], peer, _PIECE_TAG).wait()
+            yield piece.numpy().data
 
     def receive(self, peer: int) -> bytearray:
         message = bytearray()
@@ -65,11 +87,6 @@ class Messenger:
                 self.send(peer, text)
         self.flush()
         return msgspec.json.decode(text, type=list)
-
-    def _take(self, peer: int, room: Tensor) -> Tensor:
-        with self._with(peer):
-            self._engine.recv([room], peer, 0).wait()
-        return room
 
     @contextmanager
     def _with(self, peer: int) -> Iterator[None]:

@@ -187,6 +187,7 @@ class Pipeline:
             self._schedules[count] = kind(
                 self._stage, count, lambda loss, _: loss, scale_grads=False
             )
+        self._stage.expect(count)
         with ExitStack() as stack:
             for trial in self._trials:
                 stack.enter_context(trial.summing_tied_gradients(self._group))

@@ -42,6 +42,11 @@ class Stage(_PipelineStageBase):
         self._inputs: dict[int, Tensors] = {}
         self._outputs: dict[int, Sequence[Tensor]] = {}
 
+    def expect(self, microbatches: int) -> None:
+        for peer in (self._before, self._after):
+            if 0 <= peer < self.num_stages:
+                self._messenger.expect(peer, microbatches)
+
     def forward_one_chunk(self, fwd_chunk_id: int, *_: Any, **__: Any) -> Any:
         inputs = () if self.is_first else self._take(self._before, fwd_chunk_id)
         self._inputs[fwd_chunk_id] = inputs
