@@ -107,6 +107,18 @@ def test_a_budget_is_kept_on_mixed_lengths_with_the_same_gradients(device):
     assert 1 < plans[80].count("recompute") < 4
 
 
+def test_a_budget_is_kept_when_the_graph_is_retained():
+    model, ids = language_model(), torch.arange(96).view(2, 48)
+    _, whole = gradients(model, 48, pack_activations())
+    with pack_activations(model=model, budget=whole.original_bytes // 2) as report:
+        loss = model(ids, labels=ids).loss
+    first, second = (
+        torch.autograd.grad(loss, [*model.parameters()], retain_graph=True) for _ in "ab"
+    )
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert report.peak_bytes <= whole.original_bytes // 2
+
+
 def test_a_budget_that_cannot_be_met_says_one_that_can():
     model = language_model()
     with pytest.raises(TareError, match=r"need \d+ bytes") as error:

@@ -122,6 +122,8 @@ class Held:
             self.way = self.exact_way
         elif (source := self._source()) is not None and source._version == self._version:
             self.way, self._flat = self.exact_way, source.detach().as_strided([self._count], [1])
+            self._packed = None
+            self._resize(self.original_bytes)
             self.pack()
         return self.way == self.exact_way
 

@@ -100,6 +100,7 @@ class BlockCall:
             self._forward(*arguments, **options)
         if waiting:
             raise self._mismatch()
+        self.may_drop = True  # With retain_graph, the backward pass will not free it.
 
     @contextmanager
     def _as_before(self) -> Iterator[None]:
