@@ -1,6 +1,7 @@
 """The checks of checkpoints, pipelines and balancing that distributed_checks.py runs."""
 
 import copy
+import random
 import time
 from pathlib import Path
 
@@ -22,6 +23,7 @@ import tare.torch
 from tare import TareError
 from tare.torch import CheckpointReader, CheckpointWriter, Pipeline
 from tare.torch.distributed.channel import channel_of
+from tare.torch.distributed.messenger import Messenger
 
 
 def assert_equal(found, expected):
@@ -98,6 +100,17 @@ def check_a_save_that_fails_on_one_rank_fails_on_all_and_leaves_nothing():
     with pytest.raises(dcp.CheckpointException, match="'rank 1' holds pathlib"):
         dcp.save(state, storage_writer=CheckpointWriter(Path(FOLDER, "failed/1")))
     assert not list(Path(FOLDER, "failed").iterdir())
+
+
+def check_messages_of_any_length_arrive_in_order():
+    messenger, rank = Messenger(dist.group.WORLD), dist.get_rank()
+    sizes = [1, 504, 505, 504 + (16 << 20), 505 + (16 << 20), 7]
+    messages = [bytearray(random.Random(size).randbytes(size)) for size in sizes]
+    messenger.expect((rank - 1) % RANKS, 3)
+    for message in messages:
+        messenger.send((rank + 1) % RANKS, message)
+    assert all(messenger.receive((rank - 1) % RANKS) == message for message in messages)
+    assert messenger.share(rank) == list(range(RANKS))
 
 
 class Pause(nn.Module):

@@ -42,7 +42,7 @@ class Messenger:
             self._sending += [(peer, self._engine.send([each], peer, tag)) for each, tag in pieces]
 
     def expect(self, peer: int, messages: int) -> None:
-        """Gloo sends nothing until it has been asked for. This lets short messages leave at once."""
+        """Gloo sends only what has been asked for. This lets short messages leave at once."""
         with self._with(peer):
             while len(self._expected[peer]) < messages:
                 head = torch.empty(_HEAD.size, dtype=torch.uint8, device="cpu")
