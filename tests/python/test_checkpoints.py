@@ -221,4 +221,4 @@ def test_a_killed_job_goes_on_from_memory_or_else_from_disk_with_the_same_losses
     for name, _, losses in starts:
         unbroken = {step: starts[0][2][step] for step in losses}
         assert losses == (pytest.approx(unbroken, rel=1e-3) if name == "replicated" else unbroken)
-    assert not list(tmp_path.glob("*/memory/*/*"))
+    assert not list(tmp_path.glob("*/memory"))

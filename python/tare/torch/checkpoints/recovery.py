@@ -10,6 +10,7 @@ import re
 import time
 from collections.abc import Mapping, MutableMapping
 from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -68,7 +69,6 @@ class Recovery:
         self._replicated = replicated
         # A restart may number the nodes anew, but not the ranks within one.
         self._folder = Path(folder, f"local-rank-{int(os.environ.get('LOCAL_RANK', self._rank))}")
-        self._folder.mkdir(0o700, parents=True, exist_ok=True)
         per_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         found = self._messenger.share([time.time_ns(), per_node, self._copies()])
         earlier = [_Copy(*copy).run for *_, copies in found for copy in copies]
@@ -86,6 +86,7 @@ class Recovery:
         Failing that it loads `checkpoint`, if that exists. It returns which it did."""
         self.wait()
         self._must_restore = False
+        self._folder.mkdir(0o700, parents=True, exist_ok=True)
         held = self._messenger.share([copy for copy in self._copies() if self._is_whole(copy)])
         holders: dict[_Copy, list[int]] = {}
         for rank, copies in enumerate(held):
@@ -113,6 +114,7 @@ class Recovery:
         tensors = [stored_value(_VALUES, to_bytes(values))]
         tensors += [(k, *flatten(k, _local(v))) for k, v in flat.items() if isinstance(v, Tensor)]
         self.wait()
+        self._folder.mkdir(0o700, parents=True, exist_ok=True)
         self._saves += 1
         own = self._copy_of(self._rank, self._run, self._saves)
         options = archive_options(force=True, threads=torch.get_num_threads())
@@ -131,13 +133,16 @@ class Recovery:
         self._must_restore = False
         self._messenger.share(None)
         self._remove_before((self._run + 1, 0))
+        with suppress(OSError):  # They stay if anything else is in them.
+            self._folder.rmdir()
+            self._folder.parent.rmdir()
 
     def _copy_of(self, rank: int, run: int, save: int) -> _Copy:
         return _Copy(run, save, *((0, 1) if self._replicated else (rank, self._ranks)))
 
     def _copies(self) -> list[_Copy]:
         pattern = r"run-(\d+)-save-(\d+)-rank-(\d+)-of-(\d+)\.tare"
-        found = (re.fullmatch(pattern, name) for name in os.listdir(self._folder))
+        found = (re.fullmatch(pattern, path.name) for path in self._folder.glob("*"))
         return [_Copy(*map(int, each.groups())) for each in found if each]
 
     def _is_whole(self, copy: _Copy) -> bool:
