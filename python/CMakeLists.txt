@@ -19,6 +19,7 @@ nanobind_add_module(_native NB_SUPPRESS_WARNINGS
                     binding/sparse.cpp binding/sparse_jobs.cpp
                     binding/reports.cpp binding/comm.cpp binding/diagnosis.cpp
                     binding/serialise.cpp)
+target_sources(_native PRIVATE binding/training.cpp)
 if(COMMAND tare_unite)
   tare_unite(_native)
 endif()

@@ -10,16 +10,14 @@ import torch
 from support import TARE, output_of, run
 
 SCRIPT = Path(__file__).with_name("distributed_checks.py")
-SOURCE = "".join(
-    map(Path.read_text, [*sorted(SCRIPT.parent.glob("distributed_*_checks.py")), SCRIPT])
-)
+PARTS = sorted(SCRIPT.parent.glob("distributed_*_checks.py"))
+SOURCE = "".join(path.read_text() for path in [*PARTS, SCRIPT])
 CHECKS = re.findall(r"^def check_(\w+)", SOURCE, re.MULTILINE)
 CUDA_CHECKS = [
     check
     for check in CHECKS
-    if re.match(
-        "partitioned|ddp_matches|feedback|default_sums|nccl|fsdp|dear|moe_matches|moe_under", check
-    )
+    if re.match("ddp_matches|feedback|default_sums|nccl|fsdp|dear|moe_matches|moe_under", check)
+    or re.match("a_checkpoint|a_pipeline|a_slow_rank|partitioned", check)
 ]
 
 
