@@ -14,7 +14,7 @@ from tare.errors import TareError
 from tare.sparse import ops, sources
 from tare.sparse.matrix import Matrix, partition
 from tare.torch.distributed.channel import channel_of
-from tare.torch.distributed.functional import _apply
+from tare.torch.distributed.functional import differentiable
 
 
 class PartitionedGraph:
@@ -75,7 +75,7 @@ class PartitionedGraph:
             )
         there = partial(self._exchange, (key, "features"), *self._counts)
         back = partial(self._exchange, (key, "gradients"), *self._counts[::-1])
-        return torch.cat([x, _apply(self._selection @ x, there, back)])
+        return torch.cat([x, differentiable(self._selection @ x, there, back)])
 
     def _exchange(
         self, key: Hashable, sent: list[int], received: list[int], rows: Tensor

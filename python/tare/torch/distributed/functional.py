@@ -38,7 +38,7 @@ class _Linear(torch.autograd.Function):
 
 # As torch.compiler.disable, without importing the compiler until it is called.
 @_disable_dynamo
-def _apply(tensor: Tensor, forward: Step, backward: Step) -> Tensor:
+def differentiable(tensor: Tensor, forward: Step, backward: Step) -> Tensor:
     return cast(Tensor, _Linear.apply(tensor, forward, backward))
 
 
@@ -94,12 +94,12 @@ def all_reduce(
 ) -> Tensor:
     """The sum over the ranks, as after a row-parallel layer."""
     steps = _Steps(channel_of(group), codec)
-    return _apply(tensor, steps.sum, _same if replicated else steps.sum)
+    return differentiable(tensor, steps.sum, _same if replicated else steps.sum)
 
 
 def all_reduce_gradient(tensor: Tensor, *, codec: str = "auto", group: Group = None) -> Tensor:
     """The same tensor, with its gradient summed over ranks, as before a column-parallel layer."""
-    return _apply(tensor, _same, _Steps(channel_of(group), codec).sum)
+    return differentiable(tensor, _same, _Steps(channel_of(group), codec).sum)
 
 
 def all_gather(
@@ -113,7 +113,7 @@ def all_gather(
     """The ranks' tensors, joined along `dim`."""
     tensor.size(dim)
     steps = _Steps(channel_of(group), codec, dim)
-    return _apply(tensor, steps.gather, steps.own_shard if replicated else steps.scatter)
+    return differentiable(tensor, steps.gather, steps.own_shard if replicated else steps.scatter)
 
 
 def reduce_scatter(
@@ -121,7 +121,7 @@ def reduce_scatter(
 ) -> Tensor:
     """This rank's shard, along `dim`, of the sum over the ranks."""
     steps = _Steps(channel_of(group), codec, dim)
-    return _apply(tensor, steps.scatter, steps.gather)
+    return differentiable(tensor, steps.scatter, steps.gather)
 
 
 def all_to_all(
@@ -140,4 +140,4 @@ def all_to_all(
         raise TareError("all_to_all takes both send_rows and receive_rows, or neither")
     there = partial(steps.exchange, list(send_rows), list(receive_rows))
     back = partial(steps.exchange, list(receive_rows), list(send_rows))
-    return _apply(tensor, there, back)
+    return differentiable(tensor, there, back)
