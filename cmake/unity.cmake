@@ -11,6 +11,9 @@ function(tare_unite target)
   # A test puts another registry in place of this one.
   list(FILTER sources EXCLUDE REGEX "/registry.cpp$")
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP all)
+  set(generated ${sources})
+  list(FILTER generated INCLUDE REGEX "/compiler/generated")
+  set_source_files_properties(${generated} PROPERTIES UNITY_GROUP generated)
   # The largest layer is cut in four, so that it rebuilds sooner.
   list(FILTER sources INCLUDE REGEX "/src/llm/(models|engine|scheduler|prefix)/")
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP engine)

@@ -17,7 +17,7 @@ nanobind_add_module(_native NB_SUPPRESS_WARNINGS
                     binding/module.cpp binding/archive.cpp binding/convert.cpp binding/engine.cpp
                     binding/guest_matrix.cpp binding/planning.cpp binding/prefix.cpp
                     binding/reports.cpp binding/comm.cpp binding/diagnosis.cpp
-                    binding/serialise.cpp)
+                    binding/serialise.cpp binding/compiler.cpp)
 if(COMMAND tare_unite)
   tare_unite(_native)
 endif()

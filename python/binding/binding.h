@@ -97,6 +97,7 @@ void bind_conversion(nb::module_& module);
 void bind_collectives(nb::module_& module);
 void bind_planning(nb::module_& module);
 void bind_reports(nb::module_& module);
+void bind_compiler(nb::module_& module);
 void bind_diagnosis(nb::module_& module);
 
 }  // namespace tare::python

@@ -7,47 +7,17 @@
 
 #include <tuple>
 
-#include "binding.h"
+#include "borrowing.h"
 
 namespace tare::python {
 namespace {
 
 /// Address, count and stride.
 using RowsTuple = std::tuple<std::uintptr_t, int, std::int64_t>;
-/// The number of threads, the address of GOMP_parallel or zero, and the CUDA stream.
-using ExecutorTuple = std::tuple<int, std::uintptr_t, std::uintptr_t>;
 
 Bf16Rows rows_of(const RowsTuple& rows) {
   const auto& [address, count, stride] = rows;
   return {pointer(address), count, stride};
-}
-
-/// GCC's, LLVM's and Intel's OpenMP libraries all have this entry, so any of them can lend its
-/// threads without being linked.
-using OpenMpParallel = void(void (*run)(void*), void* data, unsigned threads, unsigned flags);
-
-void run_team(OpenMpParallel* parallel, int threads, const std::function<void(int)>& work) {
-  std::atomic<int> arrived = 0;
-  auto join = [&] { work(arrived++); };
-  parallel([](void* erased) { (*static_cast<decltype(join)*>(erased))(); }, &join, threads, 0);
-}
-
-Executor executor_of(const ExecutorTuple& tuple) {
-  const auto& [threads, parallel, stream] = tuple;
-  Executor executor{threads, {}, pointer<CUstream_st>(stream)};
-  if (parallel != 0) executor.team = std::bind_front(run_team, pointer<OpenMpParallel>(parallel));
-  return executor;
-}
-
-/// Keeps what allocate(bytes) returns, a tensor, for as long as its memory is in use.
-std::shared_ptr<void> borrow_memory(nb::handle allocate, std::int64_t bytes) {
-  const nb::gil_scoped_acquire held;
-  nb::object tensor = allocate(bytes);
-  void* data = pointer(nb::cast<std::uintptr_t>(tensor.attr("data_ptr")()));
-  return {data, [owner = tensor.release()](void*) {
-            const nb::gil_scoped_acquire held_again;
-            owner.dec_ref();
-          }};
 }
 
 }  // namespace

@@ -64,5 +64,6 @@ NB_MODULE(_native, module) {
   bind_collectives(module);
   bind_planning(module);
   bind_reports(module);
+  bind_compiler(module);
   bind_diagnosis(module);
 }

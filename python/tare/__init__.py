@@ -1,7 +1,7 @@
 """A runtime for large models that moves fewer bytes."""
 
 import importlib
-from types import ModuleType
+from typing import Any
 
 from tare._native import version as __version__
 from tare.archive import load_file, safe_open, save_file
@@ -34,8 +34,10 @@ __all__ = [
 prefer_the_environments_own()
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
     """These modules are imported on first use: tare.torch, for one, imports PyTorch."""
     if name in ("numpy", "ranks", "retrieval", "torch"):
         return importlib.import_module(f"tare.{name}")
+    if name == "iterate":
+        return importlib.import_module("tare.torch.compiler.iterate").iterate
     raise AttributeError(f"module 'tare' has no attribute {name!r}")

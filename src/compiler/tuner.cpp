@@ -5,17 +5,13 @@
 #include <map>
 #include <optional>
 
+#include "compiler/race.h"
 #include "core/random_tensor.h"
-#include "device/benchmark_case.h"
 #include "device/device_rows.h"
 
 namespace tare {
 namespace {
 
-/// A variant must take less than this share of the usual one's time, or the gain may be noise.
-constexpr double kMargin = 0.97;
-/// A variant that takes this many times as long as another is timed only once.
-constexpr double kHopeless = 1.5;
 /// The library makes answers depend on batching. That is worth it only if a model's own kernels
 /// would take this many times as long over its longest prefill.
 constexpr double kLibraryMargin = 1.1;
@@ -90,37 +86,29 @@ class Tuner::Race {
       if (variant >= 0 && first_.variants()[variant] == kLibraryVariant) continue;
       const std::vector<float> found = last_rows_from(variant);
       if (std::ranges::equal(std::as_bytes(std::span(found)), std::as_bytes(std::span(expected)))) {
-        entrants_.push_back({variant, enter(call, variant)});
+        variants_.enter(variant, enter(call, variant));
       }
     }
   }
 
   /// The library has the turn after the last variant's.
-  [[nodiscard]] size_t turns() const { return entrants_.size() + 1; }
+  [[nodiscard]] size_t turns() const { return variants_.size() + 1; }
 
   void take_turn(size_t turn, bool is_first) {
-    if (turn == entrants_.size() && library_) library_->time_once();
-    if (turn >= entrants_.size()) return;
-    BenchmarkCase& timed = entrants_[turn].timed;
-    if (is_first || turn == 0 || timed.seconds() < kHopeless * quickest().timed.seconds()) {
-      timed.time_once();
-    }
+    if (turn == variants_.size() && library_) library_->time_once();
+    if (turn < variants_.size()) variants_.take_turn(turn, is_first);
   }
 
   TunedProduct decide(Tuning& tuning) const {
-    const Entrant& usual = entrants_[0];
-    const Entrant& best = quickest();
-    const bool is_clear = best.timed.seconds() < kMargin * usual.timed.seconds() &&
-                          best.timed.always_beats(usual.timed);
-    const Entrant& chosen = is_clear ? best : usual;
-    const std::string_view name = chosen.variant < 0 ? "" : first_.variants()[chosen.variant];
+    const auto& [variant, timed] = variants_.winner();
+    const std::string_view name = variant < 0 ? "" : first_.variants()[variant];
     tuning.choose(first_.info(), call_, name);
-    return product(name, chosen.timed);
+    return product(name, timed);
   }
 
   /// The time of all matrices of the kind, on Tare's kernels or on whichever is quicker.
   [[nodiscard]] double total_seconds(bool with_library) const {
-    const double own = quickest().timed.seconds();
+    const double own = variants_.quickest().timed.seconds();
     return static_cast<double>(kind_.matrices.size()) *
            (with_library && library_ ? std::min(own, library_->seconds()) : own);
   }
@@ -133,11 +121,6 @@ class Tuner::Race {
   }
 
  private:
-  struct Entrant {
-    int variant;
-    BenchmarkCase timed;
-  };
-
   /// Weights should come from memory, as they do in a step. A CPU hardly waits for them once it has
   /// many rows, and would take long over them all.
   [[nodiscard]] BenchmarkCase enter(MatmulArguments call, int variant) const {
@@ -165,15 +148,10 @@ class Tuner::Race {
     return values;
   }
 
-  [[nodiscard]] const Entrant& quickest() const {
-    return *std::ranges::min_element(entrants_, {},
-                                     [](const Entrant& each) { return each.timed.seconds(); });
-  }
-
   [[nodiscard]] TunedProduct product(std::string_view variant, const BenchmarkCase& timed) const {
     const PackedMatrix::Info info = first_.info();
     return {info.rows,      info.columns,         std::string(info.format),
-            call_.x.count,  std::string(variant), entrants_[0].timed.seconds(),
+            call_.x.count,  std::string(variant), variants_.usual().timed.seconds(),
             timed.seconds()};
   }
 
@@ -181,7 +159,7 @@ class Tuner::Race {
   const Kind& kind_;
   const PackedMatrix& first_;
   MatmulArguments call_;
-  std::vector<Entrant> entrants_;
+  tare::Race<int> variants_;
   std::optional<BenchmarkCase> library_;
 };
 

@@ -3,7 +3,8 @@ find_package(Boost 1.74 REQUIRED CONFIG COMPONENTS context)
 set(src ${PROJECT_SOURCE_DIR}/src)
 set_source_files_properties(${TARE_GPU_SOURCES} PROPERTIES LANGUAGE CXX)
 add_library(tare_emulator OBJECT
-  ${TARE_GPU_SOURCES} ${src}/comm/transports/nccl.cpp fibers.cpp gpu.cpp tensor_cores.cpp)
+  ${TARE_GPU_SOURCES} ${src}/comm/transports/nccl.cpp fibers.cpp gpu.cpp nvrtc.cpp
+  tensor_cores.cpp)
 target_include_directories(tare_emulator BEFORE PRIVATE .)
 target_compile_options(tare_emulator PRIVATE -O1 -fno-strict-aliasing -Wno-unknown-pragmas)
 target_compile_definitions(tare_emulator PRIVATE TARE_CUDA_LIBRARY_DIR="")

@@ -15,6 +15,7 @@ from tare.cli import (
     hub,
     inspect,
     planning,
+    probe,
     run,
     serve,
 )
@@ -41,6 +42,7 @@ app.command()(convert.convert)
 app.command()(inspect.inspect)
 app.command()(planning.explain)
 app.command()(planning.tune)
+app.command()(probe.probe)
 app.command()(diagnose.diagnose)
 app.command()(check.check)
 app.add_typer(bench.app, name="bench")

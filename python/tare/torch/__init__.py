@@ -1,6 +1,7 @@
 """Packed weights inside any PyTorch model, and compressed traffic between its ranks."""
 
 from tare.archive import load_file, save_file
+from tare.torch.compiler.plan import explain
 from tare.torch.distributed.ddp import ddp_hook
 from tare.torch.distributed.dear import DeAR
 from tare.torch.distributed.fsdp import fsdp_hook
@@ -28,6 +29,7 @@ __all__ = [
     "all_to_all",
     "compress",
     "ddp_hook",
+    "explain",
     "fsdp_hook",
     "keep_experts_local",
     "load_file",

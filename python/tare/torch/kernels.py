@@ -39,14 +39,14 @@ class _OpenMp:
 _openmp = _OpenMp()
 
 
-def _run(gpu: int, method: Callable[..., T], *arguments: Any) -> T:
-    """Calls a method of GuestMatrix with an executor. GPU -1 is the CPU."""
+def run(gpu: int, method: Callable[..., T], *arguments: Any) -> T:
+    """Calls a method of a matrix with an executor. GPU -1 is the CPU."""
     if gpu < 0:
         return method(*arguments, (torch.get_num_threads(), _openmp.parallel, 0))
     if gpu == torch._C._cuda_getDevice():
         return method(*arguments, (1, 0, torch._C._cuda_getCurrentRawStream(gpu)))
     with torch.cuda.device(gpu):
-        return _run(gpu, method, *arguments)
+        return run(gpu, method, *arguments)
 
 
 def _rows(tensor: Tensor) -> tuple[int, int, int]:
@@ -88,7 +88,7 @@ def pack(weights: Tensor, device: torch.device, transposed: bool = False) -> Ten
 
     gpu = device.index if device.type == "cuda" else -1
     kind = _Transpose if transposed else GuestMatrix
-    matrix = _run(gpu, kind, gpu >= 0, _rows(weights), weights.shape[1], allocate)
+    matrix = run(gpu, kind, gpu >= 0, _rows(weights), weights.shape[1], allocate)
     _memory[matrix] = lent
     return new_handle(matrix, device)
 
@@ -104,7 +104,7 @@ def _unpack_rows(handle: Tensor, first: int, count: int) -> Tensor:
     matrix = matrix_of(handle)
     shape = min(count, matrix.padded_rows - first), matrix.padded_columns
     padded = handle.new_empty(shape, dtype=torch.bfloat16)
-    _run(handle.get_device(), matrix.unpack, first, _rows(padded))
+    run(handle.get_device(), matrix.unpack, first, _rows(padded))
     return padded[: matrix.rows - first, : matrix.columns]
 
 
@@ -148,7 +148,7 @@ def _linear(x: Tensor, handle: Tensor, matrix: GuestMatrix, bias: Tensor | None)
         bias = bias.contiguous()
     out = x.new_empty((*batch, rows))
     operand, product = (x.data_ptr(), count, padded), (out.data_ptr(), count, rows)
-    _run(gpu, matrix.multiply, operand, 0 if bias is None else bias.data_ptr(), product)
+    run(gpu, matrix.multiply, operand, 0 if bias is None else bias.data_ptr(), product)
     return out
 
 
@@ -179,7 +179,7 @@ def _untransposed(x: Tensor, handle: Tensor) -> Tensor:
     fused = FUSED_CPU_ROWS if gpu < 0 else FUSED_GPU_UNTRANSPOSED_ROWS
     if x.dtype is torch.bfloat16 and x.shape[0] <= fused:
         x = x.contiguous()
-        _run(gpu, matrix.multiply_untransposed, _rows(x), _rows(out))
+        run(gpu, matrix.multiply_untransposed, _rows(x), _rows(out))
         return out
     earlier = None  # The sum over the slabs so far, in F32 at least.
     for rows, slab in _slabs(handle):
@@ -201,5 +201,5 @@ def embedding(ids: Tensor, handle: Tensor) -> Tensor:
     checked = every.index_select(0, ids.reshape(-1))
     out = handle.new_empty((*ids.shape, matrix.columns), dtype=torch.bfloat16)
     rows = out.data_ptr(), ids.numel(), matrix.columns
-    _run(handle.get_device(), matrix.gather, checked.data_ptr(), rows)
+    run(handle.get_device(), matrix.gather, checked.data_ptr(), rows)
     return out

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/timing.h"
+#include "device/figures.h"
 #include "kernels/matmul/cuda/finish.h"
 #include "kernels/matmul/cuda/offload/split_matrix.h"
 #include "kernels/matmul/matmul.h"
@@ -21,8 +22,8 @@ class HostOffload final : public Offload {
   [[nodiscard]] bool streams() const override { return !device_.is_batch_invariant(); }
 
   Speeds measure() override {
-    return {.gpu = device_.read_bandwidth(),
-            .host = partners_.host->read_bandwidth(),
+    return {.gpu = dev::known_read_bandwidth(device_),
+            .host = dev::known_read_bandwidth(*partners_.host),
             .link = link_bandwidth(),
             .round_trip = round_trip_seconds()};
   }

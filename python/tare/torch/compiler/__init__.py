@@ -1,0 +1,1 @@
+"""PyTorch's graphs as generated kernels: the backend of torch.compile, and tare.iterate."""

@@ -1,0 +1,221 @@
+// One task of a stencil: several time steps within a tile of the grid, whose axes are z, y and x.
+// A front moves along z. Each step follows the one before it by the stencil's reach, and keeps only
+// the planes that the next still needs, in a ring. Tiles overlap by a halo, and share nothing.
+//
+// `Step` is generated. Its sources are its fields and then its coefficients.
+
+/// An array that is read. Along an axis where it repeats, it has the grid's extent and no stride.
+struct Source {
+  i64 data;
+  i64 is_boolean;
+  i64 extent[3];
+  i64 stride[3];
+};
+
+/// In the order in which the host writes them.
+template <class Step>
+struct Pass {
+  i64 tasks;
+  i64 extent[3];
+  i64 tile[3];
+  i64 steps;
+  i64 pitch;              ///< The elements from one row of a ring to the next.
+  i64 plane;              ///< And from one plane to the next.
+  i64 margin;             ///< Before the first plane. Taps whose values are unused may fall there.
+  i64 coefficient_depth;  ///< The planes in a coefficient's ring.
+  i64 streams;            ///< Whether results should go past the caches.
+  Source sources[Step::kSources];
+  i64 outputs[Step::kFields];
+};
+
+template <class Step>
+class Wavefront {
+ public:
+  INLINE Wavefront(const i64* arguments, i64 task, char* scratch)
+      : pass_(*reinterpret_cast<const Pass<Step>*>(arguments)),
+        step_(arguments),
+        steps_(pass_.steps),
+        rings_(reinterpret_cast<T*>(scratch) + pass_.margin) {
+    for (int axis = 2; axis >= 0; --axis) {
+      const i64 tiles = (pass_.extent[axis] + pass_.tile[axis] - 1) / pass_.tile[axis];
+      low_[axis] = task % tiles * pass_.tile[axis];
+      high_[axis] = least(low_[axis] + pass_.tile[axis], pass_.extent[axis]);
+      origin_[axis] = first(axis, 0);
+      task /= tiles;
+    }
+  }
+
+  INLINE void run() {
+    for (int front = origin_[0]; front - steps_ * kReach < high_[0]; front += kPlanes) {
+      for (int source = 0; source < Step::kSources; ++source) {
+        for (int z = front; z < least(front + kPlanes, last(0, 0)); ++z) fetch(source, z);
+      }
+      meet();
+      for (int level = 1; level <= steps_; ++level) {
+        const int z = front - level * kReach;
+        if (z + kPlanes <= first(0, level) || z >= last(0, level)) continue;
+        level < steps_ ? advance<false>(level, z) : advance<true>(level, z);
+        meet();
+      }
+    }
+    finish_streams();
+  }
+
+ private:
+  using T = typename Step::T;
+  static constexpr int kPlanes = Step::kPlanes;
+  static constexpr int kReach = Step::reach(0);
+  static constexpr int kSpan = kPlanes + 2 * kReach;
+  /// A block's warps take rows in turn, or else parts of the only row.
+  static constexpr int kRowStep = Step::kHasRows ? kWarps : 1;
+  static constexpr int kColumnStep = kWarps / kRowStep * kLanes;
+
+  /// The places that a level has. Level 0 is the input, and the last is the tile alone.
+  INLINE int first(int axis, int level) const {
+    int halo = Step::reach(axis) * (steps_ - level);
+    if (axis == 2 && !kIsGpu) halo = (halo + kLanes - 1) / kLanes * kLanes;
+    return Step::wraps(axis) ? low_[axis] - halo : most(low_[axis] - halo, 0);
+  }
+
+  INLINE int last(int axis, int level) const {
+    const int end = high_[axis] + Step::reach(axis) * (steps_ - level);
+    return Step::wraps(axis) ? end : least<int>(end, pass_.extent[axis]);
+  }
+
+  INLINE int wrapped(int axis, int place) const {
+    const int extent = pass_.extent[axis];
+    if (!Step::wraps(axis) || (place >= 0 && place < extent)) return place;
+    return (place % extent + extent) % extent;
+  }
+
+  INLINE int pitch() const { return Step::kPitch > 0 ? Step::kPitch : pass_.pitch; }
+
+  /// A field that only remembers another has one ring, for its input, and then uses the other's.
+  INLINE T* plane(int source, int level, int z) const {
+    const unsigned turn = z - origin_[0] + Step::kDepth * (kPlanes + kReach);
+    const int others = Step::kComputed * steps_ + Step::kFields - Step::kComputed;
+    if (source >= Step::kFields) {
+      const unsigned depth = pass_.coefficient_depth;
+      return rings_ + (others * Step::kDepth + (source - Step::kFields) * depth + turn % depth) *
+                          pass_.plane;
+    }
+    if (level > 0 && Step::remembers(source) >= 0) {
+      source = Step::remembers(source);
+      --level;
+    }
+    const int ring =
+        level == 0 ? source : Step::kFields + (level - 1) * Step::kComputed + Step::rank(source);
+    return rings_ + (ring * Step::kDepth + turn % Step::kDepth) * pass_.plane;
+  }
+
+  /// Copies a plane of an input into its ring. What the input lacks is never used.
+  INLINE void fetch(int number, int z) const {
+    const Source& source = pass_.sources[number];
+    if (wrapped(0, z) >= source.extent[0]) return;
+    const i64 stride = source.stride[2];
+    const int end = last(2, 0);
+    for (int y = origin_[1] + warp_number() % kRowStep; y < last(1, 0); y += kRowStep) {
+      if (wrapped(1, y) >= source.extent[1]) continue;
+      const i64 row = wrapped(0, z) * source.stride[0] + wrapped(1, y) * source.stride[1];
+      T* to = plane(number, 0, z) + (y - origin_[1]) * pitch() - origin_[2];
+      for (int start = origin_[2]; start < end;) {
+        const int from = wrapped(2, start);
+        const int count = least<i64>(end - start, source.extent[2] - from);
+        for (int x = warp_number() / kRowStep * kLanes; x < count; x += kColumnStep) {
+          const Mask mask = first_lanes(count - x);
+          const i64 at = row + (from + x) * stride;
+          const T* values = reinterpret_cast<const T*>(source.data) + at;
+          const u8* booleans = reinterpret_cast<const u8*>(source.data) + at;
+          store(to + start + x,
+                Step::kHasBooleans && source.is_boolean
+                    ? convert<T>(convert<int>(load_strided(booleans, stride, mask)))
+                : stride == 1 ? load(values, mask)
+                : stride == 0 ? splat(*values)
+                              : load_strided(values, stride, mask),
+                mask);
+        }
+        start += pass_.extent[2] - from;
+      }
+    }
+  }
+
+  /// While a row is computed, a share of the next planes' row is on its way from memory.
+  INLINE void fetch_ahead(int level, int z, int y) const {
+    constexpr int kLine = 64 / sizeof(T);
+    const int from = most(origin_[2], 0);
+    const int end = least<int>(last(2, 0), pass_.extent[2]);
+    for (int part = level - 1; part < Step::kSources * kPlanes; part += steps_) {
+      const Source& source = pass_.sources[part / kPlanes];
+      if (source.stride[2] != 1) continue;
+      const T* row = reinterpret_cast<const T*>(source.data) + y * source.stride[1] +
+                     (z + level * kReach + kPlanes + part % kPlanes) * source.stride[0];
+      for (int x = from; x < end; x += kLine) prefetch(row + x);
+    }
+  }
+
+  template <bool IsLast>
+  INLINE void advance(int level, int z) const {
+    const Step step = step_;
+    const T* planes[Step::kSources][kSpan];
+    T* results[kPlanes][Step::kFields];
+    int depths[kPlanes];
+    unrolled<Step::kSources>([&](int source) {
+      unrolled<kSpan>([&](int k) { planes[source][k] = plane(source, level - 1, z - kReach + k); });
+    });
+    unrolled<kPlanes>([&](int k) {
+      depths[k] = wrapped(0, z + k);
+      unrolled<Step::kFields>([&](int field) {
+        T* const output = reinterpret_cast<T*>(pass_.outputs[field]) +
+                          (z + k) * pass_.extent[1] * pass_.extent[2];
+        results[k][field] = !IsLast                                ? plane(field, level, z + k)
+                            : z + k >= low_[0] && z + k < high_[0] ? output
+                                                                   : nullptr;
+      });
+    });
+    const int begin = first(2, level) + warp_number() / kRowStep * kLanes;
+    const int end = last(2, level);
+    const int extent = pass_.extent[2];
+    const bool streams = pass_.streams != 0;
+    for (int y = first(1, level) + warp_number() % kRowStep, rows = last(1, level); y < rows;
+         y += kRowStep) {
+      if (!kIsGpu) fetch_ahead(level, z, y);
+      const i64 row = (y - origin_[1]) * pitch() - origin_[2];
+      const int height = wrapped(1, y);
+      for (int x = begin; x < end; x += kColumnStep) {
+        V<int> columns = x + lane_numbers<int>();
+        if (Step::wraps(2)) columns = (columns % extent + extent) % extent;
+        V<T> values[kPlanes][Step::kFields];
+        unrolled<kPlanes>([&](int k) {
+          step(planes, k + kReach, row + x, pitch(), depths[k], height, columns, values[k]);
+        });
+        unrolled<kPlanes>([&](int k) {
+          unrolled<Step::kFields>([&](int field) {
+            if (IsLast && results[k][field] != nullptr) {
+              T* to = results[k][field] + i64{y} * extent + x;
+              streams ? stream(to, values[k][field])
+                      : store(to, values[k][field], first_lanes(end - x));
+            } else if (!IsLast && Step::remembers(field) < 0 && (!kIsGpu || first_lanes(end - x))) {
+              store(results[k][field] + row + x, values[k][field]);
+            }
+          });
+        });
+      }
+    }
+  }
+
+  template <int Count, class Body>
+  static INLINE void unrolled(const Body& body) {
+    if constexpr (Count > 0) {
+      unrolled<Count - 1>(body);
+      body(Count - 1);
+    }
+  }
+
+  const Pass<Step>& pass_;
+  const Step step_;
+  const int steps_;
+  T* const rings_;
+  int low_[3];
+  int high_[3];
+  int origin_[3];  ///< The place that a ring's first element has.
+};
