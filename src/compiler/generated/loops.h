@@ -107,16 +107,23 @@ std::variant<LoopNest, MustStore> lower_kernel(const std::vector<TensorNode>& no
                                                const std::vector<int>& members);
 
 struct StencilPoint {
-  LoopNest nest;            ///< Its domain has the grid's axes, and its buffers are all inputs.
-  std::vector<int> values;  ///< Of each field, one step later.
-  std::vector<int> axes;    ///< Those of the fields that are longer than 1.
-  std::vector<bool> wraps;  ///< For each of those, whether a tap goes round it.
+  LoopNest nest;              ///< Its domain has the grid's axes, and its buffers are all inputs.
+  std::vector<bool> is_used;  ///< For each instruction, whether a value depends on it.
+  std::vector<int> values;    ///< Of each field, one step later.
+  std::vector<int> axes;      ///< Those of the fields that are longer than 1.
+  std::vector<bool> wraps;    ///< For each of those, whether a tap goes round it.
   /// For each buffer, and each of its axes, the grid's axis that it runs along, if any.
   std::vector<std::vector<int>> alignments;
 };
 
 /// One place of a step, from taps of its inputs. Throws an Error that says why, if it has none.
 StencilPoint lower_stencil(const TensorGraph& step);
+
+/// Whether a kWithin of a stencil is true at that place of its axis.
+inline bool holds_at(const Instruction& within, int64_t place) {
+  const int64_t value = within.affine.offset + within.affine.terms.begin()->second * place;
+  return value >= 0 && value < within.extent;
+}
 
 /// Merges loops, chooses those that run along vectors, and cuts the domain into tasks.
 void schedule(LoopNest& nest, const Target& target);

@@ -436,6 +436,12 @@ class StencilSlicer : public Slicer {
   }
 
   StencilPoint take() {
+    point_.is_used.resize(nest_.code.size());
+    for (const int value : point_.values) point_.is_used[value] = true;
+    for (size_t at = nest_.code.size(); at-- > 0;) {
+      if (!point_.is_used[at]) continue;
+      for (const int operand : nest_.code[at].operands) point_.is_used[operand] = true;
+    }
     point_.nest = std::move(nest_);
     return std::move(point_);
   }

@@ -292,6 +292,7 @@ class PointWriter : Writer {
     std::string uniforms;
     indent_ = 2;
     for (int at = 0; at < std::ssize(nest_.code); ++at) {
+      if (!point.is_used[at]) continue;
       const Instruction& each = nest_.code[at];
       const std::string_view type = register_type(each.dtype);
       if (each.kind == Kind::kConstant) {
@@ -306,9 +307,12 @@ class PointWriter : Writer {
         line("const auto v{} = {};", at, tap(each, sources[each.buffer], axes));
       } else if (each.kind == Kind::kWithin) {
         const auto [loop, step] = *each.affine.terms.begin();
-        line("const auto v{} = within(int({}) + {} * {}, {});", at, number(each.affine.offset),
-             "zyx"[axes[loop]], step == 1 ? "1" : fmt::format("int({})", number(step)),
-             number(each.extent));
+        const std::string test = fmt::format(
+            "within(int({}) + {} * {}, {})", number(each.affine.offset), "zyx"[axes[loop]],
+            step == 1 ? "1" : fmt::format("int({})", number(step)), number(each.extent));
+        const int in_middle = holds_at(each, nest_.loops.at(loop).extent / 2) ? -1 : 0;
+        line("const auto v{} = IsInterior ? {}({}) : {};", at, varies(at) ? "splat" : "int",
+             in_middle, test);
       } else if (each.kind == Kind::kMap) {
         line("const auto v{} = {};", at, map(at));
       }
@@ -318,10 +322,9 @@ class PointWriter : Writer {
     return fmt::format(
         "  const i64* const a;\n{}{}\n  INLINE explicit Step(const i64* arguments) : a(arguments) "
         "{{}}\n\n"
-        "  template <class Planes>\n"
-        "  INLINE void operator()(const Planes& planes, int k, i64 at, int pitch, int z, int y, "
-        "V<int> x,\n"
-        "                         V<T>* out) const {{\n{}  }}\n",
+        "  template <bool IsInterior, class Planes>\n"
+        "  INLINE void update(const Planes& planes, int k, i64 at, int pitch, int z, int y,\n"
+        "                     V<int> x, V<T>* out) const {{\n{}  }}\n",
         head_, uniforms, body_);
   }
 

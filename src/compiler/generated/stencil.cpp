@@ -17,7 +17,7 @@ namespace {
 constexpr int64_t kMostReach = 16;
 constexpr int64_t kMostExtent = 1 << 30;
 // The sizes of the prelude's Pass, in arguments.
-constexpr size_t kPassHead = 13;
+constexpr size_t kPassHead = 19;
 constexpr size_t kSourceWords = 8;
 
 /// A step, as taps of arrays that lie along the grid.
@@ -162,16 +162,37 @@ class StencilPlan {
     shape.computed = static_cast<int>(std::ranges::count(remembers_, kNone));
   }
 
+  /// The interior is the box around the grid's middle in which no test of a border changes.
+  void narrow_interior(const Instruction& within) {
+    if (within.affine.terms.size() != 1) fail("a border does not follow an axis");
+    const auto [loop, step] = *within.affine.terms.begin();
+    const int axis = axes_[loop];
+    const int64_t middle = shape.extent.at(axis) / 2;
+    int64_t& low = interior_low_.at(axis);
+    int64_t& high = interior_high_.at(axis);
+    low = std::max<int64_t>(low, 0);
+    high = std::min(high, shape.extent.at(axis));
+    for (const int64_t bound : {int64_t{0}, within.extent}) {
+      const int64_t near = (bound - within.affine.offset) / step;
+      for (const int64_t place : {near - 1, near, near + 1}) {
+        if (holds_at(within, place) == holds_at(within, place - 1)) continue;
+        if (place <= middle) low = std::max(low, place);
+        if (place > middle) high = std::min(high, place);
+      }
+    }
+  }
+
   void measure_taps() {
     std::set<std::pair<int, int64_t>> planes;
     for (int at = 0; at < std::ssize(point_.nest.code); ++at) {
       const Instruction& each = point_.nest.code[at];
-      if (each.kind == Instruction::Kind::kWithin && each.affine.terms.size() != 1)
-        fail("a border does not follow an axis");
+      if (!point_.is_used[at]) continue;
+      if (each.kind == Instruction::Kind::kWithin) narrow_interior(each);
       if (point_.nest.vector_loop[at] != kNone) {
         if (bits_of(each.dtype) > 8 * shape.element_bytes && each.kind != Instruction::Kind::kLoop)
           fail("it computes in a wider type than its fields'");
-        shape.instructions += std::max(traits_of(each.function).cost, 1);
+        if (each.dtype != DType::kBool && each.function != Function::kSelect)
+          shape.instructions += std::max(traits_of(each.function).cost, 1);
       }
       if (each.kind != Instruction::Kind::kTap) continue;
       for (size_t loop = 0; loop < axes_.size(); ++loop) {
@@ -198,19 +219,13 @@ class StencilPlan {
     const bool is_aligned =
         columns % shape.lanes == 0 &&
         std::ranges::all_of(outputs, [&](void* each) { return number(each) % 64 == 0; });
-    std::vector<int64_t> all = {shape.tasks(tiling),
-                                depth,
-                                rows,
-                                columns,
-                                tiling.depth,
-                                tiling.rows,
-                                tiling.columns,
-                                steps,
-                                rings.pitch,
-                                rings.plane,
-                                rings.margin,
-                                rings.coefficient_depth,
-                                is_large && is_aligned && !getenv("NOSTREAM")};
+    std::vector<int64_t> all = {
+        shape.tasks(tiling),   depth,       rows,           columns,
+        tiling.depth,          tiling.rows, tiling.columns, steps,
+        rings.pitch,           rings.plane, rings.margin,   rings.coefficient_depth,
+        is_large && is_aligned};
+    for (const Triple& corner : {interior_low_, interior_high_})
+      all.insert(all.end(), corner.begin(), corner.end());
     for (const int input : sources_) {
       const TensorNode& node = inputs_[input];
       const Shape strides =
@@ -240,6 +255,8 @@ class StencilPlan {
       remembers_;  ///< For each field, the computed one whose last value it takes, if any.
   std::vector<int64_t> constants_;  ///< The arguments, with only the last part filled in.
   std::string point_text_;
+  Triple interior_low_ = {-kMostExtent, -kMostExtent, -kMostExtent};
+  Triple interior_high_ = {INT32_MAX, INT32_MAX, INT32_MAX};
 };
 
 /// The settings that interact: steps with the tile's size, since both fill the cache, and the rest.

@@ -14,6 +14,13 @@ int64_t side_of(const StencilTiling& tiling, int axis) {
   return axis == 0 ? tiling.depth : axis == 1 ? tiling.rows : tiling.columns;
 }
 
+/// A core with a small cache of its own has a quick third level, which it shares with a few others.
+int64_t tile_cache_bytes(const dev::Device& cpu) {
+  const int64_t own = dev::core_cache_bytes();
+  const int64_t share = cpu.costs().cache_bytes / std::min(cpu.threads(), 8);
+  return own >= 1 << 20 ? own : std::clamp<int64_t>(share * 3 / 4, own, 4 << 20);
+}
+
 /// What the prediction knows of a device. Its speeds are the probe's, or else typical ones.
 struct Machine {
   explicit Machine(const dev::Device& device) {
@@ -21,13 +28,13 @@ struct Machine {
     // Two blocks share a multiprocessor, so that one computes while the other waits.
     workers =
         is_gpu ? 2 * static_cast<const dev::Cuda&>(device).gpu.multiprocessors : device.threads();
-    cache_bytes = is_gpu ? scratch_limit(device) / 2 : dev::core_cache_bytes();
+    cache_bytes = is_gpu ? scratch_limit(device) / 2 : tile_cache_bytes(device);
     const dev::Figures figures = dev::saved_figures(device).value_or(dev::Figures{});
     bytes_per_second = figures.read_bytes_per_second > 0 ? figures.read_bytes_per_second
                        : is_gpu                          ? 1e10 * workers
                                                          : 2e10 * std::min<double>(workers, 8);
     operations_per_second =
-        figures.flops > 0 ? figures.flops / 2 : (is_gpu ? 1e11 : 1e11) * workers;
+        figures.flops > 0 ? figures.flops / 2 : (is_gpu ? 1e11 : 4e10) * workers;
   }
 
   int64_t workers;
@@ -93,9 +100,7 @@ Rings::Rings(const StencilShape& shape, const StencilTiling& tiling)
   const auto odd = [&](int64_t elements) {
     return shape.is_gpu ? elements : (elements / shape.lanes | 1) * shape.lanes;
   };
-  pitch = shape.is_gpu || shape.extent[1] == 1
-              ? width
-              : odd(round_up(width - shape.lanes, getenv("PITCH") ? atoi(getenv("PITCH")) : 32));
+  pitch = shape.is_gpu || shape.extent[1] == 1 ? width : odd(round_up(width - shape.lanes, 32));
   plane = odd(rows * pitch);
   margin = round_up(shape.reach[1] * pitch + shape.reach[2], shape.lanes) + shape.lanes;
   const int64_t planes = (shape.fields + (tiling.steps - 1) * shape.computed) * depth +
@@ -123,7 +128,9 @@ StencilTiling fitted(StencilTiling tiling, const StencilShape& shape, int64_t st
 StencilTiling predict_tiling(const StencilShape& shape, int64_t steps, const dev::Device& device) {
   const Machine machine(device);
   // The planes are a constant of the source, and so must not depend on the sizes.
-  const int planes = shape.reach[0] > 0 && shape.instructions < 150 ? 2 : 1;
+  const int planes = shape.reach[0] == 0 || shape.instructions > 150 ? 1
+                     : shape.instructions < 20 && !shape.is_gpu      ? 4
+                                                                     : 2;
   StencilTiling best;
   double least = INFINITY;
   for (const int in_pass : {1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32, 64}) {
@@ -132,7 +139,7 @@ StencilTiling predict_tiling(const StencilShape& shape, int64_t steps, const dev
       for (int64_t rows = shape.extent[1]; rows > 0; rows = rows * 7 / 8) {
         StencilTiling tiling =
             fitted({in_pass, planes, shape.extent[0], rows, columns}, shape, steps);
-        if (Rings(shape, tiling).bytes > std::min(scratch_limit(device), 8 * machine.cache_bytes))
+        if (Rings(shape, tiling).bytes > std::min(scratch_limit(device), 3 * machine.cache_bytes))
           continue;
         const int64_t across = shape.tasks(tiling);
         for (const int64_t cuts :

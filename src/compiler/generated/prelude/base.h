@@ -4,7 +4,8 @@ using i64 = long long;
 using u16 = unsigned short;
 using u8 = unsigned char;
 
-#define INLINE __attribute__((always_inline)) inline
+#define INLINED __attribute__((always_inline))
+#define INLINE INLINED inline
 
 template <int Bytes>
 struct IntegerOfSize {

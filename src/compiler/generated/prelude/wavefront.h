@@ -24,6 +24,7 @@ struct Pass {
   i64 margin;             ///< Before the first plane. Taps whose values are unused may fall there.
   i64 coefficient_depth;  ///< The planes in a coefficient's ring.
   i64 streams;            ///< Whether results should go past the caches.
+  i64 interior[2][3];     ///< The bounds of the places that no border concerns.
   Source sources[Step::kSources];
   i64 outputs[Step::kFields];
 };
@@ -54,7 +55,7 @@ class Wavefront {
       for (int level = 1; level <= steps_; ++level) {
         const int z = front - level * kReach;
         if (z + kPlanes <= first(0, level) || z >= last(0, level)) continue;
-        level < steps_ ? advance<false>(level, z) : advance<true>(level, z);
+        advance(level, z);
         meet();
       }
     }
@@ -110,18 +111,24 @@ class Wavefront {
 
   /// Copies a plane of an input into its ring. What the input lacks is never used.
   INLINE void fetch(int number, int z) const {
-    const Source& source = pass_.sources[number];
+    const Source source = pass_.sources[number];
     if (wrapped(0, z) >= source.extent[0]) return;
     const i64 stride = source.stride[2];
     const int end = last(2, 0);
+    T* const ring = plane(number, 0, z);
     for (int y = origin_[1] + warp_number() % kRowStep; y < last(1, 0); y += kRowStep) {
       if (wrapped(1, y) >= source.extent[1]) continue;
       const i64 row = wrapped(0, z) * source.stride[0] + wrapped(1, y) * source.stride[1];
-      T* to = plane(number, 0, z) + (y - origin_[1]) * pitch() - origin_[2];
+      T* to = ring + (y - origin_[1]) * pitch() - origin_[2];
       for (int start = origin_[2]; start < end;) {
         const int from = wrapped(2, start);
         const int count = least<i64>(end - start, source.extent[2] - from);
-        for (int x = warp_number() / kRowStep * kLanes; x < count; x += kColumnStep) {
+        i64 x = warp_number() / kRowStep * kLanes;
+        if (stride == 1 && !source.is_boolean) {
+          const T* values = reinterpret_cast<const T*>(source.data) + row + from;
+          for (; x + kLanes <= count; x += kColumnStep) store(to + start + x, load(values + x));
+        }
+        for (; x < count; x += kColumnStep) {
           const Mask mask = first_lanes(count - x);
           const i64 at = row + (from + x) * stride;
           const T* values = reinterpret_cast<const T*>(source.data) + at;
@@ -149,56 +156,87 @@ class Wavefront {
       if (source.stride[2] != 1) continue;
       const T* row = reinterpret_cast<const T*>(source.data) + y * source.stride[1] +
                      (z + level * kReach + kPlanes + part % kPlanes) * source.stride[0];
-      for (int x = from; x < end; x += kLine) prefetch(row + x);
+      for (i64 x = from; x < end; x += kLine) prefetch(row + x);
     }
   }
 
-  template <bool IsLast>
-  INLINE void advance(int level, int z) const {
-    const Step step = step_;
+  /// What a level reads and writes, for kPlanes planes. Results are null outside the tile.
+  struct Front {
     const T* planes[Step::kSources][kSpan];
     T* results[kPlanes][Step::kFields];
     int depths[kPlanes];
-    unrolled<Step::kSources>([&](int source) {
-      unrolled<kSpan>([&](int k) { planes[source][k] = plane(source, level - 1, z - kReach + k); });
+    bool is_last;
+    bool streams;
+  };
+
+  /// One vector of each plane. In the interior it is whole, and far from every border.
+  template <bool IsInterior>
+  INLINE void compute(const Step& step, const Front& front, i64 from, i64 to, int y, i64 x,
+                      int end) const {
+    V<int> columns = static_cast<int>(x) + lane_numbers<int>();
+    if (const int extent = pass_.extent[2]; Step::wraps(2))
+      columns = (columns % extent + extent) % extent;
+    V<T> values[kPlanes][Step::kFields];
+    unrolled<kPlanes>([&](int k) INLINED {
+      step.template update<IsInterior>(front.planes, k + kReach, from + x, pitch(), front.depths[k],
+                                       y, columns, values[k]);
     });
-    unrolled<kPlanes>([&](int k) {
-      depths[k] = wrapped(0, z + k);
-      unrolled<Step::kFields>([&](int field) {
-        T* const output = reinterpret_cast<T*>(pass_.outputs[field]) +
-                          (z + k) * pass_.extent[1] * pass_.extent[2];
-        results[k][field] = !IsLast                                ? plane(field, level, z + k)
-                            : z + k >= low_[0] && z + k < high_[0] ? output
-                                                                   : nullptr;
+    const auto each_result = [&](const auto& write) INLINED {
+      unrolled<kPlanes>([&](int k) INLINED {
+        unrolled<Step::kFields>([&](int field) INLINED {
+          T* const result = front.results[k][field];
+          if ((IsInterior && Step::remembers(field) < 0) || result != nullptr)
+            write(result + to + x, values[k][field]);
+        });
+      });
+    };
+    if (front.streams)
+      return each_result([](T* place, V<T> value) INLINED { stream(place, value); });
+    // On a CPU, a ring's rows have room for whole vectors.
+    const bool is_whole = IsInterior || (!kIsGpu && !front.is_last);
+    each_result([&](T* place, V<T> value)
+                    INLINED { store(place, value, first_lanes(is_whole ? kLanes : end - x)); });
+  }
+
+  INLINE void advance(int level, int z) const {
+    const Step step = step_;
+    Front front;
+    front.is_last = level == steps_;
+    front.streams = front.is_last && pass_.streams != 0;
+    unrolled<Step::kSources>([&](int source) INLINED {
+      unrolled<kSpan>([&](int k) INLINED {
+        front.planes[source][k] = plane(source, level - 1, z - kReach + k);
       });
     });
+    const auto is_in_tile = [&](int depth) { return depth >= low_[0] && depth < high_[0]; };
+    unrolled<kPlanes>([&](int k) INLINED {
+      front.depths[k] = wrapped(0, z + k);
+      unrolled<Step::kFields>([&](int field) INLINED {
+        T* const output = reinterpret_cast<T*>(pass_.outputs[field]) +
+                          (z + k) * pass_.extent[1] * pass_.extent[2];
+        front.results[k][field] = front.is_last ? (is_in_tile(z + k) ? output : nullptr)
+                                  : Step::remembers(field) < 0 ? plane(field, level, z + k)
+                                                               : nullptr;
+      });
+    });
+    const auto& [inner_low, inner_high] = pass_.interior;
+    const bool is_deep = z >= inner_low[0] && z + kPlanes <= inner_high[0] &&
+                         (!front.is_last || (is_in_tile(z) && is_in_tile(z + kPlanes - 1)));
     const int begin = first(2, level) + warp_number() / kRowStep * kLanes;
     const int end = last(2, level);
-    const int extent = pass_.extent[2];
-    const bool streams = pass_.streams != 0;
+    const int inner_begin = inner_low[2];
+    const int inner_end = least<int>(inner_high[2], end) - kLanes + 1;
     for (int y = first(1, level) + warp_number() % kRowStep, rows = last(1, level); y < rows;
          y += kRowStep) {
       if (!kIsGpu) fetch_ahead(level, z, y);
-      const i64 row = (y - origin_[1]) * pitch() - origin_[2];
-      const int height = wrapped(1, y);
-      for (int x = begin; x < end; x += kColumnStep) {
-        V<int> columns = x + lane_numbers<int>();
-        if (Step::wraps(2)) columns = (columns % extent + extent) % extent;
-        V<T> values[kPlanes][Step::kFields];
-        unrolled<kPlanes>([&](int k) {
-          step(planes, k + kReach, row + x, pitch(), depths[k], height, columns, values[k]);
-        });
-        unrolled<kPlanes>([&](int k) {
-          unrolled<Step::kFields>([&](int field) {
-            if (IsLast && results[k][field] != nullptr) {
-              T* to = results[k][field] + i64{y} * extent + x;
-              streams ? stream(to, values[k][field])
-                      : store(to, values[k][field], first_lanes(end - x));
-            } else if (!IsLast && Step::remembers(field) < 0 && (!kIsGpu || first_lanes(end - x))) {
-              store(results[k][field] + row + x, values[k][field]);
-            }
-          });
-        });
+      const i64 from = (y - origin_[1]) * pitch() - origin_[2];
+      const i64 to = front.is_last ? y * pass_.extent[2] : from;
+      const i64 stop = is_deep && y >= inner_low[1] && y < inner_high[1] ? inner_end : begin;
+      for (i64 x = begin; x < end; x += kColumnStep) {
+        if (x >= inner_begin) {
+          for (; x < stop; x += kColumnStep) compute<true>(step, front, from, to, y, x, end);
+        }
+        if (x < end) compute<false>(step, front, from, to, wrapped(1, y), x, end);
       }
     }
   }
