@@ -107,7 +107,7 @@ def speed(
     device: str = "cpu",
     backends: Sequence[str] = ("eager", "inductor", "tare"),
 ) -> Rows:
-    """Milliseconds a call. Most tensors have 1,024 elements for each of `rows`, a multiple of 256."""
+    """Milliseconds a call. Most tensors have 1,024 columns. `rows` is a multiple of 256."""
     wait = torch.cuda.synchronize if device != "cpu" else lambda: None
     repeats = max(1, 8192 // rows) * (1 if device == "cpu" else 20)
 
@@ -143,7 +143,8 @@ def first_calls(backend: str, names: list[str]) -> list[float]:
             "TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor",
         }
         every = cases(256, "cpu")
-        return [timed(lambda c=every[name](): c(compiler_of(backend))())[0] for name in names]
+        made = (every[name]() for name in names)
+        return [timed(lambda case=case: case(compiler_of(backend))())[0] for case in made]
 
 
 def first(

@@ -105,7 +105,9 @@ def inductor(case: Case, device: str = "cpu") -> Iterator[Run]:
     u, speed = case.start(device)
     compiled = torch.compile(torch_step(case, speed), dynamic=False)
 
-    def run(fields: Any = (u, u.clone())[: 1 + case.is_wave]) -> torch.Tensor:
+    start = (u, u.clone())[: 1 + case.is_wave]
+
+    def run(fields: Any = start) -> torch.Tensor:
         for _ in range(case.steps):
             fields = compiled(*fields)
         return fields[0]

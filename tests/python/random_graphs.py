@@ -27,25 +27,26 @@ SIZES = [1, 2, 3, 3, 4, 5, 5, 7, 8, 8, 9, 16, 19, 33]
 MOVES = """
     a.transpose(d, e); a.flip(d); a.roll(k, d); a.unsqueeze(d); a.select(d, -1); a.flatten()
     a.narrow(d, n // 3, n // 2); a[..., 1::2]; a[1:]; a.reshape(-1, n); a.contiguous(); a.clone()
-    torch.cat([a, a.flip(e)], d); torch.stack([a, a], d); F.pad(a, (k, 1), value=1); a.chunk(2, d)[-1]
-    a.index_select(d, i); a[i - n]; a.unsqueeze(0).expand(3, *a.shape); a.amax(d); a.amin((d, e), True)
-    -a; a.abs(); a.relu(); a.clamp(-1, 2); F.pad(a[None], (1, 2), mode="circular"); a.tril()
-    a.gather(d, (a > 100).long()); F.pad(a[None], (2, 1), mode="reflect"); a.max()
+    torch.cat([a, a.flip(e)], d); torch.stack([a, a], d); F.pad(a, (k, 1), value=1)
+    a.chunk(2, d)[-1]; a.index_select(d, i); a[i - n]; a.unsqueeze(0).expand(3, *a.shape); a.amax(d)
+    a.amin((d, e), True); -a; a.abs(); a.relu(); a.clamp(-1, 2)
+    F.pad(a[None], (1, 2), mode="circular"); a.tril(); a.gather(d, (a > 100).long())
+    F.pad(a[None], (2, 1), mode="reflect"); a.max()
 """
 # These round as PyTorch does, or are sums that need no rounding.
 EXACT = """
     a + b; a - b; a * b; a + b; a * b; a * 0.5 + k; 1 - a; a > b; a == b; a <= 1; a != b; a.floor()
     torch.where(a > 0, a, b); torch.maximum(a, b); a.minimum(b); a.float(); a.double(); a.bfloat16()
-    a.half(); a.bool(); a & b; ~a; a.round(); a.isnan(); a.masked_fill(b < 0, 2); a.square(); a.sign()
-    a.sum(d); a.sum((d, e), keepdim=True); a.sum(); a - a.sum(d, keepdim=True); a.any(d); a.all()
-    a.index_add(d, i, a.index_select(d, i.flip(0))); a + torch.arange(a.shape[-1]); a.cumsum(d)
-    a.mul_(b); a.add_(k); a[..., 1:].copy_(a[..., :-1].clone()); a.select(d, 0).zero_(); a.sort(d)[0]
-    a.copy_(a.flip(d)); a.sub_(a.amax(d, True)); a / 4; a @ a.mT
+    a.half(); a.bool(); a & b; ~a; a.round(); a.isnan(); a.masked_fill(b < 0, 2); a.square()
+    a.sign(); a.sum(d); a.sum((d, e), keepdim=True); a.sum(); a - a.sum(d, keepdim=True); a.any(d)
+    a.all(); a.index_add(d, i, a.index_select(d, i.flip(0))); a + torch.arange(a.shape[-1])
+    a.cumsum(d); a.mul_(b); a.add_(k); a[..., 1:].copy_(a[..., :-1].clone()); a.select(d, 0).zero_()
+    a.sort(d)[0]; a.copy_(a.flip(d)); a.sub_(a.amax(d, True)); a / 4; a @ a.mT
 """
 INEXACT = """
     a.exp(); a.tanh(); a.sigmoid(); a.softmax(d); a.log_softmax(d); a.mean(d); a.var(d); a.erf()
-    a.abs().log(); a.abs().rsqrt(); a / b; F.gelu(a); F.silu(a); F.layer_norm(a, a.shape[-1:]); a.sin()
-    a.log1p(); a.sqrt(); a.logsumexp(d); a.norm(dim=d)
+    a.abs().log(); a.abs().rsqrt(); a / b; F.gelu(a); F.silu(a); F.layer_norm(a, a.shape[-1:])
+    a.sin(); a.log1p(); a.sqrt(); a.logsumexp(d); a.norm(dim=d)
 """
 
 

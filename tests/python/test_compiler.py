@@ -181,9 +181,9 @@ def probe(cache, **variables):
 def test_the_probe_needs_a_compiler_only_for_its_own_kernel(tmp_path):
     report, note = probe(tmp_path, CXX="absent")
     assert report["read_bytes_per_second"] > 1e8
-    assert (
-        note
-        == "tare: generated kernels need a C++ compiler, and CXX is 'absent', which is no program: install g++ or clang++\n"
+    assert note == (
+        "tare: generated kernels need a C++ compiler, and CXX is 'absent', "
+        "which is no program: install g++ or clang++\n"
     )
     report, _ = probe(tmp_path)
     assert report["flops"] > 1e8

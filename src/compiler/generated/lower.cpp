@@ -10,7 +10,8 @@ namespace tare::gen {
 void Affine::add(const Affine& other, int64_t factor) {
   offset += factor * other.offset;
   for (const auto& [term, by] : other.terms) {
-    if ((terms[term] += factor * by) == 0) terms.erase(term);
+    terms[term] += factor * by;
+    if (terms[term] == 0) terms.erase(term);
   }
 }
 

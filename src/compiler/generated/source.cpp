@@ -74,6 +74,7 @@ class Writer {
   [[nodiscard]] std::string map(int at) const {
     const Instruction& each = nest_.code[at];
     std::vector<std::string> operands;
+    operands.reserve(each.operands.size());
     for (const int used : each.operands) operands.push_back(operand(used, varies(at)));
     std::string value =
         fmt::format("{}({})", traits_of(each.function).name, fmt::join(operands, ", "));
@@ -371,7 +372,8 @@ std::string describe_work(const LoopNest& nest) {
         each.function == Function::kCopy ? "" : std::string(traits_of(each.function).name);
     if (each.kind == Instruction::Kind::kChecked) word = "gather";
     if (each.kind == Instruction::Kind::kReduce) {
-      word = nest.code[each.operands.back()].operands.empty() ? "reduce by " + word : "scatter-add";
+      word = nest.code[each.operands.back()].operands.empty() ? fmt::format("reduce by {}", word)
+                                                              : "scatter-add";
     }
     std::ranges::replace(word, '_', ' ');
     if (!word.empty() && std::ranges::count(words, word) == 0) words.push_back(word);

@@ -62,6 +62,7 @@ class StencilPlan {
           name, fmt::join(values, ", "));
     };
     std::vector<int> ranks;
+    ranks.reserve(remembers_.size());
     for (int computed = 0; const int other : remembers_)
       ranks.push_back(other == kNone ? computed++ : 0);
     const bool has_rows = axes_.size() == 3;

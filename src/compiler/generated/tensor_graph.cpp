@@ -307,7 +307,8 @@ Value TensorGraph::stored_copy(Value x) {
 /// Whether x is a view that can take the shape, or a few maps of such views.
 bool TensorGraph::reshapes_in_place(Value x, const Shape& shape, int& budget) const {
   if (reshaping(this->shape(x), exact_strides(nodes_, x.node), shape)) return true;
-  return --budget > 0 && node(x).as<gen::Map>() &&
+  --budget;
+  return budget > 0 && node(x).as<gen::Map>() &&
          std::ranges::all_of(node(x).inputs,
                              [&](int input) { return reshapes_in_place({input}, shape, budget); });
 }

@@ -17,8 +17,8 @@ aten = torch.ops.aten
 _COMPOSITES = """
     _fused_rms_norm _fused_rms_norm_backward _log_softmax_backward_data _softmax_backward_data
     _native_batch_norm_legit_no_training binary_cross_entropy binary_cross_entropy_backward
-    binary_cross_entropy_with_logits elu elu_backward embedding_dense_backward gelu gelu_backward glu
-    hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh hardtanh_backward
+    binary_cross_entropy_with_logits elu elu_backward embedding_dense_backward gelu gelu_backward
+    glu hardsigmoid hardsigmoid_backward hardswish hardswish_backward hardtanh hardtanh_backward
     huber_loss huber_loss_backward isinf leaky_relu leaky_relu_backward linalg_vector_norm
     log_sigmoid_backward log_sigmoid_forward logsumexp mish mish_backward mse_loss mse_loss_backward
     nan_to_num native_dropout_backward native_group_norm native_group_norm_backward

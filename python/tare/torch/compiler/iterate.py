@@ -66,7 +66,8 @@ class _Stencil:
         if plan.recording:
             found = kernels.run(self.gpu, self.native.explain, steps)
             tile = " x ".join(map(str, found["tile"]))
-            work = f"{steps} steps in {found['passes']} passes over tiles of {tile}: {found['kernel']['work']}"
+            passes = f"{steps} steps in {found['passes']} passes over tiles of {tile}"
+            work = f"{passes}: {found['kernel']['work']}"
             plan.record(plan.Kernel(**found["kernel"] | {"work": work}))
         kernels.run(self.gpu, self.native.run, *operands, steps, (0, 0, 0, 0, 0))
         return outputs

@@ -89,7 +89,7 @@ def _convolution(x: Tensor, weight: Tensor, bias: Any, stride: Any, *rest: Any) 
 
 class Trace(TorchDispatchMode):
     """Equal keys mean equal graphs. What does not depend on the fields, and is much smaller than
-    they are, is computed at once, and becomes an input like any other tensor that the step reads."""
+    they are, is computed at once. It becomes an input, like any other tensor that is read."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
