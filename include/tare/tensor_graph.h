@@ -100,6 +100,9 @@ class TARE_API TensorGraph {
   /// `size` places along an axis. Place i has the sum of those slices of x, in their order, whose
   /// element of `index` is i. `index` has one axis, with fewer than 2^31 places.
   Value scatter_add(Value x, int axis, Value index, std::int64_t size);
+  /// Place i along an axis has the sum of the slices of x from starts[i] up to starts[i + 1], as a
+  /// row of a CSR matrix has. A start that is out of range fails the run.
+  Value segment_sum(Value x, int axis, Value starts);
 
   /// Makes x the next output. Its strides must give each element a place of its own.
   void output(Value x, const Shape& strides = {});

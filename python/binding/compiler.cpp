@@ -81,6 +81,7 @@ void bind_tensor_graph(nb::module_& module) {
       .def("roll", &TensorGraph::roll)
       .def("gather", &TensorGraph::gather)
       .def("scatter_add", &TensorGraph::scatter_add)
+      .def("segment_sum", &TensorGraph::segment_sum)
       .def("output", &TensorGraph::output)
       .def("update", &TensorGraph::update)
       .def("shape", &TensorGraph::shape)

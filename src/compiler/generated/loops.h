@@ -60,6 +60,8 @@ struct Loop {
   int chunk = kNone;
   int64_t total = 0;
   int64_t tile = 0;  ///< The part of its extent that one task has.
+  /// The vectors that one trip takes, so that they share the loops inside it: unroll-and-jam.
+  int unrolled = 1;
 };
 
 /// Memory that a kernel uses: a node's value, or a part of the sorted edges of a Scatter node.

@@ -385,20 +385,27 @@ class KernelSlicer : public Slicer {
   /// A sum over the edges that end in one row. Nothing is kept for an edge.
   int scatter(int at, Index index, int scope) {
     const TensorNode& node = nodes_[at];
-    const int axis = node.as<Scatter>()->axis;
-    const int64_t edges = nodes_[node.inputs[1]].elements();
-    const auto look_up = [&](Access::Part part, Affine place, int64_t ahead) {
-      place.offset += ahead;
+    const Scatter& op = *node.as<Scatter>();
+    const int64_t edges = nodes_[node.inputs[0]].shape[op.axis];
+    const auto look_up = [&](Access::Part part, const Affine& place) {
       return emit({.kind = Kind::kLoad,
                    .dtype = DType::kI32,
                    .affine = place,
                    .buffer = buffer_of({at, part})});
     };
+    const auto start = [&](int64_t ahead) {
+      Affine row = index[op.axis];
+      row.offset += ahead;
+      if (!op.has_starts) return look_up(Access::Part::kRowStarts, row);
+      return emit({.kind = Kind::kChecked,
+                   .operands = {element(node.inputs[1], {row}, kNone)},
+                   .extent = edges + 1});
+    };
     const int loop =
-        open_loop(scope, {.extent = edges / node.shape[axis] + 1, .is_reduction = true},
-                  {look_up(Access::Part::kRowStarts, index[axis], 0),
-                   look_up(Access::Part::kRowStarts, index[axis], 1)});
-    index[axis] = affine_of(look_up(Access::Part::kEdges, affine_of(loop), 0));
+        open_loop(scope, {.extent = edges / node.shape[op.axis] + 1, .is_reduction = true},
+                  {start(0), start(1)});
+    index[op.axis] =
+        affine_of(op.has_starts ? loop : look_up(Access::Part::kEdges, affine_of(loop)));
     return emit({.kind = Kind::kReduce,
                  .dtype = node.dtype,
                  .operands = {element(node.inputs[0], index, kNone), loop},

@@ -53,9 +53,10 @@ struct Reduce {
   int64_t chunk = 0;
 };
 
-/// Inputs: the source and the index.
+/// Inputs: the source, and the index or else the start of each row's edges.
 struct Scatter {
   int axis;
+  bool has_starts = false;
 };
 
 struct FunctionTraits {

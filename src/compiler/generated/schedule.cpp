@@ -1,3 +1,5 @@
+#include <bit>
+
 #include "compiler/generated/loops.h"
 #include "core/numeric.h"
 
@@ -7,6 +9,7 @@ namespace {
 /// The elements that a task should have: some microseconds on a core, or a few for each lane.
 constexpr int64_t kCpuTaskElements = 1 << 14;
 constexpr int64_t kGpuTaskElements = 256;
+constexpr int kMostUnrolled = 4;
 
 /// A loop and the one inside it become one, if every address treats them so.
 void merge_loops(LoopNest& nest, const std::vector<int>& chain) {
@@ -27,11 +30,18 @@ void merge_loops(LoopNest& nest, const std::vector<int>& chain) {
   }
 }
 
+bool depends_on(const LoopNest& nest, int at, int loop) {
+  const Instruction& each = nest.code[at];
+  const auto depends = [&](int used) { return depends_on(nest, used, loop); };
+  return at == loop || std::ranges::any_of(each.operands, depends) ||
+         std::ranges::any_of(each.affine.terms, depends, &std::pair<const int, int64_t>::first);
+}
+
 /// Whether lanes that ran along a loop of the domain would suit a reduction inside that loop.
 bool suits(const LoopNest& nest, const Instruction& reduction, int loop) {
   const int inner = reduction.operands.back();
   if (const std::vector<int>& bounds = nest.code[inner].operands; !bounds.empty()) {
-    return nest.code[bounds[0]].affine.factor_of(loop) == 0;
+    return !depends_on(nest, bounds[0], loop);
   }
   const int chunk = nest.loops.at(inner).chunk;
   if (chunk != kNone && nest.code[chunk].affine.factor_of(loop) != 0) return false;
@@ -75,6 +85,16 @@ std::vector<int> choose_vector_loops(const LoopNest& nest) {
   return loops;
 }
 
+/// A reduction down columns, or over edges, then reads several cache lines of each row at once.
+void unroll_around_reductions(LoopNest& nest) {
+  for (int at = 0; at < std::ssize(nest.code); ++at) {
+    if (nest.code[at].kind != Instruction::Kind::kReduce || nest.vector_loop[at] == kNone) continue;
+    Loop& loop = nest.loops.at(nest.vector_loop[at]);
+    const auto vectors = static_cast<uint64_t>(ceil_div(loop.extent, int64_t{nest.lanes}));
+    loop.unrolled = static_cast<int>(std::min<uint64_t>(std::bit_ceil(vectors), kMostUnrolled));
+  }
+}
+
 /// Loops that come after a reduction stay whole, or each of their tiles would repeat it.
 void cut_tiles(LoopNest& nest, int64_t task_elements) {
   int64_t work = 1;
@@ -96,7 +116,7 @@ void cut_tiles(LoopNest& nest, int64_t task_elements) {
     int64_t tile = std::max<int64_t>(task_elements / work, 1);
     if (nest.vector_loop[*at] == *at) {
       tile = round_up(transposes && nest.domain.size() > 1 ? std::min<int64_t>(tile, 64) : tile,
-                      nest.lanes);
+                      nest.lanes * loop.unrolled);
     }
     loop.tile = loop.depth > deepest_cut ? loop.extent : std::min(tile, loop.extent);
     work *= loop.tile;
@@ -152,6 +172,7 @@ void schedule(LoopNest& nest, const Target& target) {
     if (is_wide && (nest.vector_loop[at] != kNone || is_summed)) widest = 8;
   }
   nest.lanes = target.lanes(widest);
+  unroll_around_reductions(nest);
   cut_tiles(nest, target.is_gpu ? kGpuTaskElements : kCpuTaskElements);
 }
 

@@ -44,12 +44,18 @@ class Writer {
 
  protected:
   using Kind = Instruction::Kind;
+  /// A line with this is written for each vector of an unrolled loop, with that vector's number.
+  static constexpr char kCopy = '@';
 
   template <class... Arguments>
   void line(fmt::format_string<Arguments...> format, Arguments&&... arguments) {
     const std::string text = fmt::format(format, std::forward<Arguments>(arguments)...);
     if (text.starts_with('}')) --indent_;
-    body_ += std::string(2 * indent_, ' ') + text + '\n';
+    for (int copy = 0; copy < (text.find(kCopy) == std::string::npos ? 1 : copies_); ++copy) {
+      std::string numbered = text;
+      std::ranges::replace(numbered, kCopy, static_cast<char>('0' + copy));
+      body_ += std::string(2 * indent_, ' ') + numbered + '\n';
+    }
     if (text.ends_with('{')) ++indent_;
   }
 
@@ -62,8 +68,14 @@ class Writer {
 
   [[nodiscard]] bool varies(int at) const { return nest_.vector_loop[at] != kNone; }
 
+  /// What follows the prefix in the name of an instruction's variable.
+  [[nodiscard]] std::string id(int at) const {
+    const bool is_copied = varies(at) && nest_.loops.at(nest_.vector_loop[at]).unrolled > 1;
+    return is_copied ? fmt::format("{}_{}", at, kCopy) : std::to_string(at);
+  }
+
   [[nodiscard]] std::string operand(int at, bool as_vector) const {
-    return fmt::format(fmt::runtime(as_vector && !varies(at) ? "splat(v{})" : "v{}"), at);
+    return fmt::format(fmt::runtime(as_vector && !varies(at) ? "splat(v{})" : "v{}"), id(at));
   }
 
   std::string constant(const Instruction& each) {
@@ -94,6 +106,7 @@ class Writer {
   std::string head_;
   std::string body_;
   size_t indent_ = 1;
+  int copies_ = 1;
 };
 
 class KernelWriter : Writer {
@@ -136,7 +149,7 @@ class KernelWriter : Writer {
       if (kind == Kind::kReduce) {
         write_reduction(at);
       } else if (kind != Kind::kLoop && kind != Kind::kStore) {
-        line("const auto v{} = {};", at, value(at));
+        line("const auto v{} = {};", id(at), value(at));
       }
     });
     each_of([&](int at, Kind kind) {
@@ -165,6 +178,13 @@ class KernelWriter : Writer {
       if (loop.chunk != kNone)
         end = fmt::format("least({0}, {1} - v{2} * {0})", end, number(loop.total), loop.chunk);
     }
+    if (loop.unrolled > 1) {
+      copies_ = loop.unrolled;
+      line("for (i64 v{0} = {1}; v{0} < {2}; v{0} += {3} * kLanes) {{", at, first, end, copies_);
+      line("const i64 v{0} = v{1} + {2} * kLanes, left{0} = most({3} - v{0}, 0LL);", id(at), at,
+           kCopy, end);
+      return;
+    }
     line("for (i64 v{0} = {1}; v{0} < {2}; v{0} += {3}) {{", at, first, end,
          varies(at) ? "kLanes" : "1");
     if (varies(at)) line("const i64 left{0} = {1} - v{0};", at, end);
@@ -175,19 +195,19 @@ class KernelWriter : Writer {
     const std::string_view function = traits_of(each.function).name;
     const int inner = each.operands.back();
     const bool has_lanes = varies(at) || varies(inner);
-    line("auto sum{} = {}({});", at, has_lanes ? "splat" : "",
-         identity_of(each.function, each.dtype));
+    const std::string sum = "sum" + id(at);
+    line("auto {} = {}({});", sum, has_lanes ? "splat" : "", identity_of(each.function, each.dtype));
     for (size_t i = 1; i < each.operands.size(); ++i) {
       open(each.operands[i]);
       write_scope(each.operands[i]);
     }
-    const std::string sum =
-        fmt::format("{}(sum{}, {})", function, at, operand(each.operands[0], has_lanes));
-    line("sum{} = {};", at,
-         varies(inner) ? fmt::format("keep_first(left{}, {}, sum{})", inner, sum, at) : sum);
+    const std::string next =
+        fmt::format("{}({}, {})", function, sum, operand(each.operands[0], has_lanes));
+    line("{} = {};", sum,
+         varies(inner) ? fmt::format("keep_first(left{}, {}, {})", inner, next, sum) : next);
     for (size_t i = 1; i < each.operands.size(); ++i) line("}}");
-    if (!varies(inner)) return line("const auto v{0} = sum{0};", at);
-    line("const auto v{0} = fold_lanes(sum{0}, [](auto a, auto b) {{ return {1}(a, b); }});", at,
+    if (!varies(inner)) return line("const auto v{} = {};", id(at), sum);
+    line("const auto v{} = fold_lanes({}, [](auto a, auto b) {{ return {}(a, b); }});", at, sum,
          function);
   }
 
@@ -236,15 +256,16 @@ class KernelWriter : Writer {
     const int64_t stride = each.affine.factor_of(nest_.vector_loop[at]);
     if (stride != 1) return fmt::format("load_strided({}, {}, {})", from, number(stride), mask(at));
     const bool goes_down =
-        each.scope != nest_.vector_loop[at] && nest_.loops.at(each.scope).is_reduction;
+        each.scope != nest_.vector_loop[at] && nest_.loops.at(each.scope).is_reduction &&
+        nest_.code[each.scope].operands.empty();
     return fmt::format("load{}({}, {})", goes_down ? "_ahead" : "", from, mask(at));
   }
 
   [[nodiscard]] std::string mask(int at) const {
     const int guard = nest_.code[at].guard;
     const std::string lanes =
-        varies(at) ? fmt::format("first_lanes(left{})", nest_.vector_loop[at]) : "first_lanes(1)";
-    return guard == kNone ? lanes : fmt::format("{} & mask_of(v{})", lanes, guard);
+        fmt::format("first_lanes({})", varies(at) ? "left" + id(nest_.vector_loop[at]) : "1");
+    return guard == kNone ? lanes : fmt::format("{} & mask_of(v{})", lanes, id(guard));
   }
 
   [[nodiscard]] bool is_gathered(int term) const {

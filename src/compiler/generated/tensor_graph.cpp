@@ -426,6 +426,22 @@ Value TensorGraph::scatter_add(Value x, int axis, Value index, int64_t size) {
   return append({gen::Scatter{axis}, dtype(x), scattered, {x.node, index.node}});
 }
 
+Value TensorGraph::segment_sum(Value x, int axis, Value starts) {
+  if (node(starts).rank() != 1 || extent(starts, 0) == 0 || !is_index(dtype(starts)) ||
+      extent(x, axis) > INT32_MAX) {
+    fail("cannot cut axis {} of {} into segments by starts of {} {}", axis, shape(x),
+         name_of(dtype(starts)), shape(starts));
+  }
+  require_fit(Function::kAdd, dtype(x));
+  if (gen::is_half(dtype(x))) {
+    return cast(segment_sum(cast(x, DType::kF32), axis, starts), dtype(x));
+  }
+  Shape summed = shape(x);
+  summed[axis] = extent(starts, 0) - 1;
+  return append(
+      {gen::Scatter{axis, true}, dtype(x), summed, {x.node, cast(starts, DType::kI64).node}});
+}
+
 void TensorGraph::add_result(Value x, Shape strides, int input) {
   const Shape& sides = shape(x);
   bool is_one_to_one = strides.size() == sides.size();

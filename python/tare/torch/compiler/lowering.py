@@ -440,6 +440,14 @@ def _index_add(
     return sums + x
 
 
+@_lowers(aten.segment_reduce)
+def _segment_reduce(
+    out: Result, x: Expression, reduce: str, *, offsets: Expression, axis: int = 0, unsafe: Any = 0
+) -> Expression:
+    require(reduce == "sum", "a sum")
+    return x.then(TensorGraph.segment_sum, x.axis(axis), offsets.node)
+
+
 @_lowers(aten.index_put, aten._unsafe_index_put)
 def _index_put(
     out: Result, x: Expression, indices: Any, values: Expression, accumulate: bool = False

@@ -15,6 +15,7 @@ from torch.fx import Node
 from tare.torch.compiler import plan
 from tare.torch.compiler.nodes import device_of, is_free, is_mutation, is_unpacking, pays_to_lower
 from tare.torch.compiler.region import Region
+from tare.torch.compiler.sparse import expand_sparse_products
 
 # Bounds the time that grouping takes.
 _MOST_NODES = 2000
@@ -127,6 +128,7 @@ class _Recorder(fx.Interpreter):
 
 def compile_module(module: fx.GraphModule) -> Callable[..., Any]:
     """For a graph of ATen's operators, whose nodes have their traced values."""
+    expand_sparse_products(module.graph)
     compiled = fx.GraphModule(module, _Partition(module.graph).graph)
     forward = compiled.forward
     return lambda *inputs: (_Recorder(compiled).run if plan.recording else forward)(*inputs)

@@ -200,7 +200,7 @@ INLINE T load_one(const T* from, int guard = -1) {
 /// For a loop that will come back for the next part of this row, after many other rows.
 template <class T>
 INLINE V<T> load_ahead(const T* from, Mask mask) {
-  prefetch(from + 2 * kLanes);
+  prefetch(from + 4 * kLanes);
   return load(from, mask);
 }
 
