@@ -36,7 +36,7 @@ prefer_the_environments_own()
 
 def __getattr__(name: str) -> Any:
     """These modules are imported on first use: tare.torch, for one, imports PyTorch."""
-    if name in ("numpy", "ranks", "retrieval", "torch"):
+    if name in ("numpy", "ranks", "retrieval", "sparse", "torch"):
         return importlib.import_module(f"tare.{name}")
     if name == "iterate":
         return importlib.import_module("tare.torch.compiler.iterate").iterate
