@@ -66,7 +66,7 @@ def torch_step(case: Case, speed: torch.Tensor) -> Callable[..., Any]:
         return new, u
 
     heat = diffusion(case.radius)
-    return wave if case.is_wave else lambda u: (heat(u),)
+    return wave if case.is_wave else lambda *fields: (heat(*fields),)
 
 
 def with_tare(case: Case, device: str = "cpu", tune: bool = False) -> Run:

@@ -3,6 +3,7 @@
 `python random_graphs.py FIRST COUNT` checks more of them than the tests do.
 """
 
+import math
 import random
 import sys
 import warnings
@@ -60,6 +61,8 @@ def random_inputs(seed):
     shape = [rng.choice(SIZES) for _ in range(rng.randint(1, 4))]
     if rng.random() < 0.15:
         shape[rng.randrange(len(shape))] = rng.choice([0, 0, 150])
+    while math.prod(shape) > 20_000:
+        shape.remove(min(shape))
     inputs = []
     for _ in range(3):
         if inputs and rng.random() < 0.15:

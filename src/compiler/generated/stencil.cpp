@@ -69,12 +69,12 @@ class StencilPlan {
     const std::string text = fmt::format(
         "struct Step {{\n  using T = {};\n"
         "  static constexpr int kFields = {}, kComputed = {}, kSources = {};\n"
-        "  static constexpr int kPlanes = {}, kDepth = {}, kPitch = {};\n"
+        "  static constexpr int kPlanes = {}, kTurns = {}, kPitch = {};\n"
         "  static constexpr bool kHasRows = {}, kHasBooleans = {};\n{}{}{}{}\n{}}};\n"
         "static INLINE void run(const i64* a, i64 task, char* scratch) {{\n"
         "  Wavefront<Step>(a, task, scratch).run();\n}}\nKERNEL({}, true)\n",
         shape.element_bytes == 4 ? "float" : "double", shape.fields, shape.computed,
-        sources_.size(), tiling.planes, rings.depth, has_rows && !shape.is_gpu ? rings.pitch : 0,
+        sources_.size(), tiling.planes, shape.turns, has_rows && !shape.is_gpu ? rings.pitch : 0,
         has_rows, std::ranges::count(inputs_, DType::kBool, &TensorNode::dtype) > 0,
         table("reach", shape.reach), table("wraps", shape.wraps), table("remembers", remembers_),
         table("rank", ranks), point_text_, constants_.size());
@@ -157,8 +157,9 @@ class StencilPlan {
     };
     for (const int value : point_.values) {
       const int other = copied_by(value);
-      remembers_.push_back(other != kNone && copied_by(point_.values[other]) == kNone ? other
-                                                                                      : kNone);
+      const bool remembers = other != kNone && copied_by(point_.values[other]) == kNone &&
+                             std::ranges::count(remembers_, other) == 0;
+      remembers_.push_back(remembers ? other : kNone);
     }
     shape.computed = static_cast<int>(std::ranges::count(remembers_, kNone));
   }
@@ -203,8 +204,9 @@ class StencilPlan {
       }
       const int64_t along_z = axes_[0] == 0 ? each.shift[0] : 0;
       planes.emplace(each.buffer, along_z);
-      if (each.buffer < shape.fields && remembers_[each.buffer] != kNone) {
-        shape.remembered_reach = std::max<int>(shape.remembered_reach, std::abs(along_z));
+      if (each.buffer < shape.fields && remembers_[each.buffer] != kNone &&
+          each.shift != Shape(axes_.size())) {
+        shape.turns = 3;
       }
     }
     shape.tapped_planes = static_cast<int>(planes.size());
@@ -223,7 +225,7 @@ class StencilPlan {
     std::vector<int64_t> all = {
         shape.tasks(tiling),   depth,       rows,           columns,
         tiling.depth,          tiling.rows, tiling.columns, steps,
-        rings.pitch,           rings.plane, rings.margin,   rings.coefficient_depth,
+        rings.pitch,           rings.plane, rings.margin,   rings.depth,
         is_large && is_aligned};
     for (const Triple& corner : {interior_low_, interior_high_})
       all.insert(all.end(), corner.begin(), corner.end());

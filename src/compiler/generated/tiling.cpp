@@ -48,7 +48,7 @@ double predicted_seconds(const StencilShape& shape, const StencilTiling& tiling,
   const Rings rings(shape, tiling);
   // A plane that comes from the core's own cache costs about two instructions, and thrice that from
   // the shared one. Each row and each plane has some work of its own too.
-  const double missed = std::clamp(1.5 * rings.touched_bytes / machine.cache_bytes - 1, 0.0, 1.0);
+  const double missed = std::clamp(1.5 * rings.bytes / machine.cache_bytes - 1, 0.0, 1.0);
   const double streams =
       shape.tapped_planes + shape.computed - 2.0 * shape.reach[0] * (1 - 1.0 / tiling.planes);
   const double instructions = shape.instructions + 3 * streams * (1 + missed);
@@ -90,8 +90,7 @@ int64_t StencilShape::read_bytes(const StencilTiling& tiling) const {
 }
 
 Rings::Rings(const StencilShape& shape, const StencilTiling& tiling)
-    : depth(2 * shape.reach[0] + tiling.planes + shape.remembered_reach),
-      coefficient_depth((tiling.steps + 1) * shape.reach[0] + tiling.planes) {
+    : depth((tiling.steps + 1) * shape.reach[0] + tiling.planes) {
   const int64_t width =
       round_up(shape.span(tiling, 2, tiling.steps), shape.is_gpu ? 1 : shape.lanes);
   const int64_t rows = shape.span(tiling, 1, tiling.steps);
@@ -103,10 +102,8 @@ Rings::Rings(const StencilShape& shape, const StencilTiling& tiling)
   pitch = shape.is_gpu || shape.extent[1] == 1 ? width : odd(round_up(width - shape.lanes, 32));
   plane = odd(rows * pitch);
   margin = round_up(shape.reach[1] * pitch + shape.reach[2], shape.lanes) + shape.lanes;
-  const int64_t planes = (shape.fields + (tiling.steps - 1) * shape.computed) * depth +
-                         shape.coefficients * coefficient_depth;
+  const int64_t planes = (shape.computed * shape.turns + shape.coefficients) * depth;
   bytes = (planes * plane + 2 * margin) * shape.element_bytes;
-  touched_bytes = planes * rows * width * shape.element_bytes;
 }
 
 int64_t scratch_limit(const dev::Device& device) {

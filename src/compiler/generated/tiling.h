@@ -20,7 +20,9 @@ struct StencilShape {
   bool is_gpu = false;
   int fields = 0;
   int computed = 0;          ///< The fields that do not just remember another's last value.
-  int remembered_reach = 0;  ///< Of the taps of the others, along z.
+  /// The rings of each of those. A step writes over the last but one, unless it still reads that
+  /// one at other places.
+  int turns = 2;
   int coefficients = 0;
   int instructions = 0;  ///< For one place.
   int tapped_planes = 0;
@@ -40,9 +42,7 @@ struct Rings {
   int64_t plane;
   int64_t margin;
   int64_t depth;
-  int64_t coefficient_depth;
   int64_t bytes;
-  int64_t touched_bytes;  ///< Without the ends of rows that are never used.
 };
 
 /// The most scratch that a task may have.

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tare.errors import TareError
@@ -75,7 +74,7 @@ def _convolution(x: Tensor, weight: Tensor, bias: Any, stride: Any, *rest: Any) 
         return NotImplemented
     if {*stride, *dilation} != {1} or len(padding) != len(sides) or x.itemsize < 4:
         return NotImplemented
-    x = functional.pad(x, [amount for amount in reversed(padding) for _ in range(2)])
+    x = aten.constant_pad_nd(x, [amount for amount in reversed(padding) for _ in range(2)])
     total = bias
     taps = itertools.product(*map(range, sides))
     for tap, factor in zip(taps, weight.flatten().unbind(), strict=True):

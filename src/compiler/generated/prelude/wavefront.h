@@ -1,6 +1,7 @@
 // One task of a stencil: several time steps within a tile of the grid, whose axes are z, y and x.
-// A front moves along z. Each step follows the one before it by the stencil's reach, and keeps only
-// the planes that the next still needs, in a ring. Tiles overlap by a halo, and share nothing.
+// A front moves along z. Each step follows the one before it by the stencil's reach. The steps take
+// turns at a few rings of planes, so each writes over planes that have just been read for the last
+// time, and are still in the cache. Tiles overlap by a halo, and share nothing.
 //
 // `Step` is generated. Its sources are its fields and then its coefficients.
 
@@ -22,7 +23,7 @@ struct Pass {
   i64 pitch;              ///< The elements from one row of a ring to the next.
   i64 plane;              ///< And from one plane to the next.
   i64 margin;             ///< Before the first plane. Taps whose values are unused may fall there.
-  i64 coefficient_depth;  ///< The planes in a coefficient's ring.
+  i64 depth;  ///< The planes in a ring.
   i64 streams;            ///< Whether results should go past the caches.
   i64 interior[2][3];     ///< The bounds of the places that no border concerns.
   Source sources[Step::kSources];
@@ -47,13 +48,14 @@ class Wavefront {
   }
 
   INLINE void run() {
-    for (int front = origin_[0]; front - steps_ * kReach < high_[0]; front += kPlanes) {
+    for (front_ = origin_[0]; front_ - steps_ * kReach < high_[0]; front_ += kPlanes) {
+      slot_ = (front_ - origin_[0]) % static_cast<int>(pass_.depth);
       for (int source = 0; source < Step::kSources; ++source) {
-        for (int z = front; z < least(front + kPlanes, last(0, 0)); ++z) fetch(source, z);
+        for (int z = front_; z < least(front_ + kPlanes, last(0, 0)); ++z) fetch(source, z);
       }
       meet();
       for (int level = 1; level <= steps_; ++level) {
-        const int z = front - level * kReach;
+        const int z = front_ - level * kReach;
         if (z + kPlanes <= first(0, level) || z >= last(0, level)) continue;
         advance(level, z);
         meet();
@@ -91,22 +93,18 @@ class Wavefront {
 
   INLINE int pitch() const { return Step::kPitch > 0 ? Step::kPitch : pass_.pitch; }
 
-  /// A field that only remembers another has one ring, for its input, and then uses the other's.
+  /// A field that only remembers another is that one's level before, and has no rings of its own.
   INLINE T* plane(int source, int level, int z) const {
-    const unsigned turn = z - origin_[0] + Step::kDepth * (kPlanes + kReach);
-    const int others = Step::kComputed * steps_ + Step::kFields - Step::kComputed;
-    if (source >= Step::kFields) {
-      const unsigned depth = pass_.coefficient_depth;
-      return rings_ + (others * Step::kDepth + (source - Step::kFields) * depth + turn % depth) *
-                          pass_.plane;
+    int ring = Step::kComputed * Step::kTurns + source - Step::kFields;
+    if (source < Step::kFields) {
+      const int other = Step::remembers(source);
+      const unsigned turn = other < 0 ? level : level + Step::kTurns - 1;
+      ring = Step::rank(other < 0 ? source : other) * Step::kTurns + turn % Step::kTurns;
     }
-    if (level > 0 && Step::remembers(source) >= 0) {
-      source = Step::remembers(source);
-      --level;
-    }
-    const int ring =
-        level == 0 ? source : Step::kFields + (level - 1) * Step::kComputed + Step::rank(source);
-    return rings_ + (ring * Step::kDepth + turn % Step::kDepth) * pass_.plane;
+    const int depth = pass_.depth;
+    int slot = slot_ + z - front_;
+    slot += slot < 0 ? depth : slot >= depth ? -depth : 0;
+    return rings_ + (ring * depth + slot) * pass_.plane;
   }
 
   /// Copies a plane of an input into its ring. What the input lacks is never used.
@@ -256,4 +254,6 @@ class Wavefront {
   int low_[3];
   int high_[3];
   int origin_[3];  ///< The place that a ring's first element has.
+  int front_;  ///< The first of the planes that were fetched last.
+  int slot_;  ///< Where that plane is in each ring.
 };
