@@ -147,6 +147,20 @@ TEST_P(Generated, MessagesAreAddedInTheOrderOfTheirEdges) {
   EXPECT_THAT(pass, ThrowsMessage<Error>(HasSubstr("out of range")));
 }
 
+TEST_P(Generated, SegmentsAreSummed) {
+  const std::vector<float> x = noise(kEdges * kWidth, 8);
+  const std::vector<int32_t> starts = {1, 4, 4, 20, kEdges};
+  std::vector<float> expected(4 * kWidth);
+  for (int row = 0; row < 4; ++row) {
+    for (int at = starts[row] * kWidth; at < starts[row + 1] * kWidth; ++at)
+      expected[row * kWidth + at % kWidth] += x[at];
+  }
+  TensorGraph graph;
+  const Value terms = graph.input(DType::kF32, {kEdges, kWidth});
+  graph.output(graph.segment_sum(terms, 0, graph.input(DType::kI32, {5})));
+  EXPECT_EQ(run(graph, {on_device(x), on_device(starts)}, expected.size()), expected);
+}
+
 TEST_P(Generated, APackedMatrixIsAnInput) {
   constexpr int kPackedRows = 70;
   std::vector<BFloat16> weights;

@@ -158,5 +158,7 @@ if __name__ == "__main__":
         except Exception as error:
             failures += 1
             print(f"seed {seed}: {type(error).__name__}: {error}", flush=True)
+        if (seed + 1) % 100 == 0:
+            print(f"checked up to seed {seed}", flush=True)
     print(f"{count - failures} of {count} graphs match")
     sys.exit(failures > 0)

@@ -13,6 +13,7 @@ from torch.nn import functional
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tare
+import tare.sparse
 import tare.torch
 from tare.torch import explain
 
@@ -74,6 +75,21 @@ def test_message_passing_stores_nothing_for_an_edge(device):
     assert kernel.written_bytes == x.nbytes
     edges[1] = edges[1].flip(0)  # At the same address.
     assert not plan_of(messages, x.requires_grad_(), *edges, weight, **close).in_pytorch
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_sparse_product_joins_the_operators_around_it(device):
+    a = tare.sparse.Matrix(torch.randint(1, 40, [2, 300]), (50, 40), torch.randn(300))
+    x, bias = torch.randn(40, 70, device=device), torch.randn(70, device=device)
+    (kernel,) = plan_of(lambda x: (a @ (x * 2) + bias).relu(), x).steps
+    assert kernel.written_bytes == 4 * 50 * 70
+
+    def layers(x, values):
+        return a.T @ tare.sparse.spmm(a, x, "mean", values=values).tanh()
+
+    values = torch.randn(300, device=device, requires_grad=True)
+    plan_of(layers, x.requires_grad_(), values, atol=1e-4, rtol=1e-4)
+    assert plan_of(lambda x: a @ x, x.detach()).steps == ["tare.spmm.default"]
 
 
 def test_an_index_out_of_range_is_an_error():

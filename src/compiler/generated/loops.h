@@ -34,6 +34,7 @@ struct Instruction {
     kStore,
     kMap,
     kReduce,  ///< Of its first operand, over the loops that are the others.
+    kUnused,  ///< What is left of an instruction that nothing needs.
   };
 
   Kind kind;
@@ -49,6 +50,8 @@ struct Instruction {
   int scope = kNone;  ///< The innermost loop around it.
 
   auto operator<=>(const Instruction&) const = default;
+  /// Its operands, its guard and the terms of its affine.
+  [[nodiscard]] std::vector<int> used() const;
 };
 
 struct Loop {
@@ -58,7 +61,7 @@ struct Loop {
   bool is_merged = false;  ///< Into the loop inside it.
   /// If there is one, it is an instruction that counts chunks. The last chunk ends at `total`.
   int chunk = kNone;
-  int64_t total = 0;
+  int64_t total = 0;  ///< Over edges, it is their number.
   int64_t tile = 0;  ///< The part of its extent that one task has.
   /// The vectors that one trip takes, so that they share the loops inside it: unroll-and-jam.
   int unrolled = 1;
@@ -110,7 +113,6 @@ std::variant<LoopNest, MustStore> lower_kernel(const std::vector<TensorNode>& no
 
 struct StencilPoint {
   LoopNest nest;              ///< Its domain has the grid's axes, and its buffers are all inputs.
-  std::vector<bool> is_used;  ///< For each instruction, whether a value depends on it.
   std::vector<int> values;    ///< Of each field, one step later.
   std::vector<int> axes;      ///< Those of the fields that are longer than 1.
   std::vector<bool> wraps;    ///< For each of those, whether a tap goes round it.

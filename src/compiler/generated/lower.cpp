@@ -20,6 +20,13 @@ int64_t Affine::factor_of(int term) const {
   return found == terms.end() ? 0 : found->second;
 }
 
+std::vector<int> Instruction::used() const {
+  std::vector<int> all = operands;
+  for (const auto& [term, factor] : affine.terms) all.push_back(term);
+  if (guard != kNone) all.push_back(guard);
+  return all;
+}
+
 namespace {
 
 using Kind = Instruction::Kind;
@@ -79,13 +86,24 @@ class Slicer {
   [[nodiscard]] virtual int needed_guard(int guard, const Index& /*index*/) const { return guard; }
 
   int emit(Instruction added) {
-    std::vector<int> used = added.operands;
-    for (const auto& [term, factor] : added.affine.terms) used.push_back(term);
-    if (added.guard != kNone) used.push_back(added.guard);
-    if (added.kind != Kind::kReduce) added.scope = scope_of(used);
+    if (added.kind != Kind::kReduce) added.scope = scope_of(added.used());
     const auto [entry, is_new] = numbers_.try_emplace(added, nest_.code.size());
     if (is_new) nest_.code.push_back(std::move(added));
     return entry->second;
+  }
+
+  /// The nest, with only its loops and what these instructions depend on.
+  LoopNest take_nest(std::set<int> needed) {
+    for (int at = static_cast<int>(nest_.code.size()) - 1; at >= 0; --at) {
+      Instruction& each = nest_.code[at];
+      if (each.kind == Kind::kLoop) {
+        needed.insert(nest_.loops.at(at).chunk);
+      } else if (!needed.contains(at)) {
+        each = {.kind = Kind::kUnused, .dtype = DType::kBool};
+      }
+      for (const int used : each.used()) needed.insert(used);
+    }
+    return std::move(nest_);
   }
 
   int open_loop(int scope, Loop loop, std::vector<int> bounds = {}) {
@@ -237,18 +255,19 @@ class KernelSlicer : public Slicer {
       : Slicer(nodes, domain, order), is_stored_(is_stored), members_(members), order_(order) {}
 
   LoopNest run() {
+    std::set<int> stores;
     for (const int member : members_) {
       root_ = member;
       const Affine where = address(member, place_);
       require_own_loops(member, {where});
       const int value = element(member, place_, kNone);
-      emit({.kind = Kind::kStore,
+      stores.insert(emit({.kind = Kind::kStore,
             .dtype = nodes_[member].dtype,
             .operands = {value},
             .affine = where,
-            .buffer = buffer_of({member})});
+            .buffer = buffer_of({member})}));
     }
-    return std::move(nest_);
+    return take_nest(std::move(stores));
   }
 
  private:
@@ -402,7 +421,7 @@ class KernelSlicer : public Slicer {
                    .extent = edges + 1});
     };
     const int loop =
-        open_loop(scope, {.extent = edges / node.shape[op.axis] + 1, .is_reduction = true},
+        open_loop(scope, {.extent = edges / node.shape[op.axis] + 1, .is_reduction = true, .total = edges},
                   {start(0), start(1)});
     index[op.axis] =
         affine_of(op.has_starts ? loop : look_up(Access::Part::kEdges, affine_of(loop)));
@@ -444,13 +463,7 @@ class StencilSlicer : public Slicer {
   }
 
   StencilPoint take() {
-    point_.is_used.resize(nest_.code.size());
-    for (const int value : point_.values) point_.is_used[value] = true;
-    for (size_t at = nest_.code.size(); at-- > 0;) {
-      if (!point_.is_used[at]) continue;
-      for (const int operand : nest_.code[at].operands) point_.is_used[operand] = true;
-    }
-    point_.nest = std::move(nest_);
+    point_.nest = take_nest({point_.values.begin(), point_.values.end()});
     return std::move(point_);
   }
 

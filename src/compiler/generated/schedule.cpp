@@ -31,10 +31,8 @@ void merge_loops(LoopNest& nest, const std::vector<int>& chain) {
 }
 
 bool depends_on(const LoopNest& nest, int at, int loop) {
-  const Instruction& each = nest.code[at];
-  const auto depends = [&](int used) { return depends_on(nest, used, loop); };
-  return at == loop || std::ranges::any_of(each.operands, depends) ||
-         std::ranges::any_of(each.affine.terms, depends, &std::pair<const int, int64_t>::first);
+  return at == loop || std::ranges::any_of(nest.code[at].used(),
+                                           [&](int used) { return depends_on(nest, used, loop); });
 }
 
 /// Whether lanes that ran along a loop of the domain would suit a reduction inside that loop.
@@ -148,10 +146,7 @@ void mark_vectors(LoopNest& nest, const std::vector<int>& along) {
     } else if (each.kind == Instruction::Kind::kReduce) {
       if (nest.encloses(along[0], each.scope)) own = along[0];
     } else {
-      for (const int used : each.operands) own = std::max(own, nest.vector_loop[used]);
-      for (const auto& [term, factor] : each.affine.terms)
-        own = std::max(own, nest.vector_loop[term]);
-      if (each.guard != kNone) own = std::max(own, nest.vector_loop[each.guard]);
+      for (const int used : each.used()) own = std::max(own, nest.vector_loop[used]);
     }
   }
 }

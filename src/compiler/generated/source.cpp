@@ -148,7 +148,7 @@ class KernelWriter : Writer {
     each_of([&](int at, Kind kind) {
       if (kind == Kind::kReduce) {
         write_reduction(at);
-      } else if (kind != Kind::kLoop && kind != Kind::kStore) {
+      } else if (kind != Kind::kLoop && kind != Kind::kStore && kind != Kind::kUnused) {
         line("const auto v{} = {};", id(at), value(at));
       }
     });
@@ -199,6 +199,7 @@ class KernelWriter : Writer {
     line("auto {} = {}({});", sum, has_lanes ? "splat" : "", identity_of(each.function, each.dtype));
     for (size_t i = 1; i < each.operands.size(); ++i) {
       open(each.operands[i]);
+      if (!nest_.code[inner].operands.empty()) write_prefetches(inner);
       write_scope(each.operands[i]);
     }
     const std::string next =
@@ -211,6 +212,36 @@ class KernelWriter : Writer {
          function);
   }
 
+  /// An edge's loads form chains, such as its number, its source and that source's row. Each link
+  /// is prefetched some edges before the next needs it. Edges run on into the next rows.
+  void write_prefetches(int loop) {
+    constexpr int kEdgesALink = 8;
+    std::map<int, int> links = {{loop, 0}};  // The loads on the way to each instruction.
+    int longest = 0;
+    for (int at = loop + 1; at < std::ssize(nest_.code); ++at) {
+      const Instruction& each = nest_.code[at];
+      if (each.scope != loop) continue;
+      for (const int used : each.used()) {
+        if (links.contains(used)) links[at] = std::max(links[at], links[used]);
+      }
+      if (each.kind == Kind::kLoad) longest = std::max(longest, ++links[at]);
+    }
+    for (int link = 2; link <= longest; ++link) {
+      line("if (const i64 ahead = v{} + {}; !kIsGpu && ahead < {}) {{", loop,
+           kEdgesALink * (longest - link + 1), number(nest_.loops.at(loop).total));
+      line("const i64 v{} = ahead;", loop);
+      for (const auto& [at, loads] : links) {
+        const Instruction& each = nest_.code[at];
+        if (each.kind == Kind::kLoad && loads == link && !gathers(each.affine)) {
+          line("prefetch(b{} + ({}));", each.buffer, in_first_lane(each.affine));
+        } else if (at != loop && loads < link && !varies(at)) {
+          line("const auto v{} = {};", at, value(at, true));
+        }
+      }
+      line("}}");
+    }
+  }
+
   void write_store(int at) {
     const Instruction& each = nest_.code[at];
     const std::string to = fmt::format("b{} + ({})", each.buffer, in_first_lane(each.affine));
@@ -221,7 +252,8 @@ class KernelWriter : Writer {
     line("store_strided({}, {}, {}, {});", to, number(stride), stored, mask(at));
   }
 
-  std::string value(int at) {
+  /// An edge that is only prefetched may belong to no row, and so fails no check.
+  std::string value(int at, bool is_ahead = false) {
     const Instruction& each = nest_.code[at];
     switch (each.kind) {
       case Kind::kConstant:
@@ -237,7 +269,7 @@ class KernelWriter : Writer {
         return fmt::format("within({}, {})", place(at), number(each.extent));
       case Kind::kChecked:
         return fmt::format("checked({}, {}, {}, a[{}])", operand(each.operands[0], varies(at)),
-                           number(each.extent), mask(at), kFlagArgument);
+                           number(each.extent), is_ahead ? "0" : mask(at), kFlagArgument);
       case Kind::kLoad:
         return recoded("from", each.dtype, load(at));
       default:
@@ -314,7 +346,6 @@ class PointWriter : Writer {
     std::string uniforms;
     indent_ = 2;
     for (int at = 0; at < std::ssize(nest_.code); ++at) {
-      if (!point.is_used[at]) continue;
       const Instruction& each = nest_.code[at];
       const std::string_view type = register_type(each.dtype);
       if (each.kind == Kind::kConstant) {

@@ -188,7 +188,6 @@ class StencilPlan {
     std::set<std::pair<int, int64_t>> planes;
     for (int at = 0; at < std::ssize(point_.nest.code); ++at) {
       const Instruction& each = point_.nest.code[at];
-      if (!point_.is_used[at]) continue;
       if (each.kind == Instruction::Kind::kWithin) narrow_interior(each);
       if (point_.nest.vector_loop[at] != kNone) {
         if (bits_of(each.dtype) > 8 * shape.element_bytes && each.kind != Instruction::Kind::kLoop)

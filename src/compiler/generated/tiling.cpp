@@ -4,6 +4,7 @@
 #include "core/numeric.h"
 #include "device/cuda.h"
 #include "device/figures.h"
+#include "device/jit.h"
 
 namespace tare::gen {
 namespace {
@@ -14,13 +15,6 @@ int64_t side_of(const StencilTiling& tiling, int axis) {
   return axis == 0 ? tiling.depth : axis == 1 ? tiling.rows : tiling.columns;
 }
 
-/// A core with a small cache of its own has a quick third level, which it shares with a few others.
-int64_t tile_cache_bytes(const dev::Device& cpu) {
-  const int64_t own = dev::core_cache_bytes();
-  const int64_t share = cpu.costs().cache_bytes / std::min(cpu.threads(), 8);
-  return own >= 1 << 20 ? own : std::clamp<int64_t>(share * 3 / 4, own, 4 << 20);
-}
-
 /// What the prediction knows of a device. Its speeds are the probe's, or else typical ones.
 struct Machine {
   explicit Machine(const dev::Device& device) {
@@ -28,17 +22,21 @@ struct Machine {
     // Two blocks share a multiprocessor, so that one computes while the other waits.
     workers =
         is_gpu ? 2 * static_cast<const dev::Cuda&>(device).gpu.multiprocessors : device.threads();
-    cache_bytes = is_gpu ? scratch_limit(device) / 2 : tile_cache_bytes(device);
+    cache_bytes = is_gpu ? scratch_limit(device) / 2 : dev::core_cache_bytes();
+    // A few cores share the last level, which the grid streams through as well.
+    const int64_t shared = device.costs().cache_bytes / 4 / std::min<int64_t>(workers, 8);
+    most_bytes = std::min(scratch_limit(device), 2 * cache_bytes + shared);
     const dev::Figures figures = dev::saved_figures(device).value_or(dev::Figures{});
     bytes_per_second = figures.read_bytes_per_second > 0 ? figures.read_bytes_per_second
                        : is_gpu                          ? 1e10 * workers
-                                                         : 2e10 * std::min<double>(workers, 8);
+                                                         : 1.2e10 * std::min<double>(workers, 8);
     operations_per_second =
-        figures.flops > 0 ? figures.flops / 2 : (is_gpu ? 1e11 : 4e10) * workers;
+        figures.flops > 0 ? figures.flops / 2 : (is_gpu ? 1e11 : 1.5e9 * dev::vector_bytes()) * workers;
   }
 
   int64_t workers;
-  int64_t cache_bytes;
+  int64_t cache_bytes;  ///< That a worker has to itself.
+  int64_t most_bytes;   ///< Of its rings.
   double bytes_per_second;
   double operations_per_second;
 };
@@ -46,18 +44,25 @@ struct Machine {
 double predicted_seconds(const StencilShape& shape, const StencilTiling& tiling, int64_t steps,
                          const Machine& machine) {
   const Rings rings(shape, tiling);
-  // A plane that comes from the core's own cache costs about two instructions, and thrice that from
-  // the shared one. Each row and each plane has some work of its own too.
-  const double missed = std::clamp(1.5 * rings.bytes / machine.cache_bytes - 1, 0.0, 1.0);
-  const double streams =
-      shape.tapped_planes + shape.computed - 2.0 * shape.reach[0] * (1 - 1.0 / tiling.planes);
-  const double instructions = shape.instructions + 3 * streams * (1 + missed);
+  const auto missed = [&](int64_t bytes) {
+    return std::clamp(1.0 * bytes / machine.cache_bytes - 0.6, 0.0, 1.0);
+  };
+  // A vector from the core's own cache costs about one instruction, and four more from the shared
+  // one. A step finds what the step before it has just used, unless even that is too much to hold.
+  const double carried = 2.0 * shape.reach[0] / tiling.planes;
+  const double streams = shape.tapped_planes + shape.computed - 2.0 * shape.reach[0] + carried;
+  const int64_t recent = (2 * shape.computed + shape.coefficients) * tiling.planes +
+                         2 * shape.reach[0] * shape.computed;
+  const double misses = missed(rings.bytes) * (carried * shape.computed + shape.coefficients) +
+                        missed(recent * rings.plane * shape.element_bytes) * 2 * shape.fields;
+  const double instructions = shape.instructions + streams + 4 * misses;
+  // Each row and each plane has some work of its own too.
   double operations = 0;
   for (int left = 0; left <= tiling.steps; ++left) {
     const double each =
         left < tiling.steps ? instructions : 6.0 * (shape.fields + shape.coefficients);
     const double row =
-        each * round_up(shape.span(tiling, 2, left), shape.lanes) + 40.0 * shape.lanes;
+        each * round_up(shape.span(tiling, 2, left), shape.lanes) + 40.0 * shape.lanes / tiling.planes;
     operations += shape.span(tiling, 0, left) *
                   (shape.span(tiling, 1, left) * row + 200.0 * shape.lanes / tiling.planes);
   }
@@ -126,7 +131,7 @@ StencilTiling predict_tiling(const StencilShape& shape, int64_t steps, const dev
   const Machine machine(device);
   // The planes are a constant of the source, and so must not depend on the sizes.
   const int planes = shape.reach[0] == 0 || shape.instructions > 150 ? 1
-                     : shape.instructions < 20 && !shape.is_gpu      ? 4
+                     : shape.instructions < 60 && !shape.is_gpu      ? 4
                                                                      : 2;
   StencilTiling best;
   double least = INFINITY;
@@ -136,7 +141,7 @@ StencilTiling predict_tiling(const StencilShape& shape, int64_t steps, const dev
       for (int64_t rows = shape.extent[1]; rows > 0; rows = rows * 7 / 8) {
         StencilTiling tiling =
             fitted({in_pass, planes, shape.extent[0], rows, columns}, shape, steps);
-        if (Rings(shape, tiling).bytes > std::min(scratch_limit(device), 3 * machine.cache_bytes))
+        if (Rings(shape, tiling).bytes > machine.most_bytes)
           continue;
         const int64_t across = shape.tasks(tiling);
         for (const int64_t cuts :

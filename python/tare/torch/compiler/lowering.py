@@ -101,6 +101,8 @@ _arithmetic(
     lambda a, b, w: (a + w * (b - a)).where(w.map(Function.abs) < 0.5, b - (b - a) * (1 - w)),
     aten.lerp,
 )
+if hasattr(prims, "fma"):  # Dynamo writes addcmul_ with it.
+    _arithmetic(lambda a, b, c: a * b + c, prims.fma)
 _arithmetic(operator.and_, aten.bitwise_and)
 _arithmetic(operator.or_, aten.bitwise_or)
 _arithmetic(operator.xor, aten.bitwise_xor)

@@ -54,6 +54,7 @@ class Wavefront {
         for (int z = front_; z < least(front_ + kPlanes, last(0, 0)); ++z) fetch(source, z);
       }
       meet();
+      ahead_ = {0, origin_[1], 0};
       for (int level = 1; level <= steps_; ++level) {
         const int z = front_ - level * kReach;
         if (z + kPlanes <= first(0, level) || z >= last(0, level)) continue;
@@ -144,17 +145,17 @@ class Wavefront {
     }
   }
 
-  /// While a row is computed, a share of the next planes' row is on its way from memory.
-  INLINE void fetch_ahead(int level, int z, int y) const {
+  /// While a row is computed, its share of the next front's rows is on its way from memory.
+  INLINE void fetch_ahead() {
     constexpr int kLine = 64 / sizeof(T);
-    const int from = most(origin_[2], 0);
-    const int end = least<int>(last(2, 0), pass_.extent[2]);
-    for (int part = level - 1; part < Step::kSources * kPlanes; part += steps_) {
-      const Source& source = pass_.sources[part / kPlanes];
-      if (source.stride[2] != 1) continue;
-      const T* row = reinterpret_cast<const T*>(source.data) + y * source.stride[1] +
-                     (z + level * kReach + kPlanes + part % kPlanes) * source.stride[0];
-      for (i64 x = from; x < end; x += kLine) prefetch(row + x);
+    for (ahead_.credit += Step::kSources * kPlanes; ahead_.credit >= steps_; ahead_.credit -= steps_) {
+      if (ahead_.plane == Step::kSources * kPlanes) return;
+      const Source& source = pass_.sources[ahead_.plane / kPlanes];
+      const T* row = reinterpret_cast<const T*>(source.data) + ahead_.y * source.stride[1] +
+                     (front_ + kPlanes + ahead_.plane % kPlanes) * source.stride[0];
+      const int end = source.stride[2] == 1 ? least<int>(last(2, 0), pass_.extent[2]) : 0;
+      for (i64 x = most(origin_[2], 0); x < end; x += kLine) prefetch(row + x);
+      if (++ahead_.y == last(1, 0)) ahead_ = {ahead_.plane + 1, origin_[1], ahead_.credit};
     }
   }
 
@@ -196,7 +197,7 @@ class Wavefront {
                     INLINED { store(place, value, first_lanes(is_whole ? kLanes : end - x)); });
   }
 
-  INLINE void advance(int level, int z) const {
+  INLINE void advance(int level, int z) {
     const Step step = step_;
     Front front;
     front.is_last = level == steps_;
@@ -226,7 +227,7 @@ class Wavefront {
     const int inner_end = least<int>(inner_high[2], end) - kLanes + 1;
     for (int y = first(1, level) + warp_number() % kRowStep, rows = last(1, level); y < rows;
          y += kRowStep) {
-      if (!kIsGpu) fetch_ahead(level, z, y);
+      if (!kIsGpu) fetch_ahead();
       const i64 from = (y - origin_[1]) * pitch() - origin_[2];
       const i64 to = front.is_last ? y * pass_.extent[2] : from;
       const i64 stop = is_deep && y >= inner_low[1] && y < inner_high[1] ? inner_end : begin;
@@ -256,4 +257,9 @@ class Wavefront {
   int origin_[3];  ///< The place that a ring's first element has.
   int front_;  ///< The first of the planes that were fetched last.
   int slot_;  ///< Where that plane is in each ring.
+  struct {
+    int plane;  ///< Among those of all sources.
+    int y;
+    int credit;
+  } ahead_;  ///< The next row to prefetch.
 };
