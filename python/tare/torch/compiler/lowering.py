@@ -25,7 +25,7 @@ class Result(NamedTuple):
     dtype: torch.dtype
 
 
-#: By operator, with all its overloads, or by overload.
+#: By operator, with all its overloads, by overload, or by the name of one that is defined later.
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
 #: Views and constants, which each of their readers repeats.
 FREE: set[Any] = set()
@@ -101,8 +101,7 @@ _arithmetic(
     lambda a, b, w: (a + w * (b - a)).where(w.map(Function.abs) < 0.5, b - (b - a) * (1 - w)),
     aten.lerp,
 )
-if hasattr(prims, "fma"):  # Dynamo writes addcmul_ with it.
-    _arithmetic(lambda a, b, c: a * b + c, prims.fma)
+_arithmetic(lambda a, b, c: a * b + c, "prims.fma.default")  # Dynamo writes addcmul_ with it.
 _arithmetic(operator.and_, aten.bitwise_and)
 _arithmetic(operator.or_, aten.bitwise_or)
 _arithmetic(operator.xor, aten.bitwise_xor)

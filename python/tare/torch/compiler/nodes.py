@@ -67,8 +67,8 @@ def device_of(node: Node) -> torch.device | None:
 
 
 def _key(node: Node) -> Any:
-    target = node.target
-    return target if target in LOWERINGS else getattr(target, "overloadpacket", None)
+    keys = node.target, getattr(node.target, "overloadpacket", None), str(node.target)
+    return next((key for key in keys if key in LOWERINGS), None)
 
 
 def is_free(node: Node) -> bool:
