@@ -12,6 +12,8 @@ from harness.processes import call, json_from
 from torch import Tensor
 from torch.nn import functional
 
+from tare.sparse import Matrix, spmm
+
 #: A function that takes the compiler, and gives a step to time.
 Case = Callable[[Callable[..., Any]], Callable[[], Any]]
 
@@ -32,6 +34,10 @@ def softmax(scores: Tensor, mask: Tensor) -> Tensor:
 
 def messages(x: Tensor, source: Tensor, target: Tensor, weight: Tensor) -> Tensor:
     return torch.zeros_like(x).index_add_(0, target, x[source] * weight[:, None])
+
+
+def convolution(a: Matrix, x: Tensor, bias: Tensor) -> Tensor:
+    return (spmm(a, x) + bias).relu()
 
 
 def forward(function: Callable[..., Tensor], *inputs: Tensor) -> Case:
@@ -75,6 +81,11 @@ def cases(rows: int, device: str) -> dict[str, Callable[[], Case]]:
         nodes, edges = 8 * rows, 64 * rows
         return [normal(nodes, 64), *number(nodes, [2, edges]), normal(edges)]
 
+    def sparse() -> Case:
+        x, source, target, weight = graph()
+        a = Matrix(torch.stack([source, target]).cpu(), (len(x), len(x)), weight.cpu())
+        return forward(partial(convolution, a), x, normal(64))
+
     return {
         "rms-norm": lambda: forward(rms_norm, normal(rows, 1024), normal(1024)),
         "rms-norm-bf16": lambda: forward(
@@ -88,6 +99,7 @@ def cases(rows: int, device: str) -> dict[str, Callable[[], Case]]:
         "adamw": lambda: adamw(*(normal(rows // 4, 1024) for _ in range(4))),
         "messages": lambda: forward(messages, *graph()),
         "messages-backward": lambda: both_ways(messages, *graph()),
+        "sparse-product": sparse,
     }
 
 

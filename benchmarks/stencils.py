@@ -7,6 +7,7 @@ between buffers that they already have. Each runs in the quickest of several con
 import importlib.util
 import itertools
 import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,6 +25,8 @@ os.environ |= {
     "DEVITO_LOGGING": "ERROR",
     "HL_NUM_THREADS": str(THREADS),
 }
+
+warnings.filterwarnings("ignore", ".*interpreted as a float32 by Halide")
 
 #: Takes the steps, and returns the last field.
 Run = Callable[[], Any]
@@ -180,9 +183,11 @@ def halide_fused(case: Case) -> Iterator[Run]:
         last = stages.pop()
         last.split(places[-2], outer, inner, width if rank == 3 else 1024)
         last.reorder(*places[:-2], inner, places[-1], outer).parallel(outer)
-        last.vectorize(places[0] if rank == 3 else inner, 8)
+        lanes = hl.get_host_target().natural_vector_size(hl.Float(32))
+        last.vectorize(places[0] if rank == 3 else inner, lanes)
         for stage in stages:
-            stage.store_at(last, outer).compute_at(last, places[-1]).vectorize(stage.args()[0], 8)
+            stage.store_at(last, outer).compute_at(last, places[-1])
+            stage.vectorize(stage.args()[0], lanes)
         compiled = last.compile_to_callable([u])
         passes = case._replace(steps=case.steps // steps)
         yield in_place(

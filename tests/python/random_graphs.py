@@ -1,6 +1,6 @@
 """Seeded random functions of tensors, and their comparison with eager PyTorch.
 
-`python random_graphs.py FIRST COUNT` checks more of them than the tests do.
+`python random_graphs.py FIRST COUNT [emulated]` checks more of them than the tests do.
 """
 
 import math
@@ -11,7 +11,8 @@ import warnings
 import torch
 from torch.nn import functional
 
-from tare.torch import explain
+from tare.torch import explain, kernels
+from tare.torch.compiler import iterate, region
 from tare.torch.compiler.backend import backend
 
 DTYPES = [torch.float32] * 6 + [
@@ -127,7 +128,7 @@ def random_source(seed, length):
     return f"def function(v0, v1, v2):\n{body}    return [{', '.join(sorted(unread))}]\n"
 
 
-def check(seed, length=8):
+def check(seed, length=8, backend=backend):
     """Returns the plan."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -149,16 +150,30 @@ def check(seed, length=8):
     return plan
 
 
+def use_the_emulator():
+    """Has the CPU's tensors run on generated CUDA. The emulator's library must be the one loaded."""
+    region.gpu_of = iterate.gpu_of = lambda device: 0
+    kernels.run = lambda gpu, method, *arguments: method(*arguments, (1, 0, 0))
+
+
 if __name__ == "__main__":
-    first, count = map(int, sys.argv[1:])
-    failures = 0
+    first, count = map(int, sys.argv[1:3])
+    if sys.argv[3:] == ["emulated"]:
+        use_the_emulator()
+    failures = untraced = 0
     for seed in range(first, first + count):
         try:
             check(seed)
         except Exception as error:
+            try:
+                check(seed, backend="aot_eager")
+            except Exception:
+                print(f"seed {seed} fails in PyTorch's own tracing", flush=True)
+                untraced += 1
+                continue
             failures += 1
             print(f"seed {seed}: {type(error).__name__}: {error}", flush=True)
         if (seed + 1) % 100 == 0:
             print(f"checked up to seed {seed}", flush=True)
-    print(f"{count - failures} of {count} graphs match")
+    print(f"{count - failures - untraced} of {count} graphs match")
     sys.exit(failures > 0)

@@ -8,13 +8,13 @@ import sys
 import pytest
 import random_graphs
 import torch
-from support import TARE, output_of, run
+from support import EMULATOR, TARE, output_of, run
 from torch.nn import functional
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tare
-import tare.sparse
 import tare.torch
+from tare.sparse import Matrix, spmm
 from tare.torch import explain
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
@@ -51,6 +51,14 @@ def test_random_graphs_match_eager():
     assert sum(bool(plan.kernels) for plan in plans) > 0.8 * count
 
 
+@pytest.mark.skipif(not (EMULATOR / "libtare.so").exists(), reason="needs the CUDA emulator")
+def test_random_graphs_match_eager_on_the_emulator():
+    count = "500" if os.getenv("TARE_LARGE_TESTS") else "6"
+    command = sys.executable, random_graphs.__file__, "5000", count, "emulated"
+    found = output_of(*command, env={"LD_LIBRARY_PATH": str(EMULATOR)})
+    assert f"{count} of {count} graphs match" in found
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_norm_a_matmul_and_a_loss_go_both_ways(device):
     def loss(x, scale, weight, target):
@@ -79,17 +87,17 @@ def test_message_passing_stores_nothing_for_an_edge(device):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_sparse_product_joins_the_operators_around_it(device):
-    a = tare.sparse.Matrix(torch.randint(1, 40, [2, 300]), (50, 40), torch.randn(300))
+    a = Matrix(torch.randint(1, 40, [2, 300]), (50, 40), torch.randn(300))
     x, bias = torch.randn(40, 70, device=device), torch.randn(70, device=device)
-    (kernel,) = plan_of(lambda x: (a @ (x * 2) + bias).relu(), x).steps
+    (kernel,) = plan_of(lambda x: (spmm(a, x * 2) + bias).relu(), x).steps
     assert kernel.written_bytes == 4 * 50 * 70
 
     def layers(x, values):
-        return a.T @ tare.sparse.spmm(a, x, "mean", values=values).tanh()
+        return spmm(a.T, spmm(a, x, "mean", values=values).tanh())
 
     values = torch.randn(300, device=device, requires_grad=True)
     plan_of(layers, x.requires_grad_(), values, atol=1e-4, rtol=1e-4)
-    assert plan_of(lambda x: a @ x, x.detach()).steps == ["tare.spmm.default"]
+    assert plan_of(lambda x: spmm(a, x), x.detach()).steps == ["tare.spmm.default"]
 
 
 def test_an_index_out_of_range_is_an_error():

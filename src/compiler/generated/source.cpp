@@ -2,6 +2,8 @@
 
 #include <fmt/ranges.h>
 
+#include <set>
+
 #include "device/cpu.h"
 
 namespace tare::gen {
@@ -156,7 +158,7 @@ class KernelWriter : Writer {
       if (kind != Kind::kLoop || nest_.loops.at(at).is_reduction) return;
       open(at);
       write_scope(at);
-      line("}}");
+      close(at);
     });
     each_of([&](int at, Kind kind) {
       if (kind == Kind::kStore) write_store(at);
@@ -178,17 +180,16 @@ class KernelWriter : Writer {
       if (loop.chunk != kNone)
         end = fmt::format("least({0}, {1} - v{2} * {0})", end, number(loop.total), loop.chunk);
     }
-    if (loop.unrolled > 1) {
-      copies_ = loop.unrolled;
-      line("for (i64 v{0} = {1}; v{0} < {2}; v{0} += {3} * kLanes) {{", at, first, end, copies_);
-      line("const i64 v{0} = v{1} + {2} * kLanes, left{0} = most({3} - v{0}, 0LL);", id(at), at,
-           kCopy, end);
-      return;
+    if (!varies(at)) return line("for (i64 v{0} = {1}; v{0} < {2}; ++v{0}) {{", at, first, end);
+    copies_ = loop.unrolled;
+    line("each_vector<{}>({}, {}, [&](i64 v{3}, i64 left{3}) INLINED {{", copies_, first, end, at);
+    if (copies_ > 1) {
+      line("const i64 v{0} = v{1} + {2} * kLanes, left{0} = most(left{1} - {2} * kLanes, 0LL);",
+           id(at), at, kCopy);
     }
-    line("for (i64 v{0} = {1}; v{0} < {2}; v{0} += {3}) {{", at, first, end,
-         varies(at) ? "kLanes" : "1");
-    if (varies(at)) line("const i64 left{0} = {1} - v{0};", at, end);
   }
+
+  void close(int at) { line("}}{}", varies(at) ? ");" : ""); }
 
   void write_reduction(int at) {
     const Instruction& each = nest_.code[at];
@@ -206,7 +207,7 @@ class KernelWriter : Writer {
         fmt::format("{}({}, {})", function, sum, operand(each.operands[0], has_lanes));
     line("{} = {};", sum,
          varies(inner) ? fmt::format("keep_first(left{}, {}, {})", inner, next, sum) : next);
-    for (size_t i = 1; i < each.operands.size(); ++i) line("}}");
+    for (size_t i = each.operands.size(); --i > 0;) close(each.operands[i]);
     if (!varies(inner)) return line("const auto v{} = {};", id(at), sum);
     line("const auto v{} = fold_lanes({}, [](auto a, auto b) {{ return {}(a, b); }});", at, sum,
          function);
@@ -287,10 +288,32 @@ class KernelWriter : Writer {
                          each.guard == kNone ? "" : ", " + operand(each.guard, false));
     const int64_t stride = each.affine.factor_of(nest_.vector_loop[at]);
     if (stride != 1) return fmt::format("load_strided({}, {}, {})", from, number(stride), mask(at));
-    const bool goes_down =
-        each.scope != nest_.vector_loop[at] && nest_.loops.at(each.scope).is_reduction &&
-        nest_.code[each.scope].operands.empty();
-    return fmt::format("load{}({}, {})", goes_down ? "_ahead" : "", from, mask(at));
+    const int64_t ahead = prefetch_distance(at);
+    if (ahead == 0) return fmt::format("load({}, {})", from, mask(at));
+    return fmt::format("load_ahead({}, {}, {})", from, number(ahead), mask(at));
+  }
+
+  /// The elements from a vector's load to what the processor would not guess is read next, if any.
+  [[nodiscard]] int64_t prefetch_distance(int at) const {
+    const Instruction& load = nest_.code[at];
+    const int own = nest_.vector_loop[at];
+    if (load.scope != own && nest_.loops.at(load.scope).is_reduction) {
+      // It goes down columns, and will come back for the next part of this row.
+      const bool is_over_edges = !nest_.code[load.scope].operands.empty();
+      return is_over_edges ? 0 : nest_.loops.at(own).unrolled * nest_.lanes;
+    }
+    // The last of several passes over a row finds it in the cache, and so fetches the next one.
+    const auto turn = [&](int loop) { return nest_.loops.at(loop).is_reduction ? loop : INT32_MAX; };
+    std::set<int> turns;
+    for (int other = 0; other < std::ssize(nest_.code); ++other) {
+      if (nest_.code[other].buffer == load.buffer && varies(other))
+        turns.insert(turn(nest_.vector_loop[other]));
+    }
+    if (turns.size() < 2 || *turns.rbegin() != turn(own)) return 0;
+    for (auto loop = nest_.domain.rbegin(); loop != nest_.domain.rend(); ++loop) {
+      if (*loop != own) return load.affine.factor_of(*loop);
+    }
+    return 0;
   }
 
   [[nodiscard]] std::string mask(int at) const {

@@ -30,6 +30,14 @@ INLINE V<T> splat(T x) {
 
 template <class T, class X>
 INLINE auto convert(X x) {
+#ifdef __AVX2__
+  // GCC would widen each half by itself.
+  if constexpr (__is_same(X, V<u16>) && __is_same(T, int) && kLanes >= 8) {
+    V<int> wide;
+    asm("vpmovzxwd %1, %0" : "=v"(wide) : "vm"(x));
+    return wide;
+  } else
+#endif
   if constexpr (__is_same(X, V<u8>) || __is_same(X, V<u16>) || kIsVector<X>)
     return __builtin_convertvector(x, V<T>);
   else
@@ -129,6 +137,7 @@ INLINE void store(T* to, V<T> x) {
 
 template <class T>
 INLINE V<T> load(const T* from, Mask mask) {
+  if (__builtin_constant_p(mask) && mask == kAllLanes) return load(from);
 #ifdef __AVX512BW__
   if constexpr (sizeof(V<T>) >= 16 && sizeof(V<T>) <= 64) {
     V<T> x;

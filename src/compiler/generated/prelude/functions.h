@@ -197,11 +197,22 @@ INLINE T load_one(const T* from, int guard = -1) {
   return guard != 0 ? *from : T{};
 }
 
-/// For a loop that will come back for the next part of this row, after many other rows.
 template <class T>
-INLINE V<T> load_ahead(const T* from, Mask mask) {
-  prefetch(from + 4 * kLanes);
+INLINE V<T> load_ahead(const T* from, i64 distance, Mask mask) {
+  prefetch(from + distance);
   return load(from, mask);
+}
+
+/// body(place, places left), for so many vectors at a time. On a CPU, whole ones need no masks.
+template <int Vectors, class Body>
+INLINE void each_vector(i64 at, i64 end, const Body& body) {
+  constexpr i64 kStep = Vectors * kLanes;
+  if constexpr (kIsGpu) {
+    for (; at < end; at += kStep) body(at, end - at);
+  } else {
+    for (; at + kStep <= end; at += kStep) body(at, kStep);
+    if (at < end) body(at, end - at);
+  }
 }
 
 template <int Bit = kLanes / 2, class X, class Function>
