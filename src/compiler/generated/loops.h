@@ -62,7 +62,7 @@ struct Loop {
   /// If there is one, it is an instruction that counts chunks. The last chunk ends at `total`.
   int chunk = kNone;
   int64_t total = 0;  ///< Over edges, it is their number.
-  int64_t tile = 0;  ///< The part of its extent that one task has.
+  int64_t tile = 0;   ///< The part of its extent that one task has.
   /// The vectors that one trip takes, so that they share the loops inside it: unroll-and-jam.
   int unrolled = 1;
 };
@@ -112,10 +112,10 @@ std::variant<LoopNest, MustStore> lower_kernel(const std::vector<TensorNode>& no
                                                const std::vector<int>& members);
 
 struct StencilPoint {
-  LoopNest nest;              ///< Its domain has the grid's axes, and its buffers are all inputs.
-  std::vector<int> values;    ///< Of each field, one step later.
-  std::vector<int> axes;      ///< Those of the fields that are longer than 1.
-  std::vector<bool> wraps;    ///< For each of those, whether a tap goes round it.
+  LoopNest nest;            ///< Its domain has the grid's axes, and its buffers are all inputs.
+  std::vector<int> values;  ///< Of each field, one step later.
+  std::vector<int> axes;    ///< Those of the fields that are longer than 1.
+  std::vector<bool> wraps;  ///< For each of those, whether a tap goes round it.
   /// For each buffer, and each of its axes, the grid's axis that it runs along, if any.
   std::vector<std::vector<int>> alignments;
 };

@@ -262,10 +262,10 @@ class KernelSlicer : public Slicer {
       require_own_loops(member, {where});
       const int value = element(member, place_, kNone);
       stores.insert(emit({.kind = Kind::kStore,
-            .dtype = nodes_[member].dtype,
-            .operands = {value},
-            .affine = where,
-            .buffer = buffer_of({member})}));
+                          .dtype = nodes_[member].dtype,
+                          .operands = {value},
+                          .affine = where,
+                          .buffer = buffer_of({member})}));
     }
     return take_nest(std::move(stores));
   }
@@ -420,9 +420,9 @@ class KernelSlicer : public Slicer {
                    .operands = {element(node.inputs[1], {row}, kNone)},
                    .extent = edges + 1});
     };
-    const int loop =
-        open_loop(scope, {.extent = edges / node.shape[op.axis] + 1, .is_reduction = true, .total = edges},
-                  {start(0), start(1)});
+    const int loop = open_loop(
+        scope, {.extent = edges / node.shape[op.axis] + 1, .is_reduction = true, .total = edges},
+        {start(0), start(1)});
     index[op.axis] =
         affine_of(op.has_starts ? loop : look_up(Access::Part::kEdges, affine_of(loop)));
     return emit({.kind = Kind::kReduce,

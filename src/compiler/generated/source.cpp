@@ -182,7 +182,8 @@ class KernelWriter : Writer {
     }
     if (!varies(at)) return line("for (i64 v{0} = {1}; v{0} < {2}; ++v{0}) {{", at, first, end);
     copies_ = loop.unrolled;
-    line("each_vector<{}>({}, {}, [&](i64 v{3}, i64 left{3}) INLINED {{", copies_, first, end, at);
+    line("each_vector<{0}>({1}, {2}, [&](i64 v{3}, i64 left{3}) INLINED {{", copies_, first, end,
+         at);
     if (copies_ > 1) {
       line("const i64 v{0} = v{1} + {2} * kLanes, left{0} = most(left{1} - {2} * kLanes, 0LL);",
            id(at), at, kCopy);
@@ -197,7 +198,8 @@ class KernelWriter : Writer {
     const int inner = each.operands.back();
     const bool has_lanes = varies(at) || varies(inner);
     const std::string sum = "sum" + id(at);
-    line("auto {} = {}({});", sum, has_lanes ? "splat" : "", identity_of(each.function, each.dtype));
+    line("auto {} = {}({});", sum, has_lanes ? "splat" : "",
+         identity_of(each.function, each.dtype));
     for (size_t i = 1; i < each.operands.size(); ++i) {
       open(each.operands[i]);
       if (!nest_.code[inner].operands.empty()) write_prefetches(inner);
@@ -303,7 +305,9 @@ class KernelWriter : Writer {
       return is_over_edges ? 0 : nest_.loops.at(own).unrolled * nest_.lanes;
     }
     // The last of several passes over a row finds it in the cache, and so fetches the next one.
-    const auto turn = [&](int loop) { return nest_.loops.at(loop).is_reduction ? loop : INT32_MAX; };
+    const auto turn = [&](int loop) {
+      return nest_.loops.at(loop).is_reduction ? loop : INT32_MAX;
+    };
     std::set<int> turns;
     for (int other = 0; other < std::ssize(nest_.code); ++other) {
       if (nest_.code[other].buffer == load.buffer && varies(other))

@@ -221,11 +221,10 @@ class StencilPlan {
     const bool is_aligned =
         columns % shape.lanes == 0 &&
         std::ranges::all_of(outputs, [&](void* each) { return number(each) % 64 == 0; });
-    std::vector<int64_t> all = {
-        shape.tasks(tiling),   depth,       rows,           columns,
-        tiling.depth,          tiling.rows, tiling.columns, steps,
-        rings.pitch,           rings.plane, rings.margin,   rings.depth,
-        is_large && is_aligned};
+    std::vector<int64_t> all = {shape.tasks(tiling),   depth,       rows,           columns,
+                                tiling.depth,          tiling.rows, tiling.columns, steps,
+                                rings.pitch,           rings.plane, rings.margin,   rings.depth,
+                                is_large && is_aligned};
     for (const Triple& corner : {interior_low_, interior_high_})
       all.insert(all.end(), corner.begin(), corner.end());
     for (const int input : sources_) {

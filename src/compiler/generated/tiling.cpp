@@ -30,8 +30,9 @@ struct Machine {
     bytes_per_second = figures.read_bytes_per_second > 0 ? figures.read_bytes_per_second
                        : is_gpu                          ? 1e10 * workers
                                                          : 1.2e10 * std::min<double>(workers, 8);
-    operations_per_second =
-        figures.flops > 0 ? figures.flops / 2 : (is_gpu ? 1e11 : 1.5e9 * dev::vector_bytes()) * workers;
+    operations_per_second = figures.flops > 0
+                                ? figures.flops / 2
+                                : (is_gpu ? 1e11 : 1.5e9 * dev::vector_bytes()) * workers;
   }
 
   int64_t workers;
@@ -61,8 +62,8 @@ double predicted_seconds(const StencilShape& shape, const StencilTiling& tiling,
   for (int left = 0; left <= tiling.steps; ++left) {
     const double each =
         left < tiling.steps ? instructions : 6.0 * (shape.fields + shape.coefficients);
-    const double row =
-        each * round_up(shape.span(tiling, 2, left), shape.lanes) + 40.0 * shape.lanes / tiling.planes;
+    const double row = each * round_up(shape.span(tiling, 2, left), shape.lanes) +
+                       40.0 * shape.lanes / tiling.planes;
     operations += shape.span(tiling, 0, left) *
                   (shape.span(tiling, 1, left) * row + 200.0 * shape.lanes / tiling.planes);
   }
@@ -141,8 +142,7 @@ StencilTiling predict_tiling(const StencilShape& shape, int64_t steps, const dev
       for (int64_t rows = shape.extent[1]; rows > 0; rows = rows * 7 / 8) {
         StencilTiling tiling =
             fitted({in_pass, planes, shape.extent[0], rows, columns}, shape, steps);
-        if (Rings(shape, tiling).bytes > machine.most_bytes)
-          continue;
+        if (Rings(shape, tiling).bytes > machine.most_bytes) continue;
         const int64_t across = shape.tasks(tiling);
         for (const int64_t cuts :
              {int64_t{1}, ceil_div(machine.workers, across), machine.workers}) {

@@ -19,7 +19,7 @@ struct StencilShape {
   int lanes = 0;
   bool is_gpu = false;
   int fields = 0;
-  int computed = 0;          ///< The fields that do not just remember another's last value.
+  int computed = 0;  ///< The fields that do not just remember another's last value.
   /// The rings of each of those. A step writes over the last but one, unless it still reads that
   /// one at other places.
   int turns = 2;

@@ -38,7 +38,7 @@ INLINE auto convert(X x) {
     return wide;
   } else
 #endif
-  if constexpr (__is_same(X, V<u8>) || __is_same(X, V<u16>) || kIsVector<X>)
+      if constexpr (__is_same(X, V<u8>) || __is_same(X, V<u16>) || kIsVector<X>)
     return __builtin_convertvector(x, V<T>);
   else
     return static_cast<T>(x);

@@ -20,12 +20,12 @@ struct Pass {
   i64 extent[3];
   i64 tile[3];
   i64 steps;
-  i64 pitch;              ///< The elements from one row of a ring to the next.
-  i64 plane;              ///< And from one plane to the next.
-  i64 margin;             ///< Before the first plane. Taps whose values are unused may fall there.
-  i64 depth;  ///< The planes in a ring.
-  i64 streams;            ///< Whether results should go past the caches.
-  i64 interior[2][3];     ///< The bounds of the places that no border concerns.
+  i64 pitch;           ///< The elements from one row of a ring to the next.
+  i64 plane;           ///< And from one plane to the next.
+  i64 margin;          ///< Before the first plane. Taps whose values are unused may fall there.
+  i64 depth;           ///< The planes in a ring.
+  i64 streams;         ///< Whether results should go past the caches.
+  i64 interior[2][3];  ///< The bounds of the places that no border concerns.
   Source sources[Step::kSources];
   i64 outputs[Step::kFields];
 };
@@ -148,7 +148,8 @@ class Wavefront {
   /// While a row is computed, its share of the next front's rows is on its way from memory.
   INLINE void fetch_ahead() {
     constexpr int kLine = 64 / sizeof(T);
-    for (ahead_.credit += Step::kSources * kPlanes; ahead_.credit >= steps_; ahead_.credit -= steps_) {
+    for (ahead_.credit += Step::kSources * kPlanes; ahead_.credit >= steps_;
+         ahead_.credit -= steps_) {
       if (ahead_.plane == Step::kSources * kPlanes) return;
       const Source& source = pass_.sources[ahead_.plane / kPlanes];
       const T* row = reinterpret_cast<const T*>(source.data) + ahead_.y * source.stride[1] +
@@ -255,8 +256,8 @@ class Wavefront {
   int low_[3];
   int high_[3];
   int origin_[3];  ///< The place that a ring's first element has.
-  int front_;  ///< The first of the planes that were fetched last.
-  int slot_;  ///< Where that plane is in each ring.
+  int front_;      ///< The first of the planes that were fetched last.
+  int slot_;       ///< Where that plane is in each ring.
   struct {
     int plane;  ///< Among those of all sources.
     int y;
