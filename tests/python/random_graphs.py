@@ -24,7 +24,7 @@ DTYPES = [torch.float32] * 6 + [
     torch.bool,
 ]
 SIZES = [1, 2, 3, 3, 4, 5, 5, 7, 8, 8, 9, 16, 19, 33]
-# In these, a and b are values, d and e are axes of a, n is the size of d, and i is an index into it.
+# In these, a and b are values, d and e are axes of a, n is the size of d, and i indexes d.
 # They only move elements, and so take any value.
 MOVES = """
     a.transpose(d, e); a.flip(d); a.roll(k, d); a.unsqueeze(d); a.select(d, -1); a.flatten()
@@ -151,7 +151,7 @@ def check(seed, length=8, backend=backend):
 
 
 def use_the_emulator():
-    """Has the CPU's tensors run on generated CUDA. The emulator's library must be the one loaded."""
+    """Has the CPU's tensors run on generated CUDA. It needs the emulator's library."""
     region.gpu_of = iterate.gpu_of = lambda device: 0
     kernels.run = lambda gpu, method, *arguments: method(*arguments, (1, 0, 0))
 

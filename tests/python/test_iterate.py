@@ -94,6 +94,17 @@ def test_a_large_grid_takes_several_steps_in_a_pass(device):
     assert kernel.read_bytes + kernel.written_bytes < 11 * u.nbytes
 
 
+def test_two_fields_with_a_coefficient_take_turns_in_tiles():
+    def step(fields):
+        u, v = fields
+        return u.roll(2, 1) * speed - v.roll(-1, 0) / 2, (
+            v.roll(-1, 1) + u.roll((2, 1), (0, 2))
+        ) / 2
+
+    speed = torch.rand(30, 200, 150)
+    check(step, tuple(torch.randn(2, 30, 200, 150)))
+
+
 def test_tuning_changes_no_bit():
     check(diffusion(1), torch.randn(300, 500), tune=True)
 

@@ -208,6 +208,7 @@ class StencilPlan {
         shape.turns = 3;
       }
     }
+    if (axes_.size() == 3 && !shape.is_gpu && shape.computed == shape.fields) shape.turns = 1;
     shape.tapped_planes = static_cast<int>(planes.size());
   }
 

@@ -51,11 +51,14 @@ double predicted_seconds(const StencilShape& shape, const StencilTiling& tiling,
   // A vector from the core's own cache costs about one instruction, and four more from the shared
   // one. A step finds what the step before it has just used, unless even that is too much to hold.
   const double carried = 2.0 * shape.reach[0] / tiling.planes;
-  const double streams = shape.tapped_planes + shape.computed - 2.0 * shape.reach[0] + carried;
-  const int64_t recent = (2 * shape.computed + shape.coefficients) * tiling.planes +
+  const int written = shape.turns == 1 ? 0 : shape.computed;
+  const double streams = shape.tapped_planes + written - 2.0 * shape.reach[0] + carried;
+  const int64_t plane_bytes =
+      shape.span(tiling, 1, tiling.steps) * rings.pitch * shape.element_bytes;
+  const int64_t recent = (shape.computed + written + shape.coefficients) * tiling.planes +
                          2 * shape.reach[0] * shape.computed;
   const double misses = missed(rings.bytes) * (carried * shape.computed + shape.coefficients) +
-                        missed(recent * rings.plane * shape.element_bytes) * 2 * shape.fields;
+                        missed(recent * plane_bytes) * (shape.fields + written);
   const double instructions = shape.instructions + streams + 4 * misses;
   // Each row and each plane has some work of its own too.
   double operations = 0;
@@ -68,11 +71,11 @@ double predicted_seconds(const StencilShape& shape, const StencilTiling& tiling,
                   (shape.span(tiling, 1, left) * row + 200.0 * shape.lanes / tiling.planes);
   }
   const int64_t tasks = shape.tasks(tiling);
-  const double written = 1.0 * shape.fields * shape.element_bytes * shape.extent[0] *
+  const double results = 1.0 * shape.fields * shape.element_bytes * shape.extent[0] *
                          shape.extent[1] * shape.extent[2];
   const double pass = operations * shape.element_bytes / 4 * round_up(tasks, machine.workers) /
                           machine.operations_per_second +
-                      (shape.read_bytes(tiling) + written) / machine.bytes_per_second + 5e-6;
+                      (shape.read_bytes(tiling) + results) / machine.bytes_per_second + 5e-6;
   return pass * steps / tiling.steps;
 }
 
@@ -96,10 +99,12 @@ int64_t StencilShape::read_bytes(const StencilTiling& tiling) const {
 }
 
 Rings::Rings(const StencilShape& shape, const StencilTiling& tiling)
-    : depth((tiling.steps + 1) * shape.reach[0] + tiling.planes) {
+    : depth((tiling.steps + (shape.turns == 1 ? tiling.steps : 1)) * shape.reach[0] +
+            tiling.planes) {
   const int64_t width =
       round_up(shape.span(tiling, 2, tiling.steps), shape.is_gpu ? 1 : shape.lanes);
-  const int64_t rows = shape.span(tiling, 1, tiling.steps);
+  const int64_t rows = shape.span(tiling, 1, tiling.steps) +
+                       (shape.turns == 1 ? tiling.steps * (shape.reach[1] + 1) : 0);
   // With rows, the pitch is a constant of the source, so it has few values. Odd numbers of vectors
   // spread rows and planes over the sets of a cache.
   const auto odd = [&](int64_t elements) {
@@ -131,9 +136,9 @@ StencilTiling fitted(StencilTiling tiling, const StencilShape& shape, int64_t st
 StencilTiling predict_tiling(const StencilShape& shape, int64_t steps, const dev::Device& device) {
   const Machine machine(device);
   // The planes are a constant of the source, and so must not depend on the sizes.
-  const int planes = shape.reach[0] == 0 || shape.instructions > 150 ? 1
-                     : shape.instructions < 60 && !shape.is_gpu      ? 4
-                                                                     : 2;
+  const bool is_light =
+      shape.instructions < 60 && shape.fields + shape.coefficients <= 2 && !shape.is_gpu;
+  const int planes = shape.reach[0] == 0 || shape.instructions > 150 ? 1 : is_light ? 4 : 2;
   StencilTiling best;
   double least = INFINITY;
   for (const int in_pass : {1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32, 64}) {

@@ -21,7 +21,7 @@ struct StencilShape {
   int fields = 0;
   int computed = 0;  ///< The fields that do not just remember another's last value.
   /// The rings of each of those. A step writes over the last but one, unless it still reads that
-  /// one at other places.
+  /// one at other places. A single thread, which takes rows in order, can write over the last.
   int turns = 2;
   int coefficients = 0;
   int instructions = 0;  ///< For one place.

@@ -95,17 +95,23 @@ class Wavefront {
   INLINE int pitch() const { return Step::kPitch > 0 ? Step::kPitch : pass_.pitch; }
 
   /// A field that only remembers another is that one's level before, and has no rings of its own.
+  /// With only one ring, a row takes the place of the nearest that no later row reads.
   INLINE T* plane(int source, int level, int z) const {
     int ring = Step::kComputed * Step::kTurns + source - Step::kFields;
+    int slot = slot_ + z - front_;
+    int row = 0;
     if (source < Step::kFields) {
       const int other = Step::remembers(source);
       const unsigned turn = other < 0 ? level : level + Step::kTurns - 1;
       ring = Step::rank(other < 0 ? source : other) * Step::kTurns + turn % Step::kTurns;
+      if constexpr (Step::kTurns == 1) {
+        slot -= level * kReach;
+        row = (steps_ - level) * (Step::reach(1) + 1);
+      }
     }
     const int depth = pass_.depth;
-    int slot = slot_ + z - front_;
     slot += slot < 0 ? depth : slot >= depth ? -depth : 0;
-    return rings_ + (ring * depth + slot) * pass_.plane;
+    return rings_ + (ring * depth + slot) * pass_.plane + row * pitch();
   }
 
   /// Copies a plane of an input into its ring. What the input lacks is never used.
