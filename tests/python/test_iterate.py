@@ -105,6 +105,14 @@ def test_two_fields_with_a_coefficient_take_turns_in_tiles():
     check(step, tuple(torch.randn(2, 30, 200, 150)))
 
 
+def test_a_results_pages_serve_again_only_once_nothing_uses_them():
+    u = torch.ones(2100, 2100)
+    view = tare.iterate(lambda u: u + 1, u, 2)[5]
+    addresses = [tare.iterate(lambda u: u + 1, u, 3).data_ptr() for _ in range(8)]
+    assert len(set(addresses)) <= 4
+    assert view.eq(3).all()
+
+
 def test_tuning_changes_no_bit():
     check(diffusion(1), torch.randn(300, 500), tune=True)
 

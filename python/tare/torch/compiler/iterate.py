@@ -1,10 +1,8 @@
 """tare.iterate: many time steps in each pass over memory."""
 
-import contextlib
 import inspect
-import mmap
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -13,7 +11,7 @@ from torch import Tensor, fx
 from tare._native import Stencil
 from tare.errors import TareError, first_line
 from tare.torch import kernels
-from tare.torch.compiler import plan
+from tare.torch.compiler import pages, plan
 from tare.torch.compiler.expression import Graph, require
 from tare.torch.compiler.nodes import lower, noting_repeats
 from tare.torch.compiler.partition import compile_module
@@ -27,28 +25,6 @@ _MOST_STACKED = 8
 _MOST_KEPT = 32
 # Python sees Ctrl-C between calls, so one call updates only so many places: some seconds' worth.
 _PLACES_A_CALL = 1 << 35
-
-
-_spare: list[mmap.mmap] = []
-
-
-@contextlib.contextmanager
-def _workspace(size: int, device: torch.device) -> Iterator[Tensor]:
-    """Faulting in fresh pages takes as long as several steps. So the host's are kept for the next
-    call, unless the system needs them first."""
-    if device.type != "cpu":
-        yield torch.empty(size, dtype=torch.uint8, device=device)
-        return
-    try:
-        pages = _spare.pop()
-    except IndexError:
-        pages = None
-    if pages is None or len(pages) < size:
-        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    yield torch.frombuffer(pages, dtype=torch.uint8)
-    with contextlib.suppress(OSError):
-        pages.madvise(mmap.MADV_FREE)
-        _spare[:] = [pages]
 
 
 class _Stencil:
@@ -81,14 +57,13 @@ class _Stencil:
 
     def __call__(self, inputs: Sequence[Tensor], steps: int, tune: bool) -> list[Tensor]:
         fields, others = inputs[: self.count], inputs[self.count :]
-        outputs = [each.new_empty(each.shape) for each in fields]
+        outputs = [pages.empty(each.shape, each.dtype, each.device) for each in fields]
+        workspace = pages.empty([self.native.workspace_bytes], torch.uint8, fields[0].device)
         read = [each.data_ptr() for each in (*self._parts(fields), *others)]
-        written = [each.data_ptr() for each in self._parts(outputs)]
-        with _workspace(self.native.workspace_bytes, fields[0].device) as workspace:
-            operands = read, written, workspace.data_ptr()
-            if tune:
-                kernels.run(self.gpu, self.native.tune, *operands, steps)
-            kernels.run(self.gpu, self.native.run, *operands, steps, (0, 0, 0, 0, 0))
+        operands = read, [each.data_ptr() for each in self._parts(outputs)], workspace.data_ptr()
+        if tune:
+            kernels.run(self.gpu, self.native.tune, *operands, steps)
+        kernels.run(self.gpu, self.native.run, *operands, steps, (0, 0, 0, 0, 0))
         if plan.recording:
             found = kernels.run(self.gpu, self.native.explain, steps)
             tile = " x ".join(map(str, found["tile"]))
