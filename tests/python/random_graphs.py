@@ -1,6 +1,6 @@
 """Seeded random functions of tensors, and their comparison with eager PyTorch.
 
-`python random_graphs.py FIRST COUNT [emulated]` checks more of them than the tests do.
+`python random_graphs.py FIRST COUNT` checks more of them than the tests do.
 """
 
 import math
@@ -11,8 +11,7 @@ import warnings
 import torch
 from torch.nn import functional
 
-from tare.torch import explain, kernels
-from tare.torch.compiler import iterate, region
+from tare.torch import explain
 from tare.torch.compiler.backend import backend
 
 DTYPES = [torch.float32] * 6 + [
@@ -150,16 +149,8 @@ def check(seed, length=8, backend=backend):
     return plan
 
 
-def use_the_emulator():
-    """Has the CPU's tensors run on generated CUDA. It needs the emulator's library."""
-    region.gpu_of = iterate.gpu_of = lambda device: 0
-    kernels.run = lambda gpu, method, *arguments: method(*arguments, (1, 0, 0))
-
-
-if __name__ == "__main__":
-    first, count = map(int, sys.argv[1:3])
-    if sys.argv[3:] == ["emulated"]:
-        use_the_emulator()
+def main():
+    first, count = map(int, sys.argv[1:])
     failures = untraced = 0
     for seed in range(first, first + count):
         try:
@@ -177,3 +168,7 @@ if __name__ == "__main__":
             print(f"checked up to seed {seed}", flush=True)
     print(f"{count - failures - untraced} of {count} graphs match")
     sys.exit(failures > 0)
+
+
+if __name__ == "__main__":
+    main()

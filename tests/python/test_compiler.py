@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import sys
+from pathlib import Path
 
 import pytest
 import random_graphs
@@ -54,7 +55,7 @@ def test_random_graphs_match_eager():
 @pytest.mark.skipif(not (EMULATOR / "libtare.so").exists(), reason="needs the CUDA emulator")
 def test_random_graphs_match_eager_on_the_emulator():
     count = "500" if os.getenv("TARE_LARGE_TESTS") else "6"
-    command = sys.executable, random_graphs.__file__, "5000", count, "emulated"
+    command = sys.executable, Path(__file__).with_name("emulated_graphs.py"), "5000", count
     found = output_of(*command, env={"LD_LIBRARY_PATH": str(EMULATOR)})
     assert f"{count} of {count} graphs match" in found
 
