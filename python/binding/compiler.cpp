@@ -54,10 +54,10 @@ void bind_tensor_graph(nb::module_& module) {
   nb::enum_<Function> functions(module, "Function");
   int number = 0;
   for (const char* name :
-       {"copy", "negate", "abs",  "add",        "subtract", "multiply", "divide", "max",
-        "min",  "sqrt",   "exp",  "expm1",      "log",      "log1p",    "tanh",   "erf",
-        "sin",  "cos",    "pow",  "floor",      "round",    "not_",     "and_",   "or_",
-        "xor",  "equal",  "less", "less_equal", "select"}) {
+       {"copy",    "negate", "abs",  "add",        "subtract", "multiply", "divide",  "max",
+        "min",     "sqrt",   "exp",  "expm1",      "log",      "log1p",    "tanh",    "erf",
+        "sin",     "cos",    "pow",  "floor",      "round",    "bit_not",  "bit_and", "bit_or",
+        "bit_xor", "equal",  "less", "less_equal", "select"}) {
     functions.value(name, static_cast<Function>(number++));
   }
   nb::class_<TensorGraph>(module, "TensorGraph")

@@ -3,6 +3,7 @@
 `python random_graphs.py FIRST COUNT` checks more of them than the tests do.
 """
 
+import collections
 import math
 import random
 import sys
@@ -127,8 +128,7 @@ def random_source(seed, length):
     return f"def function(v0, v1, v2):\n{body}    return [{', '.join(sorted(unread))}]\n"
 
 
-def check(seed, length=8, backend=backend):
-    """Returns the plan."""
+def compare(seed, backend, length=8):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         source, scope = random_source(seed, length), {"torch": torch, "F": functional}
@@ -149,25 +149,30 @@ def check(seed, length=8, backend=backend):
     return plan
 
 
+def check(seed):
+    """Returns the plan, or None for a function that PyTorch's own tracing gets wrong."""
+    try:
+        return compare(seed, backend)
+    except Exception:
+        try:
+            compare(seed, "aot_eager")
+        except Exception:
+            return None
+        raise
+
+
 def main():
     first, count = map(int, sys.argv[1:])
-    failures = untraced = 0
+    tally = collections.Counter()
     for seed in range(first, first + count):
         try:
-            check(seed)
+            tally["match" if check(seed) else "cannot be traced"] += 1
         except Exception as error:
-            try:
-                check(seed, backend="aot_eager")
-            except Exception:
-                print(f"seed {seed} fails in PyTorch's own tracing", flush=True)
-                untraced += 1
-                continue
-            failures += 1
+            tally["differ"] += 1
             print(f"seed {seed}: {type(error).__name__}: {error}", flush=True)
-        if (seed + 1) % 100 == 0:
-            print(f"checked up to seed {seed}", flush=True)
-    print(f"{count - failures - untraced} of {count} graphs match")
-    sys.exit(failures > 0)
+        if (seed + 1) % 100 == 0 or seed + 1 == first + count:
+            print(f"up to seed {seed}: {dict(tally)}", flush=True)
+    sys.exit(tally["differ"] > 0 or tally["match"] < 0.9 * count)
 
 
 if __name__ == "__main__":

@@ -218,7 +218,7 @@ class KernelWriter : Writer {
   /// An edge's loads form chains, such as its number, its source and that source's row. Each link
   /// is prefetched some edges before the next needs it. Edges run on into the next rows.
   void write_prefetches(int loop) {
-    constexpr int kEdgesALink = 12;
+    constexpr int kEdgesALink = 8;
     std::map<int, int> links = {{loop, 0}};  // The loads on the way to each instruction.
     int longest = 0;
     for (int at = loop + 1; at < std::ssize(nest_.code); ++at) {

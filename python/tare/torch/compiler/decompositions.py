@@ -39,7 +39,7 @@ def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bo
     mean = wide.mean(axes, keepdim=True)
     centred = wide - mean
     count = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
-    variance = (centred * centred).sum(axes, keepdim=keepdim) / torch.sym_max(count, 0)  # type: ignore[no-untyped-call]
+    variance: Any = (centred * centred).sum(axes, keepdim=keepdim) / torch.sym_max(count, 0)
     return variance.to(x.dtype), (mean if keepdim else mean.squeeze(axes)).to(x.dtype)
 
 

@@ -119,14 +119,14 @@ class Expression:
         return self.map(Function.negate)
 
     def __invert__(self) -> "Expression":
-        return self.map(Function.not_)
+        return self.map(Function.bit_not)
 
     __add__ = __radd__ = _operator(Function.add)
     __mul__ = __rmul__ = _operator(Function.multiply)
     __sub__, __rsub__ = _operator(Function.subtract), _operator(Function.subtract, True)
     __truediv__, __rtruediv__ = _operator(Function.divide), _operator(Function.divide, True)
-    __and__, __or__ = _operator(Function.and_), _operator(Function.or_)
-    __xor__ = _operator(Function.xor)
+    __and__, __or__ = _operator(Function.bit_and), _operator(Function.bit_or)
+    __xor__ = _operator(Function.bit_xor)
     __lt__, __gt__ = _operator(Function.less), _operator(Function.less, True)
     __le__, __ge__ = _operator(Function.less_equal), _operator(Function.less_equal, True)
     equals = _operator(Function.equal)

@@ -151,7 +151,7 @@ def _checked(step: Callable[..., Any], field: Any) -> Step:
             raise _MisfitError(
                 f"the step returns {', '.join(found)}; expected {', '.join(expected)}"
             )
-        return results  # type: ignore[no-any-return]
+        return results
 
     return checked
 

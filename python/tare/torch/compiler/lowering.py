@@ -165,12 +165,13 @@ def _empty(out: Result, shape: Sequence[int], *_: Any, **__: Any) -> Expression:
     return Expression(out.graph, out.graph.undefined(element, shape), out.dtype)
 
 
-for _name, _lowering in {
+_FILLS: dict[str, Callable[..., Expression]] = {
     "full": _full,
     "zeros": partial(_full, value=0),
     "ones": partial(_full, value=1),
     "empty": _empty,
-}.items():
+}
+for _name, _lowering in _FILLS.items():
     _free(getattr(aten, _name))(_lowering)
     _free(getattr(aten, f"new_{_name}"))(lambda out, x, *rest, f=_lowering, **_: f(out, *rest))
     _free(getattr(aten, f"{_name}_like"))(
@@ -194,7 +195,6 @@ def _arange(out: Result, *bounds: Any, **_: Any) -> Expression:
 
 _free(aten.alias, aten.detach)(lambda out, x: x)
 _free(aten.permute)(lambda out, x, axes: x.then(TensorGraph.permute, [x.axis(a) for a in axes]))
-_free(aten.t)(lambda out, x: _transpose(out, x, 0, -1))
 _free(operator.getitem)(lambda out, parts, index: parts[index])
 
 
@@ -209,8 +209,8 @@ def _expand(out: Result, x: Expression, shape: Sequence[int], **_: Any) -> Expre
     return x.broadcast([x.shape[i - len(shape)] if n == -1 else n for i, n in enumerate(shape)])
 
 
-@_free(aten.transpose)
-def _transpose(out: Result, x: Expression, a: int, b: int) -> Expression:
+@_free(aten.transpose, aten.t)
+def _transpose(out: Result, x: Expression, a: int = 0, b: int = -1) -> Expression:
     axes = list(range(len(x.shape)))
     if axes:
         axes[a], axes[b] = axes[b], axes[a]
@@ -358,8 +358,8 @@ _lowers(aten.sum)(partial(_reduce, Function.add))
 _lowers(aten.prod)(partial(_reduce, Function.multiply))
 _lowers(aten.amax, aten.max.default)(partial(_reduce, Function.max))
 _lowers(aten.amin, aten.min.default)(partial(_reduce, Function.min))
-_lowers(aten.any.default, aten.any.dim)(partial(_reduce, Function.or_))
-_lowers(aten.all.default, aten.all.dim)(partial(_reduce, Function.and_))
+_lowers(aten.any.default, aten.any.dim)(partial(_reduce, Function.bit_or))
+_lowers(aten.all.default, aten.all.dim)(partial(_reduce, Function.bit_and))
 
 
 @_lowers(aten.mean)

@@ -42,4 +42,4 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
     lent = memoryview(pages := _take(size))
     weakref.finalize(lent, _give_up, pages).atexit = False
     storage = torch.frombuffer(lent, dtype=dtype).untyped_storage()
-    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, tuple(shape))
+    return torch.empty(0, dtype=dtype, device=device).set_(storage).resize_(shape)

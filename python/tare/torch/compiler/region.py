@@ -64,7 +64,7 @@ class _Program:
                 (value.shape, layout_of(node).dense_strides(value.shape), value.dtype)
             )
             graph.output(value.node, self.layouts[-1][1])
-        updates = dict(node.args[:2] for node in region.nodes if is_mutation(node))  # type: ignore[arg-type]
+        updates: dict[Any, Any] = {n.args[0]: n.args[1] for n in region.nodes if is_mutation(n)}
         for target, source in updates.items():
             old = values[target]
             graph.update(old.node, values[source].to(old.dtype).broadcast(old.shape).node)

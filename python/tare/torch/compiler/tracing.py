@@ -165,7 +165,7 @@ class Trace(TorchDispatchMode):
             and (is_small or not tensors or func is aten.lift_fresh.default)
         ):
             return func(*args, **kwargs)
-        device = kwargs.get("device") or max(
+        device: Any = kwargs.get("device") or max(
             (each.device for each in tensors), key=lambda d: d.type != "cpu", default="cpu"
         )
         call = func, _map(self._traced, args), _map(self._traced, kwargs)
