@@ -11,6 +11,9 @@ function(tare_unite target)
   # A test puts another registry in place of this one.
   list(FILTER sources EXCLUDE REGEX "/registry.cpp$")
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP all)
+  set(generated ${sources})
+  list(FILTER generated INCLUDE REGEX "/compiler/generated")
+  set_source_files_properties(${generated} PROPERTIES UNITY_GROUP generated)
   # Eigen is slow to compile.
   set(with_eigen ${sources})
   list(FILTER with_eigen INCLUDE REGEX "/src/sparse/tensor/")

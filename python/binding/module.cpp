@@ -66,6 +66,7 @@ NB_MODULE(_native, module) {
   bind_sparse_jobs(module);
   bind_planning(module);
   bind_reports(module);
+  bind_compiler(module);
   bind_diagnosis(module);
   bind_training(module);
 }

@@ -15,6 +15,7 @@ from tare.cli import (
     hub,
     inspect,
     planning,
+    probe,
     run,
     serve,
     simulate,
@@ -42,6 +43,7 @@ app.command()(convert.convert)
 app.command()(inspect.inspect)
 app.command()(planning.explain)
 app.command()(planning.tune)
+app.command()(probe.probe)
 app.command()(diagnose.diagnose)
 app.command()(simulate.simulate)
 app.command()(check.check)

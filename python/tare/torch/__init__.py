@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from tare.archive import load_file, save_file
 from tare.torch.activations.context import pack_activations
 from tare.torch.distributed.balancer import Balancer
+from tare.torch.compiler.plan import explain
 from tare.torch.distributed.ddp import ddp_hook
 from tare.torch.distributed.dear import DeAR
 from tare.torch.distributed.expert_moves import balance_experts
@@ -62,6 +63,7 @@ __all__ = [
     "balance_experts",
     "compress",
     "ddp_hook",
+    "explain",
     "fsdp_hook",
     "keep_experts_local",
     "layers_of",
