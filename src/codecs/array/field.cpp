@@ -1,0 +1,95 @@
+#include "codecs/array/field.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace tare::array {
+namespace {
+
+/// Joins the last axis with those before it wherever both fields allow, so that rows are long.
+void lengthen_rows(Field& from, Field& to) {
+  constexpr int kLast = kAxes - 1;
+  for (int axis = kLast - 1; axis >= 0; --axis) {
+    const int64_t row = from.shape[kLast];
+    if (row == 1) {
+      for (Field* field : {&from, &to}) field->strides[kLast] = field->strides[axis];
+    }
+    const auto continues = [&](const Field& field) {
+      return field.strides[axis] == row * field.strides[kLast];
+    };
+    if (from.shape[axis] > 1 && !(continues(from) && continues(to))) return;
+    from.shape[kLast] *= std::exchange(from.shape[axis], 1);
+  }
+}
+
+}  // namespace
+
+void copy_field(const Field& whole_from, const Field& whole_to) {
+  Field from = whole_from;
+  Field to = whole_to;
+  lengthen_rows(from, to);
+  const int64_t row = from.shape[3];
+  with_width(from.width, [&]<class T>(T) {
+    for (int64_t i = 0; i < from.shape[0]; ++i) {
+      for (int64_t j = 0; j < from.shape[1]; ++j) {
+        for (int64_t k = 0; k < from.shape[2]; ++k) {
+          const std::byte* source = from.part({{i, j, k, 0}}).data;
+          std::byte* target = to.part({{i, j, k, 0}}).data;
+          if (from.strides[3] == 1 && to.strides[3] == 1) {
+            std::memcpy(target, source, row * sizeof(T));
+            continue;
+          }
+          for (int64_t at = 0; at < row * from.width; at += sizeof(T)) {
+            std::memcpy(target + at * to.strides[3], source + at * from.strides[3], sizeof(T));
+          }
+        }
+      }
+    }
+  });
+}
+
+Tiling Tiling::of(const Extents& shape) {
+  const int64_t kTileValues = TILE_VALUES;
+  // Rows are longer than the other edges, and whole vectors, even once a pass has halved them.
+  const int64_t kRowBias = ROW_BIAS;
+  constexpr int64_t kRowMultiple = 16;
+  Extents tile{};
+  Extents parts = {1, 1, 1, 1};
+  for (int axis = 0; axis < kAxes; ++axis) tile[axis] = std::max<int64_t>(shape[axis], 1);
+  while (shape.volume() > 0 && tile.volume() > kTileValues) {
+    int longest = static_cast<int>(std::max_element(tile.of, tile.of + 3) - tile.of);
+    if (tile[3] > kRowBias * tile[longest]) longest = 3;
+    parts[longest] += 1 + parts[longest] / 16;
+    tile[longest] = ceil_div(shape[longest], parts[longest]);
+    if (longest == 3) tile[3] = std::min(round_up(tile[3], kRowMultiple), shape[3]);
+  }
+  return {shape, shape.volume() > 0 ? tile : Extents{1, 1, 1, 1}};
+}
+
+Extents Tiling::counts() const {
+  Extents counts{};
+  for (int axis = 0; axis < kAxes; ++axis) counts[axis] = ceil_div(shape[axis], tile[axis]);
+  return counts;
+}
+
+Box Tiling::box(int64_t index) const {
+  const Extents along = counts();
+  Box box = {{}, tile};
+  for (int axis = kAxes - 1; axis >= 0; index /= along[axis--]) {
+    box.origin[axis] = index % along[axis] * tile[axis];
+  }
+  return box.within(shape);
+}
+
+Tiling Tiling::slabs(int64_t tiles) const {
+  const Extents along = counts();
+  Tiling slabs = *this;
+  for (int axis = kAxes - 1; axis >= 0; --axis) {
+    const int64_t taken = std::max<int64_t>(std::min(tiles, along[axis]), 1);
+    slabs.tile[axis] *= taken;
+    tiles /= taken;
+  }
+  return slabs;
+}
+
+}  // namespace tare::array
