@@ -15,6 +15,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS
                     binding/module.cpp binding/archive.cpp binding/convert.cpp binding/engine.cpp
+                    binding/array.cpp
                     binding/guest_matrix.cpp binding/planning.cpp binding/prefix.cpp
                     binding/reports.cpp binding/comm.cpp binding/diagnosis.cpp
                     binding/serialise.cpp)

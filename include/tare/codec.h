@@ -31,7 +31,7 @@ class TARE_API Codec {
   /// Ranks compare names, so give another layout another name.
   [[nodiscard]] virtual std::string_view name() const = 0;
 
-  /// Whether decoding gives back the very bits. Only such a codec's frames may vary in length.
+  /// Whether decoding gives back the very bits.
   [[nodiscard]] virtual bool is_exact() const { return false; }
 
   /// Whether the codec reads and writes this type: F32, BF16 or F16. Other types reach a lossy
@@ -41,8 +41,8 @@ class TARE_API Codec {
   /// The bytes to set aside for a frame. A lossy codec's do not depend on the type.
   [[nodiscard]] virtual std::int64_t capacity(DType dtype, std::int64_t count) const = 0;
 
-  /// `frame` has capacity() bytes or more. Returns how many were used. An exact codec returns
-  /// nothing if the values do not fit, and they then travel as they are, in a second round.
+  /// `frame` has capacity() bytes or more. Returns how many were used. A codec whose frames vary
+  /// returns nothing if the values do not fit. They then travel as they are, in a second round.
   virtual std::optional<std::int64_t> encode(const Values& values, std::span<std::byte> frame,
                                              CUstream_st* stream) = 0;
 
@@ -50,10 +50,13 @@ class TARE_API Codec {
   /// than it encoded, and must bring NaN and infinity through as one or the other.
   virtual void decode(std::span<const std::byte> frame, const Values& values,
                       CUstream_st* stream) = 0;
+
+  /// Whether a frame may be shorter than its capacity, or not fit at all. An exact codec's may.
+  [[nodiscard]] virtual bool frames_vary() const { return is_exact(); }
 };
 
-/// "lossless", "fp8", "int8", "int4", "topk" (8 of every 256 values) or "topk-N" (N of them), for
-/// the CPU or the calling thread's current GPU.
+/// "lossless", "fp8", "int8", "int4", "topk" (8 of every 256 values), "topk-N" (N of them) or
+/// "prism-E" (each value within E), for the CPU or the calling thread's current GPU.
 TARE_API std::shared_ptr<Codec> make_codec(std::string_view name, Device device = Device::kCpu);
 
 }  // namespace tare::comm

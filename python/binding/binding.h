@@ -93,6 +93,7 @@ void bind_engine(nb::module_& module);
 void bind_prefixes(nb::module_& module);
 void bind_guest_matrix(nb::module_& module);
 void bind_archives(nb::module_& module);
+void bind_arrays(nb::module_& module);
 void bind_conversion(nb::module_& module);
 void bind_collectives(nb::module_& module);
 void bind_planning(nb::module_& module);

@@ -60,6 +60,7 @@ NB_MODULE(_native, module) {
   bind_prefixes(module);
   bind_guest_matrix(module);
   bind_archives(module);
+  bind_arrays(module);
   bind_conversion(module);
   bind_collectives(module);
   bind_planning(module);

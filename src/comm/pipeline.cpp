@@ -20,7 +20,7 @@ void Pipeline::run(const Stage& stage) {
   const bool is_exact = stage.codec != nullptr && stage.codec->is_exact();
   stage_ = &stage;
   codec_ = is_exact && !stage.codec->takes(dtype) ? nullptr : stage.codec;
-  prefix_ = is_exact && codec_ != nullptr ? kPrefixBytes : 0;
+  prefix_ = codec_ != nullptr && (is_exact || codec_->frames_vary()) ? kPrefixBytes : 0;
 
   int64_t longest = 1;
   for (const Inflow& inflow : stage.inflows) longest = std::max(longest, inflow.values.count);
@@ -51,7 +51,7 @@ Values Pipeline::slice_of(const Values& values, int64_t slice) const {
 int64_t Pipeline::room_for(const Values& values) const {
   if (values.count == 0) return 0;
   if (codec_ == nullptr) return values.bytes();
-  if (!codec_->is_exact()) return codec_->capacity(DType::kF32, values.count);
+  if (prefix_ == 0) return codec_->capacity(DType::kF32, values.count);
   // Room that is not sent costs nothing, and spares a second round.
   const int64_t free = wire_.traits().short_messages ? values.bytes() : 0;
   return prefix_ + std::max(free, codec_->capacity(values.dtype, values.count));
@@ -108,6 +108,7 @@ void Pipeline::start(Slot& slot, int64_t slice) {
 }
 
 void Pipeline::encode(Values values, float* residual, Frame& frame) {
+  const Values bare = values;
   const bool feeds_back = residual != nullptr && !codec_->is_exact();
   if (feeds_back) {
     const Values owed{residual, DType::kF32, values.count};
@@ -122,16 +123,17 @@ void Pipeline::encode(Values values, float* residual, Frame& frame) {
   const std::optional<int64_t> length =
       codec_->encode(values, {frame.data + prefix_, static_cast<size_t>(room)}, wire_.stream());
   frame.length = length.value_or(kOverflow);
-  if (codec_->is_exact() ? length && (*length < 0 || *length > room) : length != room) {
+  if (prefix_ > 0 ? length && (*length < 0 || *length > room) : length != room) {
     fail("the codec {} reported a frame of {} bytes, in room for {}", codec_->name(), frame.length,
          room);
   }
-  if (codec_->is_exact()) {
+  if (prefix_ > 0) {
     const std::array<int64_t, 2> prefix = {frame.length};
     device_.copy(frame.data, prefix.data(), kPrefixBytes);
-  } else if (feeds_back) {
+  }
+  if (feeds_back) {
     const Values got = floats_.reserve(device_, DType::kF32, values.count);
-    decode(frame, got);
+    length ? decode(frame, got) : kernels::sum(device_, {&bare, 1}, 1, got);
     kernels::keep_error(device_, residual, static_cast<const float*>(got.data), values.count);
   }
 }
@@ -168,7 +170,7 @@ void Pipeline::finish(Slot& slot, int64_t slice) {
     Values& target = targets_.emplace_back(slice_of(inflow.values, slice));
     if (stage.sum) {
       target.data = codec_ == nullptr ? frame.data : decoded + i * stride;
-      if (is_lossy) target.dtype = DType::kF32;
+      if (is_lossy && frame.length != kOverflow) target.dtype = DType::kF32;
     }
     if (prefix_ == 0 || frame.data == nullptr) continue;
     if (frame.length < kOverflow || frame.length > frame.room - prefix_) {
@@ -197,7 +199,7 @@ void Pipeline::finish(Slot& slot, int64_t slice) {
     if (target.count == 0) continue;
     if (stage.inflows[i].peer != wire_.rank()) {
       if (codec_ != nullptr && slot.incoming[i].length >= 0) decode(slot.incoming[i], target);
-    } else if (is_lossy && !stage.own) {
+    } else if (is_lossy && !stage.own && slot.outgoing[0].length != kOverflow) {
       decode(slot.outgoing[0], target);
     } else {
       const Values own = slice_of(stage.own ? *stage.own : stage.outflows[0].values, slice);

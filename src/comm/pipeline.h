@@ -34,8 +34,8 @@ struct Stage {
   float scale = 1;
 };
 
-/// Values without a codec travel bare, from and to their own memory. So do a lossy codec's frames.
-/// An exact codec's follow 16 bytes that begin with their length, which is -1 if the slice did not
+/// Values without a codec travel bare, from and to their own memory. So do frames of a fixed size.
+/// Those that vary follow 16 bytes that begin with their length, which is -1 if the slice did not
 /// fit: it then comes bare in a second round, which follows the slices that are already under way.
 class Pipeline {
  public:

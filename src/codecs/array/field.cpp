@@ -49,9 +49,9 @@ void copy_field(const Field& whole_from, const Field& whole_to) {
 }
 
 Tiling Tiling::of(const Extents& shape) {
-  const int64_t kTileValues = TILE_VALUES;
+  constexpr int kTileValues = 131072;
   // Rows are longer than the other edges, and whole vectors, even once a pass has halved them.
-  const int64_t kRowBias = ROW_BIAS;
+  constexpr int kRowBias = 4;
   constexpr int64_t kRowMultiple = 16;
   Extents tile{};
   Extents parts = {1, 1, 1, 1};
@@ -79,6 +79,12 @@ Box Tiling::box(int64_t index) const {
     box.origin[axis] = index % along[axis] * tile[axis];
   }
   return box.within(shape);
+}
+
+std::vector<Box> Tiling::boxes() const {
+  std::vector<Box> all(count());
+  for (int index = 0; index < std::ssize(all); ++index) all[index] = box(index);
+  return all;
 }
 
 Tiling Tiling::slabs(int64_t tiles) const {

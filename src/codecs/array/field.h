@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <vector>
 
 #include "codecs/array/tile.h"
 
@@ -93,6 +94,7 @@ struct Tiling {
   [[nodiscard]] Extents counts() const;
   [[nodiscard]] int64_t count() const { return counts().volume(); }
   [[nodiscard]] Box box(int64_t index) const;
+  [[nodiscard]] std::vector<Box> boxes() const;
   /// Boxes of at most `tiles` consecutive tiles, which lie in few runs of a row-major file.
   [[nodiscard]] Tiling slabs(int64_t tiles) const;
 };

@@ -40,8 +40,8 @@ TARE_KERNEL(void, encode_tiles, const array::Field& field, std::span<const array
 /// The streams are on the host. Returns false if any is malformed.
 TARE_KERNEL(bool, decode_tiles, std::span<const array::StoredTile> tiles, const array::Field& field);
 
-/// Between a field of any type, and the same values packed on the host. Several threads may call
-/// these at once on the CPU.
+/// Between a field of any type and one on the host, which for a download is packed. Several threads
+/// may call these at once on the CPU.
 TARE_KERNEL(void, download_field, const array::Field& from, const array::Field& to);
 TARE_KERNEL(void, upload_field, const array::Field& from, const array::Field& to);
 

@@ -86,8 +86,10 @@ TARE_HOST_DEVICE PassCost sample_pass(const T* tile, const TileShape& shape, con
                                       int axis, int level) {
   // Roberts' sequence spreads the samples evenly, and over the same places for every axis.
   constexpr PerAxis<uint32_t> kTurns = {0xdb4f0b91, 0xbbe05633, 0xa0f2ec75, 0x89e18285};
-  const int most = shape.volume() / 8 < knob[5] ? shape.volume() / 8 : knob[5];
-  const int samples = most >> level > knob[7] ? most >> level : knob[7];
+  constexpr int kMostSamples = 256;
+  constexpr int kFewestSamples = 32;
+  const int most = shape.volume() / 8 < kMostSamples ? shape.volume() / 8 : kMostSamples;
+  const int samples = most >> level > kFewestSamples ? most >> level : kFewestSamples;
   const int length = ceil_div(shape[axis], 1 << level);
   const int stride = shape.volume(axis + 1) << level;
   const auto floor = static_cast<T>(std::fmin(8 * plan.finest, plan.radius / 32));
@@ -144,13 +146,17 @@ TARE_HOST_DEVICE void plan_passes(TilePlan& plan, const TileShape& shape, const 
     if (pass == passes - 1) typical_error = chosen.cost;
   }
   // Tightening pays in a layer most of whose error is that of its own coarse points.
+  constexpr int kOnset = 16;
+  constexpr int kSlope = 2;
+  constexpr int kMost = 32;
+  static_assert(kMost <= kMaxTightening);
   const double magnitude = std::fabs(plan.centre) + plan.radius;
   auto half_step = static_cast<T>(plan.finest);
   for (int layer = plan.layers - 1; layer >= 0; --layer, half_step *= kRungRatio) {
     const int64_t quarter_octaves = (logarithm(half_step) - typical_error) >> 21;
-    const int64_t wanted = TIGHT_A * (quarter_octaves - TIGHT_B);
+    const int64_t wanted = kSlope * (quarter_octaves + kOnset);
     const bool has_room = half_step > 32 * Limits<T>::kRounding * magnitude;
-    plan.tightening[layer] = has_room && wanted > 0 ? (wanted < TIGHT_C ? wanted : TIGHT_C) : 0;
+    plan.tightening[layer] = has_room && wanted > 0 ? (wanted < kMost ? wanted : kMost) : 0;
   }
 }
 

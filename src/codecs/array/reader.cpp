@@ -2,6 +2,7 @@
 #include <fmt/ranges.h>
 
 #include "codecs/array/stored_arrays.h"
+#include "core/files/file.h"
 
 namespace tare::array {
 namespace {
@@ -94,6 +95,11 @@ double Reader::read(int array, const View& into, std::span<const int64_t> origin
 int64_t Reader::bytes_read() const {
   const std::scoped_lock lock(state_->mutex);
   return state_->stored.bytes_read();
+}
+
+bool is_array_file(const std::filesystem::path& file) {
+  const InputFile input(file);
+  return input.read_string(0, std::min(input.size(), std::ssize(kMagic))) == kMagic;
 }
 
 }  // namespace tare::array

@@ -103,7 +103,7 @@ class Sweep {
   static constexpr bool kReadsValues = kEncodes || kHasHoles;
   static constexpr Tag<T> kTag{};
   static constexpr int kLanes = hn::MaxLanes(kTag);
-  static constexpr int kBatch = BATCH / sizeof(T);  // What the loops hand on stays in the first cache.
+  static constexpr int kBatch = 2048 / sizeof(T);  // What the loops hand on stays in the first cache.
   static constexpr int kMaxRuns = 64;
   static constexpr int kEdges = 2 * kLanes + 2;
   using Vector = hn::Vec<Tag<T>>;

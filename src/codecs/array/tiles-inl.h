@@ -145,7 +145,6 @@ template <class T>
   const int blocks = ceil_div(count, kBlock);
   uint8_t* nibbles = space.symbols(set);
   std::fill(nibbles + count, nibbles + blocks * kBlock, kNoStep);
-  DUMP(set, nibbles, blocks);
   classify(codebook(), nibbles, blocks, space.classes());
   uint32_t sizes[kStreams];
   encode_blocks(codebook(), reinterpret_cast<const uint64_t*>(nibbles), space.classes(), blocks,

@@ -23,12 +23,16 @@ Workers::Workers(Device where, const Options& options, int64_t bytes)
     : host_(threads_for(options.threads, bytes)), rooms_(host_.threads()) {
   if (where == Device::kAuto) fail("an array needs the device of its memory, not auto");
   if (where == Device::kCpu) return;
-  gpu_ = dev::open_borrowing(where);
+  opened_ = dev::open_borrowing(where);
+  gpu_ = opened_.get();
   gpu_->borrow({.stream = options.stream});
 }
 
+Workers::Workers(dev::Device& device)
+    : host_(1), gpu_(device.is_gpu() ? &device : nullptr), rooms_(1) {}
+
 int64_t Workers::tiles_at_once(int width) const {
-  return gpu_ ? 2048 / width : std::max(kGroupTiles, 4 * host_.threads());
+  return gpu_ != nullptr ? 1024 / width : std::max(kGroupTiles, 4 * host_.threads());
 }
 
 TileChunks Workers::encode_exact(const Entry& entry, const Field& values, int worker) {
@@ -56,7 +60,7 @@ Workers::Room& Workers::room_of(int worker) {
 }
 
 std::unique_lock<std::mutex> Workers::take_turn() {
-  return gpu_ ? std::unique_lock(gpu_mutex_) : std::unique_lock<std::mutex>();
+  return gpu_ != nullptr ? std::unique_lock(gpu_mutex_) : std::unique_lock<std::mutex>();
 }
 
 Description describe(const View& view) {

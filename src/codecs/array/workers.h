@@ -12,8 +12,10 @@ class Workers {
  public:
   /// Starts no more threads than so many bytes of values can use.
   Workers(Device where, const Options& options, int64_t bytes);
+  /// On one thread, and on a device that outlives it.
+  explicit Workers(dev::Device& device);
 
-  [[nodiscard]] dev::Device& device() { return gpu_ ? *gpu_ : host_; }
+  [[nodiscard]] dev::Device& device() { return gpu_ != nullptr ? *gpu_ : host_; }
   [[nodiscard]] ThreadPool& pool() { return host_.pool; }
   /// Enough to keep the device busy, and few enough to bound the memory.
   [[nodiscard]] int64_t tiles_at_once(int width) const;
@@ -33,7 +35,8 @@ class Workers {
   std::unique_lock<std::mutex> take_turn();
 
   dev::Cpu host_;
-  std::unique_ptr<dev::Device> gpu_;
+  std::unique_ptr<dev::Device> opened_;
+  dev::Device* gpu_ = nullptr;
   std::mutex gpu_mutex_;
   std::vector<std::optional<Room>> rooms_;
 };

@@ -78,9 +78,7 @@ Range Writer::survey(const Tiling& slabs, const Values& values, Specials& specia
 }
 
 void Writer::encode(const Entry& entry, const Goal& goal, const Field& slab) {
-  const Tiling tiling = {slab.shape, entry.tile};
-  std::vector<Box> boxes(tiling.count());
-  for (int index = 0; index < std::ssize(boxes); ++index) boxes[index] = tiling.box(index);
+  const std::vector<Box> boxes = Tiling{slab.shape, entry.tile}.boxes();
   std::vector<TileChunks> tiles(boxes.size());
   if (goal.bound > 0) {
     kernels::encode_tiles(workers_.device(), slab, boxes, goal,
@@ -108,8 +106,12 @@ void Writer::write_group(Entry& entry) {
 }
 
 std::vector<std::byte> compress(const View& values, const Options& options) {
+  Workers workers(values.device, options, field_of(values).bytes());
+  return compress(workers, values, options);
+}
+
+std::vector<std::byte> compress(Workers& workers, const View& values, const Options& options) {
   const Field field = field_of(values);
-  Workers workers(values.device, options, field.bytes());
   std::vector<std::byte> stored;
   stored.reserve(std::min<int64_t>(field.bytes() / 3, 1 << 30));  // What stays untouched is free.
   Writer writer(workers, [&](ConstBytes bytes) {

@@ -36,4 +36,6 @@ class Writer {
   std::deque<TileChunks> waiting_;
 };
 
+std::vector<std::byte> compress(Workers& workers, const View& values, const Options& options);
+
 }  // namespace tare::array

@@ -3,6 +3,8 @@
 #include <string>
 #include <utility>
 
+#include "codecs/array/stored_arrays.h"
+#include "codecs/array/writer.h"
 #include "codecs/wire/kernels.h"
 #include "core/error.h"
 
@@ -128,6 +130,63 @@ class LosslessCodec final : public BuiltInCodec {
   }
 };
 
+/// A frame is a stored array of one axis.
+class BoundedCodec final : public BuiltInCodec {
+ public:
+  BoundedCodec(std::string_view name, std::shared_ptr<dev::Device> device, double bound)
+      : BuiltInCodec(name, std::move(device)), bound_(bound) {}
+
+  [[nodiscard]] bool frames_vary() const override { return true; }
+  [[nodiscard]] bool takes(DType dtype) const override { return dtype == DType::kF32; }
+
+  /// A byte a value, and the array's index.
+  [[nodiscard]] int64_t capacity(DType /*dtype*/, int64_t count) const override {
+    return count + 256;
+  }
+
+  std::optional<int64_t> encode(const Values& values, std::span<std::byte> frame,
+                                CUstream_st* stream) override {
+    dev::Device& device = enter(values, frame, 0, stream);
+    array::Workers workers(device);
+    const std::vector<std::byte> stored = array::compress(workers, view_of(values), {{bound_}});
+    if (stored.size() > frame.size()) return std::nullopt;
+    device.upload(frame.data(), stored);
+    return std::ssize(stored);
+  }
+
+  void decode(std::span<const std::byte> frame, const Values& values,
+              CUstream_st* stream) override {
+    dev::Device& device = enter(values, frame, 0, stream);
+    std::vector<std::byte> bytes(frame.size());
+    device.download(bytes, frame.data());
+    array::StoredArrays stored(bytes);
+    const array::Entry& entry = stored.entries()[0];
+    if (entry.array.dtype != values.dtype || entry.array.shape.volume() != values.count ||
+        entry.array.rank != 1) {
+      fail("a frame of {} does not hold {} values of F32", name(), values.count);
+    }
+    array::Workers workers(device);
+    stored.read(workers, entry, entry.rungs - 1, {}, array::field_of(view_of(values)));
+  }
+
+ private:
+  static array::View view_of(const Values& values) {
+    return {values.data, values.dtype, {values.count}};
+  }
+
+  double bound_;
+};
+
+double bound_in(std::string_view name) {
+  double bound = 0;
+  const char* end = name.data() + name.size();
+  if (std::from_chars(name.data() + name.find('-') + 1, end, bound).ptr != end || !(bound > 0) ||
+      std::isinf(bound)) {
+    fail("in the codec '{}', expected the largest error after the hyphen, as in prism-1e-3", name);
+  }
+  return bound;
+}
+
 int kept_by(std::string_view name) {
   constexpr int kMostKept = kSparseGroup / 2;
   if (name == "topk") return 8;
@@ -153,12 +212,15 @@ std::shared_ptr<Codec> make_codec(std::string_view name, std::shared_ptr<dev::De
   if (name == "topk" || name.starts_with("topk-")) {
     return std::make_shared<TopKCodec>(name, std::move(device), kept_by(name));
   }
+  if (name == "prism" || name.starts_with("prism-")) {
+    return std::make_shared<BoundedCodec>(name, std::move(device), bound_in(name));
+  }
   for (const auto& [known, quantiser] : {std::pair{"fp8", Quantiser::kFp8},
                                          {"int8", Quantiser::kInt8},
                                          {"int4", Quantiser::kInt4}}) {
     if (name == known) return std::make_shared<ScaledCodec>(name, std::move(device), quantiser);
   }
-  fail("no codec is called '{}'; there are lossless, fp8, int8, int4, topk and topk-N", name);
+  fail("no codec is called '{}'; there are lossless, fp8, int8, int4, topk, topk-N and prism-E", name);
 }
 
 std::shared_ptr<Codec> make_codec(std::string_view name, Device device) {
