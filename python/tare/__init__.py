@@ -36,6 +36,6 @@ prefer_the_environments_own()
 
 def __getattr__(name: str) -> ModuleType:
     """These modules are imported on first use: tare.torch, for one, imports PyTorch."""
-    if name in ("numpy", "ranks", "retrieval", "torch"):
+    if name in ("array", "numpy", "ranks", "retrieval", "torch"):
         return importlib.import_module(f"tare.{name}")
     raise AttributeError(f"module 'tare' has no attribute {name!r}")

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +11,7 @@ import typer
 from tare import _native, hub
 from tare.archive.options import archive_options
 from tare.cli import flags
+from tare.cli.inspect_arrays import holds_arrays
 from tare.cli.output import describe_bytes, describe_saving, say_notes, write_json
 from tare.core.job import run_job, stderr_is_terminal
 
@@ -18,26 +20,44 @@ Archive = Annotated[
 ]
 Destination = Annotated[str, typer.Argument(help="The file or folder to create.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace files that exist.")]
+AbsError = Annotated[
+    float | None, typer.Option(help="The most that an F32 or F64 value may be off by.")
+]
+RelError = Annotated[
+    float | None, typer.Option(help="The same, as a share of the range of each array.")
+]
 
 
 def pack(
     source: Annotated[
-        str, typer.Argument(help="A safetensors, GGUF or PyTorch file, or a hub id or folder.")
+        str, typer.Argument(help="A safetensors, GGUF, PyTorch or .npy file, a folder or a hub id.")
     ],
     destination: Destination,
     base: Annotated[
         str | None, typer.Option(help="Store only the differences from this model.")
+    ] = None,
+    abs_error: AbsError = None,
+    rel_error: RelError = None,
+    fill_value: Annotated[
+        float | None, typer.Option(help="With a bound, a value to keep exactly, such as -9999.")
     ] = None,
     revision: flags.Revision = None,
     force: Force = False,
     threads: flags.Threads = None,
     json: flags.Json = False,
 ) -> None:
-    """Make a lossless archive of a file or a model folder."""
+    """Make an archive of a file or a model folder. Without an error bound it is lossless."""
     progress = stderr_is_terminal()
-    path = hub.resolve_weights(source, revision=revision, need=hub.Need.PACK, progress=progress)
-    options = archive_options(base=base, force=force, threads=threads, progress=progress)
-    report = _run("Packing", lambda watcher: _native.pack(path, destination, options, watcher))
+    arrays = _bound(abs_error, rel_error, fill_value)
+    if arrays or source.lower().endswith(".npy"):
+        file, bound = Path(source).expanduser(), arrays or _native.ArrayOptions()
+        options = archive_options(base=base, force=force, threads=threads)
+        call = partial(_native.pack_arrays, file, destination, bound, options)
+    else:
+        path = hub.resolve_weights(source, revision=revision, need=hub.Need.PACK, progress=progress)
+        options = archive_options(base=base, force=force, threads=threads, progress=progress)
+        call = partial(_native.pack, path, destination, options)
+    report = _run("Packing", call)
     sizes = describe_saving(report["packed_bytes"], report["unpacked_bytes"])
     _show(report, json, f"packed {_files(report['archives'])}: {sizes}", "copied")
 
@@ -46,15 +66,21 @@ def unpack(
     source: Archive,
     destination: Destination,
     base: flags.Base = None,
+    abs_error: AbsError = None,
+    rel_error: RelError = None,
     revision: flags.Revision = None,
     force: Force = False,
     threads: flags.Threads = None,
     json: flags.Json = False,
 ) -> None:
-    """Restore every byte of what was packed."""
+    """Restore what was packed: every byte, or arrays within their bound or a looser one."""
     path = _packed(source, revision)
     options = archive_options(base=base, force=force, threads=threads)
-    report = _run("Unpacking", lambda watch: _native.unpack(path, destination, options, watch))
+    bound = _bound(abs_error, rel_error) or _native.ArrayOptions()
+    if holds_arrays(path):
+        report = _run("Unpacking", partial(_native.unpack_arrays, path, destination, bound, options))
+    else:
+        report = _run("Unpacking", partial(_native.unpack, path, destination, options))
     size = describe_bytes(report["unpacked_bytes"])
     _show(report, json, f"unpacked {_files(report['archives'])}: {size}", "copied")
 
@@ -69,11 +95,22 @@ def verify(
     """Check that an archive, or every file of a packed folder, is whole."""
     source = _packed(path, revision)
     options = archive_options(base=base, threads=threads)
-    report = _run("Verifying", lambda watcher: _native.verify(source, options, watcher))
+    check = _native.verify_arrays if holds_arrays(source) else _native.verify
+    report = _run("Verifying", partial(check, source, options))
     size = describe_bytes(report["packed_bytes"])
     unchecked = report["unchecked_files"]
     fate = f"found, {unchecked} in no manifest and so unchecked" if unchecked else "checked"
     _show(report, json, f"ok: {_files(report['archives'])}, {size}", fate)
+
+
+def _bound(
+    abs_error: float | None, rel_error: float | None, fill_value: float | None = None
+) -> _native.ArrayOptions | None:
+    if abs_error is None and rel_error is None:
+        return None
+    from tare.array.views import array_options  # It imports NumPy, which is slow.
+
+    return array_options(abs_error, rel_error, fill_value)
 
 
 def _packed(name: str, revision: str | None) -> Path:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from tare import _native, hub
-from tare.cli import bench_collectives, bench_pack, flags
+from tare.cli import bench_array, bench_collectives, bench_pack, flags
 from tare.cli.output import describe_saving, say_notes, write_json, write_table
 from tare.core.files import read_json
 from tare.core.job import run_job, stderr_is_terminal
@@ -18,6 +18,7 @@ from tare.llm.options import engine_options, resolve_model
 from tare.llm.settings import EngineSettings
 
 app = typer.Typer(help="Time decoding, the matrix product, attention, packing, or collectives.")
+app.command()(bench_array.array)
 app.command()(bench_collectives.collectives)
 app.command()(bench_pack.pack)
 

@@ -8,6 +8,7 @@ import typer
 from tare import _native, hub
 from tare.cli import flags
 from tare.cli.inspect_archives import archives_at, inspect_archives, is_converted, write_tensors
+from tare.cli.inspect_arrays import holds_arrays, inspect_arrays
 from tare.cli.output import describe_saving, say_notes, write_json
 from tare.core.job import run_job, stderr_is_terminal
 from tare.llm.options import engine_options
@@ -23,9 +24,12 @@ def inspect(
     *,
     engine: EngineSettings,
 ) -> None:
-    """List tensors with their formats and bits per value."""
+    """List tensors with their formats and bits per value, or arrays' bytes against error."""
     options = engine_options(**engine).device
     source = hub.resolve_weights(path, revision=engine["revision"], progress=stderr_is_terminal())
+    if holds_arrays(source):
+        inspect_arrays(source, json)
+        return
     archives = archives_at(source)
     if archives and not (len(archives) == 1 and is_converted(archives[0])):
         inspect_archives(source, archives, json)

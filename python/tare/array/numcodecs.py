@@ -1,0 +1,45 @@
+"""The codec "tare" of numcodecs, which Zarr's format 2 uses. It is found by its entry point."""
+
+from typing import Any
+
+import numpy as np
+from numcodecs.abc import Codec
+from numcodecs.compat import ensure_ndarray_like, ndarray_copy
+
+from tare.array.stored import compress, decompress
+from tare.array.views import with_four_axes
+from tare.errors import TareError
+
+
+class Tare(Codec):  # type: ignore[misc]
+    """Takes the options of `tare.array.compress`. `rel_error` refers to each chunk's range."""
+
+    codec_id = "tare"
+
+    def __init__(
+        self,
+        abs_error: float | None = None,
+        rel_error: float | None = None,
+        fill_value: float | None = None,
+    ) -> None:
+        compress(np.empty(0), abs_error=abs_error, rel_error=rel_error, fill_value=fill_value)
+        self.abs_error, self.rel_error, self.fill_value = (
+            None if value is None else float(value) for value in (abs_error, rel_error, fill_value)
+        )
+
+    def encode(self, buf: Any) -> bytes:
+        values = ensure_ndarray_like(buf)
+        if not values.dtype.isnative:  # Zarr takes what is decoded for bytes in its own order.
+            raise TareError(f"the codec tare takes little-endian values, not {values.dtype.str}")
+        # A decoder must give back the bytes in the order in which they lay.
+        values = values.T if values.flags.f_contiguous and not values.flags.c_contiguous else values
+        return compress(
+            with_four_axes(values),
+            abs_error=self.abs_error,
+            rel_error=self.rel_error,
+            fill_value=self.fill_value,
+            threads=1,
+        )
+
+    def decode(self, buf: Any, out: Any = None) -> Any:
+        return ndarray_copy(decompress(buf, threads=1), out)
