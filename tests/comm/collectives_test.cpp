@@ -224,6 +224,42 @@ TEST_P(Collectives, ValuesThatDoNotShrinkComeInASecondRound) {
   });
 }
 
+TEST_P(Collectives, ABoundedCodecKeepsItsBoundWhetherOrNotItsFramesFit) {
+  constexpr int kCount = 3000;
+  options.slice_values = 1024;
+  const auto values_of = [](int rank, DType dtype) {
+    Floats values = normal_values(rank, kCount, dtype);
+    for (int i = 0; i < kCount; ++i) {
+      const bool is_noise = i / 1024 == rank;
+      values[i] = rounded(dtype, is_noise ? 1e3F * values[i] : std::sin(0.01F * i) / 8);
+    }
+    return values;
+  };
+  on_ranks(2, [&](Rank& rank) {
+    for (const Recipe recipe : {Recipe::kOneShot, Recipe::kTwoShot}) {
+      const TestTensor values = rank.tensor(DType::kF32, values_of(rank.rank(), DType::kF32));
+      const TestTensor residual = rank.tensor(DType::kF32, Floats(kCount));
+      const Outcome outcome =
+          rank.all_reduce(*values, {"prism-1e-3", recipe, 1, static_cast<float*>(residual->data)});
+      EXPECT_LT(outcome.bytes_sent, 4 * kCount);
+      EXPECT_TRUE(rank.is_replicated(values));
+      const Floats sums = values.floats();
+      const Floats kept = residual.floats();
+      const Floats first = values_of(0, DType::kF32);
+      const Floats second = values_of(1, DType::kF32);
+      for (int i = 0; i < kCount; ++i) {
+        ASSERT_NEAR(sums[i], first[i] + second[i], 2.3e-3);  // Two bounds, and a rounding.
+        ASSERT_LE(std::abs(kept[i]), 1e-3);
+      }
+    }
+    // A slice that does not fit arrives bare, and so in its own type.
+    const TestTensor narrow = rank.tensor(DType::kBF16, values_of(0, DType::kBF16));
+    rank.all_reduce(*narrow, {"prism-1e-3", Recipe::kOneShot, 0.5F});
+    EXPECT_LT(relative_error(narrow.floats(), values_of(0, DType::kBF16)), 1e-5);
+    EXPECT_ERROR(rank.all_reduce(*narrow, {"prism-0"}), "largest error");
+  });
+}
+
 TEST_P(Collectives, ErrorFeedbackMakesUpForWhatWasDroppedAndOutlivesAnOverflow) {
   constexpr int kCount = 600;
   const int steps = on_gpu() ? 8 : 40;

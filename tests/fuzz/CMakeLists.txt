@@ -13,8 +13,8 @@ if(TARE_FUZZ)
   set(sanitize -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
   target_compile_options(tare_fuzzed PRIVATE -O1 -g1 ${sanitize})
   target_link_libraries(tare_fuzzed PUBLIC tare_layers ${sanitize})
-  foreach(target config converted gguf manifest packed prefix quantised records safetensors
-                 safetensors_header zip)
+  foreach(target arrays config converted gguf manifest npy packed prefix quantised records
+                 safetensors safetensors_header zip)
     add_executable(fuzz_${target} libfuzzer.cpp)
     target_compile_definitions(fuzz_${target} PRIVATE TARE_FUZZ_TARGET=${target})
     target_link_libraries(fuzz_${target} PRIVATE tare_fuzzed)

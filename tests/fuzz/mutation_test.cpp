@@ -85,6 +85,10 @@ TEST(Mutations, OfKvStreamsAreReadOrRefused) {
   }
 }
 
+TEST(Mutations, OfArraysAreReadOrRefused) { mutate_corpus(TARE_GOLDEN "/arrays/valid", arrays); }
+
+TEST(Mutations, OfNpyFilesAreReadOrRefused) { mutate_corpus("npy", npy); }
+
 TEST(Mutations, OfConfigurationsAreBuiltOrRefused) { mutate_corpus("config", config); }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "codecs/array/index.h"
 #include "codecs/prefix/stream.h"
 #include "comm/record/finding.h"
 #include "core/error.h"
@@ -14,6 +15,7 @@
 #include "io/converted.h"
 #include "io/gguf/translate.h"
 #include "io/manifest.h"
+#include "io/npy.h"
 #include "io/quantised/modules.h"
 #include "io/torch_zip.h"
 #include "layouts/encodings.h"
@@ -271,6 +273,50 @@ bool prefix(std::string_view input) {
     reader.finish();
     require(next == end);
   });
+}
+
+bool arrays(std::string_view input) {
+  std::vector<uint8_t> file(input.begin(), input.end());
+  const auto seal = [&](int64_t begin, int64_t end) {
+    if (end - begin < array::kChecksumBytes) return;
+    const auto bytes = std::span(file).subspan(begin, end - begin - array::kChecksumBytes);
+    archive::FieldWriter{bytes.data() + bytes.size()}.put(checksum(bytes));
+  };
+  if (const int64_t end = std::ssize(file) - 8; end >= 0) {
+    const auto size = archive::FieldReader(std::span(file).last(8)).take<int64_t>();
+    if (size >= 0 && size <= end) seal(end - size, end);
+  }
+  return accepts([&] {
+    const array::Source source = {"fuzz", std::ssize(file), [&](int64_t offset, auto into) {
+                                    require(offset + into.size() <= file.size());
+                                    std::memcpy(into.data(), file.data() + offset, into.size());
+                                  }};
+    for (const array::Entry& entry : array::read_index(source)) {
+      if (entry.array.shape.volume() > 1 << 20) fail("too large to try");
+      for (size_t i = 1; i < entry.offsets.size(); ++i) seal(entry.offsets[i - 1], entry.offsets[i]);
+    }
+    array::Reader reader(source);
+    for (int index = 0; const array::Info& info : reader.arrays()) {
+      int64_t count = 1;
+      for (const int64_t length : info.shape) count *= length;
+      std::vector<uint64_t> values(count);
+      for (const array::Precision& each : {info.precisions.front(), info.precisions.back()}) {
+        const array::View into = {values.data(), info.dtype, info.shape};
+        require(reader.read(index, into, {}, {{each.abs_error}}) <= each.abs_error);
+      }
+      ++index;
+    }
+  });
+}
+
+bool npy(std::string_view input) {
+  const ByteSource file = memory_bytes("fuzz", {std::as_bytes(std::span(input))});
+  return is_npy(file) && accepts([&] {
+           const NpyLayout layout = read_npy_layout(file);
+           int64_t bytes = bits_of(layout.dtype) / 8;
+           for (const int64_t length : layout.shape) bytes *= length;
+           require(std::ssize(layout.start) + bytes == file.size);
+         });
 }
 
 }  // namespace tare::fuzz

@@ -27,5 +27,9 @@ bool config(std::string_view input);
 bool records(std::string_view input);
 /// A KV stream, whose seals are first put right.
 bool prefix(std::string_view input);
+/// Stored arrays, whose seals are first put right, at their loosest and their tightest bound.
+bool arrays(std::string_view input);
+/// A .npy file.
+bool npy(std::string_view input);
 
 }  // namespace tare::fuzz

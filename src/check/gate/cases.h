@@ -55,7 +55,7 @@ Cases sampling_cases(const Subject& subject);
 Cases row_cases(const Subject& subject);
 /// Kernels that each read the one before's result, launched together and replayed.
 Cases chain_cases(const Subject& subject);
-/// The codecs and sums of collectives.
+/// The codecs and sums of collectives, and arrays within an error bound.
 Cases wire_cases(const Subject& subject);
 /// What only the CPU does: the archive's loops, quantising, and the softmax of `tare eval`.
 Cases host_cases(const Subject& subject);

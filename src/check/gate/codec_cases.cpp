@@ -9,6 +9,8 @@
 #include "check/gate/cases.h"
 #include "check/wire_rig.h"
 #include "codecs/archive/kernels.h"
+#include "codecs/array/stored_arrays.h"
+#include "codecs/array/writer.h"
 #include "core/random_tensor.h"
 #include "kernels/sampling/cpu/softmax.h"
 #include "layouts/encodings.h"
@@ -82,6 +84,30 @@ void check_wire_sums(comm::WireRig& rig) {
                       static_cast<float*>(terms[3].data), kWireValues);
   std::ranges::transform(expected, tensors[3].floats(), expected.begin(), std::minus());
   expect_close("error feedback", tensors[0].floats(), expected);
+}
+
+/// At each precision, a slope with noise and holes must come back within the bound.
+template <class T>
+void check_bounded_array(comm::WireRig& rig) {
+  constexpr int kCount = 5 * 7 * 19;
+  constexpr T kFill = 1e35;
+  const std::vector<float> noise = comm::normal_values(5, kCount, DType::kF32);
+  std::vector<T> values(kCount);
+  for (int i = 0; i < kCount; ++i) values[i] = i % 61 == 0 ? kFill : noise[i] * i / kCount + i % 19;
+  const comm::TestTensor tensor(*rig.borrowing, sizeof(T) == 4 ? DType::kF32 : DType::kF64, kCount);
+  tensor.write(values);
+  const array::View view = {tensor->data, tensor->dtype, {5, 7, 19}};
+  array::Workers workers(*rig.borrowing);
+  const std::vector<std::byte> bytes = array::compress(workers, view, {{0.02}});
+  array::StoredArrays stored(bytes);
+  const array::Entry& entry = stored.entries()[0];
+  for (int rung = 0; rung < entry.rungs; ++rung) {
+    stored.read(workers, entry, rung, {}, array::field_of(view));
+    const auto is_close = [&](T a, T b) { return std::abs(a - b) <= entry.bound_at(rung); };
+    if (!std::ranges::equal(tensor.read<T>(), values, is_close)) {
+      throw Mismatch(fmt::format("a value is off by more than {:g}", entry.bound_at(rung)));
+    }
+  }
 }
 
 /// Beside docs/formats/archive.md.
@@ -192,7 +218,9 @@ Cases wire_cases(const Subject& subject) {
           {"collectives, fp8", on_rig(check_scaled_codec, "fp8", 0.04)},
           {"collectives, int8", on_rig(check_scaled_codec, "int8", 0.015)},
           {"collectives, int4", on_rig(check_scaled_codec, "int4", 0.15)},
-          {"collectives, topk", on_rig(check_top_k_codec)}};
+          {"collectives, topk", on_rig(check_top_k_codec)},
+          {"arrays, F32", on_rig(check_bounded_array<float>)},
+          {"arrays, F64", on_rig(check_bounded_array<double>)}};
 }
 
 Cases host_cases(const Subject& /*subject*/) {
