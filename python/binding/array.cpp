@@ -89,8 +89,9 @@ void bind_arrays(nb::module_& module) {
       .def_ro("bound", &Options::bound)
       .def_rw("fill_value", &Options::fill_value)
       .def_rw("threads", &Options::threads)
-      .def("use_stream",
-           [](Options& self, std::uintptr_t stream) { self.stream = pointer<CUstream_st>(stream); });
+      .def("use_stream", [](Options& self, std::uintptr_t stream) {
+        self.stream = pointer<CUstream_st>(stream);
+      });
   module.def("compress_array", &compress_array, "values"_a, "options"_a);
   module.def("is_array_file", &array::is_array_file, "path"_a);
   module.def(

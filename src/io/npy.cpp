@@ -19,9 +19,18 @@ constexpr int64_t kMaxNpyHeaderBytes = 1 << 16;
 
 using NpyType = std::pair<std::string_view, DType>;
 constexpr auto kNpyTypes = std::to_array<NpyType>({
-    {"f2", DType::kF16}, {"f4", DType::kF32}, {"f8", DType::kF64}, {"c8", DType::kC64},
-    {"i1", DType::kI8}, {"i2", DType::kI16}, {"i4", DType::kI32}, {"i8", DType::kI64},
-    {"u1", DType::kU8}, {"u2", DType::kU16}, {"u4", DType::kU32}, {"u8", DType::kU64},
+    {"f2", DType::kF16},
+    {"f4", DType::kF32},
+    {"f8", DType::kF64},
+    {"c8", DType::kC64},
+    {"i1", DType::kI8},
+    {"i2", DType::kI16},
+    {"i4", DType::kI32},
+    {"i8", DType::kI64},
+    {"u1", DType::kU8},
+    {"u2", DType::kU16},
+    {"u4", DType::kU32},
+    {"u8", DType::kU64},
     {"b1", DType::kBool},
 });
 
@@ -91,7 +100,8 @@ NpyLayout read_npy_layout(const ByteSource& file) {
   const int64_t found = file.size - std::ssize(layout.start);
   int64_t bytes = bits_of(layout.dtype) / 8;
   for (const int64_t length : layout.shape) {
-    if (__builtin_mul_overflow(bytes, length, &bytes)) fail("{} has an impossible shape", file.origin);
+    if (__builtin_mul_overflow(bytes, length, &bytes))
+      fail("{} has an impossible shape", file.origin);
   }
   if (bytes != found) {
     fail("{} {}: its array takes {} bytes, and {} follow the header", file.origin,
@@ -103,10 +113,10 @@ NpyLayout read_npy_layout(const ByteSource& file) {
 std::string format_npy_start(DType dtype, std::span<const int64_t> shape, bool is_column_major) {
   const auto* known = std::ranges::find(kNpyTypes, dtype, &NpyType::second);
   if (known == kNpyTypes.end()) fail("a .npy file cannot hold {}", name_of(dtype));
-  const std::string header = fmt::format(
-      "{{'descr': '{}{}', 'fortran_order': {}, 'shape': ({}{}), }}", bits_of(dtype) == 8 ? '|' : '<',
-      known->first, is_column_major ? "True" : "False", fmt::join(shape, ", "),
-      shape.size() == 1 ? "," : "");
+  const std::string header =
+      fmt::format("{{'descr': '{}{}', 'fortran_order': {}, 'shape': ({}{}), }}",
+                  bits_of(dtype) == 8 ? '|' : '<', known->first, is_column_major ? "True" : "False",
+                  fmt::join(shape, ", "), shape.size() == 1 ? "," : "");
   // With four axes at most, the size fits a byte. The data begin at a multiple of 64.
   constexpr size_t kPreambleBytes = 10;
   const size_t size = round_up(kPreambleBytes + header.size() + 1, 64) - kPreambleBytes;

@@ -175,7 +175,8 @@ ArchiveSummary pack(const fs::path& source, const fs::path& destination, const O
   Workers workers(Device::kCpu, {.threads = archive.threads}, file.size);
   const Writer::Advance advance = progress_of(archive, file.size);
   write_beside(source, destination, archive.force, [&](OutputFile& out) {
-    Writer writer(workers, [&](ConstBytes bytes) { out.write(std::as_bytes(bytes)); }, advance);
+    Writer writer(
+        workers, [&](ConstBytes bytes) { out.write(std::as_bytes(bytes)); }, advance);
     int64_t offset = std::ssize(plain.start);
     const Description header{"", DType::kU8, Role::kFileHeader, 1, {1, 1, 1, offset}};
     const Field text = Field::packed(plain.start.data(), 1, header.shape);

@@ -293,7 +293,8 @@ bool arrays(std::string_view input) {
                                   }};
     for (const array::Entry& entry : array::read_index(source)) {
       if (entry.array.shape.volume() > 1 << 20) fail("too large to try");
-      for (size_t i = 1; i < entry.offsets.size(); ++i) seal(entry.offsets[i - 1], entry.offsets[i]);
+      for (size_t i = 1; i < entry.offsets.size(); ++i)
+        seal(entry.offsets[i - 1], entry.offsets[i]);
     }
     array::Reader reader(source);
     for (int index = 0; const array::Info& info : reader.arrays()) {

@@ -91,12 +91,12 @@ class Arrays : public OnTarget {
                           : std::abs(static_cast<long double>(a) - b) <= precision.abs_error;
       };
       ASSERT_TRUE(std::ranges::equal(values, found, is_close)) << precision.abs_error;
-      ASSERT_TRUE(has_same_bits(found, on_baseline([&] {
-                                  std::vector<T> plain(values.size());
-                                  reader.read(0, {plain.data(), kTypeOf<T>, shape}, {},
-                                              {{precision.abs_error}});
-                                  return plain;
-                                })));
+      ASSERT_TRUE(has_same_bits(
+          found, on_baseline([&] {
+            std::vector<T> plain(values.size());
+            reader.read(0, {plain.data(), kTypeOf<T>, shape}, {}, {{precision.abs_error}});
+            return plain;
+          })));
     }
   }
 };
@@ -142,7 +142,8 @@ TEST_P(Arrays, GiveTheSameBytesForAnyStrides) {
   std::vector<double> transposed(values.size());
   for (int i = 0; i < 30 * 41; ++i) transposed[i % 41 * 30 + i / 41] = values[i];
   for (const Bound& bound : {Bound{.rel_error = 1e-3}, Bound{}}) {
-    EXPECT_TRUE(stored(transposed, {30, 41}, {bound}, {1, 30}) == stored(values, {30, 41}, {bound}));
+    EXPECT_TRUE(stored(transposed, {30, 41}, {bound}, {1, 30}) ==
+                stored(values, {30, 41}, {bound}));
   }
 }
 
@@ -157,7 +158,8 @@ TEST_P(Arrays, KeepATileOfManyKindsOfNanExactly) {
 
 TEST_P(Arrays, RefuseTheInvalidGoldenStreams) {
   for (const char* name : {"short-stream", "unlisted-special"}) {
-    Reader reader(std::filesystem::path(TARE_GOLDEN) / "arrays/invalid" / (name + std::string(".tare")));
+    Reader reader(std::filesystem::path(TARE_GOLDEN) / "arrays/invalid" /
+                  (name + std::string(".tare")));
     EXPECT_TRUE(fails_with([&] { read<float>(reader, reader.arrays()[0].shape); }, {"streams"}));
   }
 }

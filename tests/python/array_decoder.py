@@ -96,7 +96,9 @@ def symbol_set(fields, count):
                 position = control.number(5)
                 block[position] = 4 + 2 * control.number(1) if kind < 3 else control.number(4)
         else:
-            digits, base, lowest = [(4, 3, 4), (2, 5, 3), (2, 9, 1), (2, 16, 0)][min((kind - 6) // 4, 3)]
+            digits, base, lowest = [(4, 3, 4), (2, 5, 3), (2, 9, 1), (2, 16, 0)][
+                min((kind - 6) // 4, 3)
+            ]
             for stream, _ in itertools.product(quarters, range(8 // digits)):
                 number = stream.coded(SYMBOL_CODES[kind])
                 block += [lowest + number // base**digit % base for digit in range(digits)]
@@ -121,7 +123,9 @@ def visits(values, passes):
     spacing = [2 ** (length - 1).bit_length() for length in values.shape]
     for done, (spline, axis) in enumerate(passes, 1):
         spacing[axis] //= 2
-        places = [range(0, length, step) for length, step in zip(values.shape, spacing, strict=True)]
+        places = [
+            range(0, length, step) for length, step in zip(values.shape, spacing, strict=True)
+        ]
         places[axis] = places[axis][1::2]
         for point in itertools.product(*places):
             line = values[(*point[:axis], slice(None), *point[axis + 1 :])]
@@ -170,7 +174,9 @@ def layered_tile(chunks, shape, dtype, rungs):
 
 
 def tile(chunks, shape, dtype, rungs):
-    chunks = [unsealed(chunk) if chunk or not at else Fields(b"") for at, chunk in enumerate(chunks)]
+    chunks = [
+        unsealed(chunk) if chunk or not at else Fields(b"") for at, chunk in enumerate(chunks)
+    ]
     if chunks[0].varint(1):
         must(dtype.name in ("float32", "float64"))
         values = layered_tile(chunks, shape, dtype, rungs)

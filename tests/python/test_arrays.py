@@ -29,7 +29,9 @@ SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=2
 def waves(*shape, dtype=np.float32):
     grid = np.indices(shape, sparse=True)
     noise = np.random.default_rng(0).normal(0, 0.01, shape)
-    return (noise + sum(np.sin(along / (5 + axis)) for axis, along in enumerate(grid))).astype(dtype)
+    return (noise + sum(np.sin(along / (5 + axis)) for axis, along in enumerate(grid))).astype(
+        dtype
+    )
 
 
 def error_of(found, values):
@@ -232,7 +234,9 @@ def test_the_commands_on_a_safetensors_file(tmp_path):
     tensors = {"wind": waves(50, 60), "heat": 100 * waves(999, dtype=float), "steps": np.arange(9)}
     source, packed, loose = (tmp_path / name for name in ("x.safetensors", "x.tare", "y"))
     safetensors.numpy.save_file(tensors, source, {"by": "me"})
-    assert "1 of 3 arrays are exact" in run(*TARE, "pack", source, packed, "--rel-error", 1e-4).stderr
+    assert (
+        "1 of 3 arrays are exact" in run(*TARE, "pack", source, packed, "--rel-error", 1e-4).stderr
+    )
     assert output_of(*TARE, "verify", packed).startswith("ok")
     report = json.loads(output_of(*TARE, "inspect", packed, "--json"))
     wind = next(array for array in report["arrays"] if array["name"] == "wind")
@@ -260,7 +264,11 @@ def test_packing_refuses_bad_files_and_leaves_nothing(tmp_path):
             pack(source, packed)
     np.save(source, waves(99))
     whole = source.read_bytes()
-    for data, words in [(whole[:-1], "truncated"), (whole + b"0", "spare"), (b"CDF" * 9, "neither")]:
+    for data, words in [
+        (whole[:-1], "truncated"),
+        (whole + b"0", "spare"),
+        (b"CDF" * 9, "neither"),
+    ]:
         source.write_bytes(data)
         with pytest.raises(tare.TareError, match=words):
             pack(source, packed)

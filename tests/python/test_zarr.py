@@ -69,7 +69,11 @@ def test_land_stays_missing(tmp_path, zarr_format):
 
 @pytest.mark.parametrize(
     "layout",
-    [{}, {"shards": (40, 40)}, {"filters": [{"name": "transpose", "configuration": {"order": (1, 0)}}]}],
+    [
+        {},
+        {"shards": (40, 40)},
+        {"filters": [{"name": "transpose", "configuration": {"order": (1, 0)}}]},
+    ],
     ids=["plain", "sharded", "transposed"],
 )
 def test_selections_edges_and_absent_chunks(tmp_path, layout):

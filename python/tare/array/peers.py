@@ -32,7 +32,9 @@ def programs(threads: int | None) -> dict[str, Program]:
             config.errorBoundMode, config.absErrorBound = pysz.szErrorBoundMode.ABS, bound
             return pysz.sz.compress(values, config)[0]
 
-        found["SZ3"] = Program(sz3, lambda data, like: pysz.sz.decompress(data, like.dtype, like.shape)[0])
+        found["SZ3"] = Program(
+            sz3, lambda data, like: pysz.sz.decompress(data, like.dtype, like.shape)[0]
+        )
     with contextlib.suppress(ImportError):
         import zfpy
 

@@ -128,7 +128,7 @@ def _open(source: Any) -> _native.ArrayReader:
 
 
 def _box_of(region: Any, shape: tuple[int, ...]) -> tuple[list[int], list[int], list[int | slice]]:
-    """The origin and the shape of the box that holds a region, and what picks the region from it."""
+    """The origin and shape of the box that holds a region, and what picks the region from it."""
     parts = list(region) if isinstance(region, tuple) else [region]
     gap = next((at for at, part in enumerate(parts) if part is ...), len(parts))
     parts[gap : gap + 1] = [slice(None)] * (len(shape) - len(parts) + (gap < len(parts)))

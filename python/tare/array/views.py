@@ -75,5 +75,9 @@ def _numpy_array(values: Any) -> Any:
         raise TareError(f"expected an array, found a ragged {type(values).__name__}") from None
     if array.dtype.kind in "OUSMm":
         raise TareError(f"expected an array of numbers, found {array.dtype.name}")
-    is_whole = all(each % (array.itemsize or 1) == 0 for each in (array.ctypes.data, *array.strides))
-    return array if is_whole and array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    is_whole = all(
+        each % (array.itemsize or 1) == 0 for each in (array.ctypes.data, *array.strides)
+    )
+    return (
+        array if is_whole and array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    )

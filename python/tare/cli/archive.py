@@ -78,7 +78,9 @@ def unpack(
     options = archive_options(base=base, force=force, threads=threads)
     bound = _bound(abs_error, rel_error) or _native.ArrayOptions()
     if holds_arrays(path):
-        report = _run("Unpacking", partial(_native.unpack_arrays, path, destination, bound, options))
+        report = _run(
+            "Unpacking", partial(_native.unpack_arrays, path, destination, bound, options)
+        )
     else:
         report = _run("Unpacking", partial(_native.unpack, path, destination, options))
     size = describe_bytes(report["unpacked_bytes"])

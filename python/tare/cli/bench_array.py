@@ -102,7 +102,9 @@ def _plot(title: str, results: Sequence[dict[str, Any]], values: int) -> str:
     def place(power: float, powers: range, first: int, last: int) -> float:
         return round(first + (power - powers[0]) / (len(powers) - 1) * (last - first), 1)
 
-    parts = [plots.label(10, 18, f"{title}: bits a value, by the bound's share of the range", "start")]
+    parts = [
+        plots.label(10, 18, f"{title}: bits a value, by the bound's share of the range", "start")
+    ]
     for power in sizes:
         y = place(power, sizes, bottom, top)
         parts.append(f'<path d="M{left} {y}H{right}" stroke="#ddd"/>')

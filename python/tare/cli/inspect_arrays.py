@@ -24,7 +24,9 @@ def inspect_arrays(path: Path, json: bool) -> None:
             share = error / array["range"] if array["range"] else 0.0
             bits = 8 * size / values if values else 0.0
             precision |= {"rel_error": share, "bits_per_value": bits}
-            rows.append([*heading, f"{error:.3g}", f"{share:.3g}", describe_bytes(size), f"{bits:.2f}"])
+            rows.append(
+                [*heading, f"{error:.3g}", f"{share:.3g}", describe_bytes(size), f"{bits:.2f}"]
+            )
             heading = [""] * len(heading)
     if json:
         write_json({"stored_bytes": path.stat().st_size, "arrays": arrays})

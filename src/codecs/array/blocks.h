@@ -234,9 +234,11 @@ TARE_HOST_DEVICE bool decode_blocks(const Codebook& book, const StoredStreams& s
     ahead >>= entry & 63;
     int64_t run = 1;
     if (kind >= kFirstPairClass) {
-      decode_quarters(book.pairs[kind - kFirstPairClass], book.masks[kind], data, positions, symbols);
+      decode_quarters(book.pairs[kind - kFirstPairClass], book.masks[kind], data, positions,
+                      symbols);
     } else if (kind >= kFirstQuadClass) {
-      decode_quarters(book.quads[kind - kFirstQuadClass], book.masks[kind], data, positions, symbols);
+      decode_quarters(book.quads[kind - kFirstQuadClass], book.masks[kind], data, positions,
+                      symbols);
     } else {
       if (kind == 0) {
         const int digits = bits::lowest_one(ahead | 1 << 20);

@@ -72,9 +72,8 @@ TileChunks format_tile(const Entry& entry, const TileShape& shape, const TilePla
                        std::span<const CodedStreams> streams) {
   TileChunks chunks(entry.rungs);
   append(chunks[0], TileKind::kLayered);
-  with_float(entry.array.width(), [&]<class T>(T) {
-    append_plan<T>(chunks[0], plan, count_passes(shape), streams[0]);
-  });
+  with_float(entry.array.width(),
+             [&]<class T>(T) { append_plan<T>(chunks[0], plan, count_passes(shape), streams[0]); });
   for (int layer = 0; layer < plan.layers; ++layer) {
     ByteVector& chunk = chunks[entry.rungs - plan.layers + layer];
     append(chunk, plan.tightening[layer]);
@@ -97,7 +96,8 @@ StoredTile parse_tile(const Entry& entry, const TileShape& shape,
       tile.plan.is_exact = kind == TileKind::kExact;
       if (tile.plan.is_exact) continue;
       require(entry.array.is_float(), "a tile of integers has layers");
-      with_float(entry.array.width(), [&]<class T>(T) { take_plan<T>(in, shape, entry.rungs, tile); });
+      with_float(entry.array.width(),
+                 [&]<class T>(T) { take_plan<T>(in, shape, entry.rungs, tile); });
     }
     if (rung >= entry.rungs - tile.plan.layers) {
       tile.plan.tightening[tile.layers] = take_varint(in, kMaxTightening, "a layer is too tight");
@@ -128,7 +128,8 @@ void decode_exact_tile(ConstBytes chunk, archive::Bytes values, archive::ChunkCo
   FieldReader in(chunk.first(chunk.size() - kChecksumBytes));
   take_varint(in, 0, "a tile is not exact");
   for (size_t at = 0; at < values.size(); at += archive::kChunkBytes) {
-    const ConstBytes stored = in.take(take_varint(in, archive::kMaxStoredBytes, "a piece is too long"));
+    const ConstBytes stored =
+        in.take(take_varint(in, archive::kMaxStoredBytes, "a piece is too long"));
     const auto piece = values.subspan(at, std::min(archive::kChunkBytes, values.size() - at));
     require(!coder.decode(stored, piece).base_checksum, "a tile refers to a base");
   }

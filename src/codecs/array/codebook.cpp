@@ -97,7 +97,8 @@ constexpr std::array<std::string_view, kClasses> kClassLengths = {
 // clang-format on
 
 /// The lowest nibble of each family, and how many it has.
-constexpr std::array<std::array<int, 2>, kFamilies> kAlphabets = {{{4, 3}, {3, 5}, {1, 9}, {0, 16}, {0, 16}}};
+constexpr std::array<std::array<int, 2>, kFamilies> kAlphabets = {
+    {{4, 3}, {3, 5}, {1, 9}, {0, 16}, {0, 16}}};
 
 /// Calls use(symbol, code, length) with the canonical code of each symbol that has a length. Its
 /// first bit is the lowest.

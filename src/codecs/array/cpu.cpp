@@ -35,12 +35,14 @@ class Workspaces {
 template <class T>
 Range find_range_of(dev::Cpu& device, const Field& field, const Specials& specials) {
   const bool is_packed = field.is_packed();
-  const Tiling tiling = Tiling::of(is_packed ? Extents{1, 1, 1, field.shape.volume()} : field.shape);
+  const Tiling tiling =
+      Tiling::of(is_packed ? Extents{1, 1, 1, field.shape.volume()} : field.shape);
   Workspaces<T> spaces(device, tiling.tile.volume(), 0);
   std::vector<Range> ranges(tiling.count());
   device.pool.run(static_cast<int>(ranges.size()), [&](int index, int worker) HWY_ATTR {
     const Box box = tiling.box(index);
-    T* values = is_packed ? reinterpret_cast<T*>(field.data) + box.origin[3] : spaces[worker].tile();
+    T* values =
+        is_packed ? reinterpret_cast<T*>(field.data) + box.origin[3] : spaces[worker].tile();
     if (!is_packed) copy_field(field.part(box), Field::packed(values, sizeof(T), box.shape));
     ranges[index] = survey(values, static_cast<int>(box.shape.volume()), specials).range;
   });
@@ -99,7 +101,8 @@ void encode_tiles(dev::Cpu& device, const Field& field, std::span<const Box> til
 }
 
 bool decode_tiles(dev::Cpu& device, std::span<const StoredTile> tiles, const Field& field) {
-  return (field.width == 4 ? decode_tiles_of<float> : decode_tiles_of<double>)(device, tiles, field);
+  return (field.width == 4 ? decode_tiles_of<float> : decode_tiles_of<double>)(device, tiles,
+                                                                               field);
 }
 
 }  // namespace tare::array::HWY_NAMESPACE

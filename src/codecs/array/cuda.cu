@@ -258,7 +258,8 @@ __global__ void __launch_bounds__(kTileThreads)
     in_parallel(kAxes * kMaxPasses, [&](int i) {
       const int axis = i / kMaxPasses;
       const int level = i % kMaxPasses;
-      if (1 << level < shape[axis]) costs[axis][level] = sample_pass(tile, shape, plan, axis, level);
+      if (1 << level < shape[axis])
+        costs[axis][level] = sample_pass(tile, shape, plan, axis, level);
     });
     on_one_thread([&] { plan_passes<T>(plan, shape, costs); });
     sweep<T, true>(plan, shape, plan.layers, memory);
@@ -296,8 +297,9 @@ __global__ void __launch_bounds__(kSetThreads)
   uint8_t* nibbles = memory.symbols(blockIdx.x, set);
   const auto* words = reinterpret_cast<const uint64_t*>(nibbles);
   in_parallel(blocks * kBlock - count, [&](int i) { nibbles[count + i] = kNoStep; });
-  in_parallel(blocks,
-              [&](int i) { classes[i] = measure_block(words + i * kQuarters).choose_class(*book); });
+  in_parallel(blocks, [&](int i) {
+    classes[i] = measure_block(words + i * kQuarters).choose_class(*book);
+  });
   const int64_t number = int64_t{blockIdx.x} * memory.sets + set;
   const int capacity = stream_capacity(memory.values);
   room += number * kStreams * capacity;
@@ -450,7 +452,8 @@ void encode_tiles(dev::Cuda& device, const Field& field, std::span<const Box> ti
     for (int set = 0; set < sets; ++set) {
       const SetPlace& place = placed[tile * sets + set];
       const uint8_t* next = bytes.data() + place.begin;
-      for (int i = 0; i < kStreams; next += place.sizes[i++]) streams[set][i] = {next, place.sizes[i]};
+      for (int i = 0; i < kStreams; next += place.sizes[i++])
+        streams[set][i] = {next, place.sizes[i]};
     }
     sink(tile, made[tile], streams);
   }

@@ -45,7 +45,9 @@ struct Field {
 
   /// With its values side by side, in row-major order.
   TARE_HOST_DEVICE static Field packed(void* data, int width, const Extents& shape) {
-    return {static_cast<std::byte*>(data), width, shape,
+    return {static_cast<std::byte*>(data),
+            width,
+            shape,
             {shape.volume(1), shape.volume(2), shape.volume(3), 1}};
   }
 

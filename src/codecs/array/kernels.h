@@ -38,7 +38,8 @@ TARE_KERNEL(array::Range, find_range, const array::Field& field, const array::Sp
 TARE_KERNEL(void, encode_tiles, const array::Field& field, std::span<const array::Box> tiles,
             const array::Goal& goal, const array::TileSink& sink);
 /// The streams are on the host. Returns false if any is malformed.
-TARE_KERNEL(bool, decode_tiles, std::span<const array::StoredTile> tiles, const array::Field& field);
+TARE_KERNEL(bool, decode_tiles, std::span<const array::StoredTile> tiles,
+            const array::Field& field);
 
 /// Between a field of any type and one on the host, which for a download is packed. Several threads
 /// may call these at once on the CPU.

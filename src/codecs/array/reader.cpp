@@ -37,8 +37,8 @@ void check_region(const Info& info, const View& into, std::span<const int64_t> o
     fits = first >= 0 && first <= info.shape[axis] - into.shape[axis];
   }
   if (!fits) {
-    fail("an array of shape [{}] has no region of shape [{}] from [{}]", fmt::join(info.shape, ", "),
-         fmt::join(into.shape, ", "), fmt::join(origin, ", "));
+    fail("an array of shape [{}] has no region of shape [{}] from [{}]",
+         fmt::join(info.shape, ", "), fmt::join(into.shape, ", "), fmt::join(origin, ", "));
   }
 }
 

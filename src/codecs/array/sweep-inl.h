@@ -103,7 +103,8 @@ class Sweep {
   static constexpr bool kReadsValues = kEncodes || kHasHoles;
   static constexpr Tag<T> kTag{};
   static constexpr int kLanes = hn::MaxLanes(kTag);
-  static constexpr int kBatch = 2048 / sizeof(T);  // What the loops hand on stays in the first cache.
+  static constexpr int kBatch =
+      2048 / sizeof(T);  // What the loops hand on stays in the first cache.
   static constexpr int kMaxRuns = 64;
   static constexpr int kEdges = 2 * kLanes + 2;
   using Vector = hn::Vec<Tag<T>>;
@@ -149,7 +150,8 @@ class Sweep {
     };
     const auto add = [&](const Run& run) HWY_ATTR {
       if (listed == kMaxRuns || count + run.count > kBatch) flush();
-      if (kReadsValues && kAlongRows) copy_alternate<1>(values + run.target - 1, run.count, values_ + count);
+      if (kReadsValues && kAlongRows)
+        copy_alternate<1>(values + run.target - 1, run.count, values_ + count);
       if (kReadsValues && !kAlongRows) copy_row(values + run.target, run.count, values_ + count);
       runs[listed++] = run;
       count += run.count;

@@ -145,7 +145,9 @@ struct Stencil {
 
   /// `point` is the new one, and its neighbours are `stride` apart.
   [[nodiscard]] TARE_HOST_DEVICE T predict(const T* point, int stride) const {
-    const auto term = [&](T weight, int at) { return weight == 0 ? 0 : weight * point[at * stride]; };
+    const auto term = [&](T weight, int at) {
+      return weight == 0 ? 0 : weight * point[at * stride];
+    };
     return (term(far_left, -3) + term(left, -1)) + (term(right, 1) + term(far_right, 3));
   }
 };

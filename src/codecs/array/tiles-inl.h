@@ -150,7 +150,8 @@ template <class T>
   encode_blocks(codebook(), reinterpret_cast<const uint64_t*>(nibbles), space.classes(), blocks,
                 space.streams(set), space.capacity(), sizes);
   CodedStreams streams;
-  for (int i = 0; i < kStreams; ++i) streams[i] = {space.streams(set) + i * space.capacity(), sizes[i]};
+  for (int i = 0; i < kStreams; ++i)
+    streams[i] = {space.streams(set) + i * space.capacity(), sizes[i]};
   return streams;
 }
 
@@ -219,7 +220,8 @@ T* decode_tile(const StoredTile& stored, Workspace<T>& space) {
     uint8_t highest = 0;
     for (int i = 0; i < count; ++i) highest = std::max(highest, mask[i]);
     if (highest > plan.specials) return nullptr;
-    for (int i = 0; i < count; ++i) tile[i] = mask[i] == 0 ? 0 : std::numeric_limits<T>::quiet_NaN();
+    for (int i = 0; i < count; ++i)
+      tile[i] = mask[i] == 0 ? 0 : std::numeric_limits<T>::quiet_NaN();
   }
   if (stored.layers == 0) {
     std::fill_n(tile, count, static_cast<T>(plan.centre));

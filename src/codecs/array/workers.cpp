@@ -85,7 +85,8 @@ Field field_of(const View& view) {
   const Description array = describe(view);
   Field field = Field::packed(view.data, array.width(), array.shape);
   std::ranges::copy_backward(view.strides, std::end(field.strides.of));
-  if (field.bytes() > 0 && (view.data == nullptr || std::bit_cast<uintptr_t>(view.data) % field.width != 0)) {
+  if (field.bytes() > 0 &&
+      (view.data == nullptr || std::bit_cast<uintptr_t>(view.data) % field.width != 0)) {
     fail("an array's values must begin at a multiple of {} bytes, other than 0", field.width);
   }
   return field;

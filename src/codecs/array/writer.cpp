@@ -81,11 +81,11 @@ void Writer::encode(const Entry& entry, const Goal& goal, const Field& slab) {
   const std::vector<Box> boxes = Tiling{slab.shape, entry.tile}.boxes();
   std::vector<TileChunks> tiles(boxes.size());
   if (goal.bound > 0) {
-    kernels::encode_tiles(workers_.device(), slab, boxes, goal,
-                          [&](int index, const TilePlan& plan, auto streams) {
-                            if (plan.is_exact) return;
-                            tiles[index] = format_tile(entry, boxes[index].tile_shape(), plan, streams);
-                          });
+    kernels::encode_tiles(
+        workers_.device(), slab, boxes, goal, [&](int index, const TilePlan& plan, auto streams) {
+          if (plan.is_exact) return;
+          tiles[index] = format_tile(entry, boxes[index].tile_shape(), plan, streams);
+        });
   }
   workers_.pool().run(static_cast<int>(tiles.size()), [&](int index, int worker) {
     if (!tiles[index].empty()) return;
@@ -118,7 +118,8 @@ std::vector<std::byte> compress(Workers& workers, const View& values, const Opti
     const auto* first = reinterpret_cast<const std::byte*>(bytes.data());
     stored.insert(stored.end(), first, first + bytes.size());
   });
-  writer.add(describe(values), [&](const Box& box) { return field.part(box); }, options);
+  writer.add(
+      describe(values), [&](const Box& box) { return field.part(box); }, options);
   writer.finish();
   return stored;
 }

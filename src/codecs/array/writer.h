@@ -16,7 +16,8 @@ class Writer {
   /// Hears of the bytes of values done since the last call. It may throw.
   using Advance = std::function<void(int64_t bytes)>;
 
-  Writer(Workers& workers, Sink sink, Advance advance = [](int64_t) {});
+  Writer(
+      Workers& workers, Sink sink, Advance advance = [](int64_t) {});
 
   /// Of the options, the bound and the fill value apply. Floats are gone through at least twice.
   void add(const Description& array, const Values& values, const Options& options);

@@ -220,7 +220,8 @@ std::shared_ptr<Codec> make_codec(std::string_view name, std::shared_ptr<dev::De
                                          {"int4", Quantiser::kInt4}}) {
     if (name == known) return std::make_shared<ScaledCodec>(name, std::move(device), quantiser);
   }
-  fail("no codec is called '{}'; there are lossless, fp8, int8, int4, topk, topk-N and prism-E", name);
+  fail("no codec is called '{}'; there are lossless, fp8, int8, int4, topk, topk-N and prism-E",
+       name);
 }
 
 std::shared_ptr<Codec> make_codec(std::string_view name, Device device) {
