@@ -93,7 +93,7 @@ class Writer {
   TARE_HOST_DEVICE void put_codes(const Codebook::Code* codes, const Index& index) {
     uint64_t bits = 0;
     uint32_t lengths = 0;  // Only the lowest byte counts.
-#pragma GCC unroll 4
+    TARE_UNROLL
     for (int i = kCount - 1; i >= 0; --i) {
       const Codebook::Code code = codes[index(i)];
       bits = bits << (code & 63) | code >> 8;
@@ -137,7 +137,7 @@ constexpr uint64_t kEachByte = 0x0101010101010101;
 /// A bit for each nibble of a block that is not kNoStep.
 TARE_HOST_DEVICE uint32_t moved_in(const uint64_t* block) {
   uint32_t moved = 0;
-#pragma GCC unroll 4
+  TARE_UNROLL
   for (int i = 0; i < kQuarters; ++i) {
     const uint64_t flags = ((block[i] ^ kNoStep * kEachByte) + 15 * kEachByte) >> 4 & kEachByte;
     moved |= static_cast<uint32_t>(flags * 0x0102040810204080 >> 56) << 8 * i;
@@ -150,7 +150,7 @@ TARE_HOST_DEVICE void encode_blocks(const Codebook& book, const uint64_t* nibble
                                     const uint8_t* classes, int blocks, uint8_t* room, int capacity,
                                     uint32_t* sizes) {
   bits::Writer streams[kStreams];
-#pragma GCC unroll 5
+  TARE_UNROLL
   for (int i = 0; i < kStreams; ++i) streams[i] = bits::Writer(room + i * capacity);
   bits::Writer& control = streams[kQuarters];
   for (int index = 0, before = kFirstQuadClass; index < blocks;) {
@@ -159,13 +159,13 @@ TARE_HOST_DEVICE void encode_blocks(const Codebook& book, const uint64_t* nibble
     control.put(book.class_codes[before][kind]);
     before = kind;
     if (kind >= kFirstPairClass) {
-#pragma GCC unroll 4
+      TARE_UNROLL
       for (int i = 0; i < kQuarters; ++i) {
         const uint64_t pairs = block[i] | block[i] >> 4;
         streams[i].put_codes<4>(book.codes[kind], [&](int at) { return pairs >> 16 * at & 255; });
       }
     } else if (kind >= kFirstQuadClass) {
-#pragma GCC unroll 4
+      TARE_UNROLL
       for (int i = 0; i < kQuarters; ++i) {
         const uint64_t crumbs = block[i] & 3 * kEachByte;
         streams[i].put_codes<2>(book.codes[kind], [&](int at) {
@@ -188,7 +188,7 @@ TARE_HOST_DEVICE void encode_blocks(const Codebook& book, const uint64_t* nibble
       control.put((2 * (run ^ uint64_t{1} << digits) + 1) << digits, 2 * digits + 1);
     }
   }
-#pragma GCC unroll 5
+  TARE_UNROLL
   for (int i = 0; i < kStreams; ++i) {
     sizes[i] = static_cast<uint32_t>(streams[i].finish() - (room + i * capacity));
   }
@@ -199,10 +199,10 @@ template <class Entry>
 TARE_HOST_DEVICE void decode_quarters(const Entry* table, uint32_t mask, const uint8_t* data,
                                       size_t* positions, uint64_t* block) {
   constexpr int kCodes = 8 / sizeof(Entry);
-#pragma GCC unroll 4
+  TARE_UNROLL
   for (int i = 0; i < kQuarters; ++i) {
     uint64_t ahead = bits::peek(data, positions[i]);
-#pragma GCC unroll 4
+    TARE_UNROLL
     for (int code = 0; code < kCodes; ++code) {
       const Entry entry = table[ahead & mask];
       memcpy(reinterpret_cast<Entry*>(block + i) + code, &entry, sizeof entry);
@@ -218,7 +218,7 @@ TARE_HOST_DEVICE bool decode_blocks(const Codebook& book, const StoredStreams& s
   const uint8_t* data = stored.data;
   const size_t limit = size_t{8} * stored.ends[kQuarters];
   size_t positions[kStreams];
-#pragma GCC unroll 5
+  TARE_UNROLL
   for (int i = 0; i < kStreams; ++i) positions[i] = i == 0 ? 0 : size_t{8} * stored.ends[i - 1];
   size_t& control = positions[kQuarters];
   const uint64_t* end = symbols + blocks * kQuarters;
@@ -259,7 +259,7 @@ TARE_HOST_DEVICE bool decode_blocks(const Codebook& book, const StoredStreams& s
     symbols += run * kQuarters;
   }
   bool is_whole = true;
-#pragma GCC unroll 5
+  TARE_UNROLL
   for (int i = 0; i < kStreams; ++i) is_whole &= ceil_div(positions[i], 8) == stored.ends[i];
   return is_whole;
 }

@@ -239,6 +239,7 @@ template <class T>
 __global__ void __launch_bounds__(kTileThreads)
     quantise_tiles(Field field, const Box* boxes, Goal goal, TileMemory memory, TilePlan* plans) {
   __shared__ TilePlan plan;
+  __shared__ Specials specials;
   __shared__ PassCosts costs;
   wait_for_inputs();
   const TileShape shape = boxes[blockIdx.x].tile_shape();
@@ -248,9 +249,10 @@ __global__ void __launch_bounds__(kTileThreads)
   on_one_thread([&] {
     plan = {};
     plan_layers<T>(plan, range, goal);
+    specials = with_plateau(goal.specials, tile, shape.volume(), range, plan);
   });
   uint8_t* mask = memory.mask(blockIdx.x);
-  if (!plan.is_exact) mask_specials(plan, goal.specials, shape.volume(), tile, mask);
+  if (!plan.is_exact) mask_specials(plan, specials, shape.volume(), tile, mask);
   if (!plan.is_exact && plan.specials > 0) {
     subtract_mask(plan, shape, mask, memory.symbols(blockIdx.x, 0));
   }

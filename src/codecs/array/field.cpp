@@ -53,6 +53,8 @@ Tiling Tiling::of(const Extents& shape) {
   // Rows are longer than the other edges, and whole vectors, even once a pass has halved them.
   constexpr int kRowBias = 4;
   constexpr int64_t kRowMultiple = 16;
+  // An edge of this multiple plus one ends in a known point, so its fine passes do not extrapolate.
+  constexpr int64_t kEdgeMultiple = 8;
   Extents tile{};
   Extents parts = {1, 1, 1, 1};
   for (int axis = 0; axis < kAxes; ++axis) tile[axis] = std::max<int64_t>(shape[axis], 1);
@@ -61,7 +63,11 @@ Tiling Tiling::of(const Extents& shape) {
     if (tile[3] > kRowBias * tile[longest]) longest = 3;
     parts[longest] += 1 + parts[longest] / 16;
     tile[longest] = ceil_div(shape[longest], parts[longest]);
-    if (longest == 3) tile[3] = std::min(round_up(tile[3], kRowMultiple), shape[3]);
+    if (longest == 3) {
+      tile[3] = std::min(round_up(tile[3], kRowMultiple), shape[3]);
+    } else if (tile[longest] > kEdgeMultiple) {
+      tile[longest] = std::min(round_up(tile[longest] - 1, kEdgeMultiple) + 1, shape[longest]);
+    }
   }
   return {shape, shape.volume() > 0 ? tile : Extents{1, 1, 1, 1}};
 }

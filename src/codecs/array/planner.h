@@ -12,6 +12,8 @@ struct Specials {
   double ceiling;
   double fill;  ///< NaN for none.
 
+  [[nodiscard]] TARE_HOST_DEVICE bool has_fill() const { return !std::isnan(fill); }
+
   template <class T>
   [[nodiscard]] TARE_HOST_DEVICE bool has(T value) const {
     return !((value < 0 ? -value : value) < static_cast<T>(ceiling)) ||
@@ -68,6 +70,31 @@ TARE_HOST_DEVICE void plan_layers(TilePlan& plan, Range range, const Goal& goal)
   plan.is_exact = plan.layers > goal.rungs;
 }
 
+/// A field that rests at an end of its range and leaves it steeply, as sea ice does at zero, is
+/// smaller with that value among its specials. `tile` has no NaNs in place of those yet.
+template <class T>
+TARE_HOST_DEVICE Specials with_plateau(Specials specials, const T* tile, int count, Range range,
+                                       const TilePlan& plan) {
+  constexpr int kFirstSamples = 32;
+  constexpr int kSamples = 1024;
+  if (specials.has_fill() || plan.layers == 0 || count < kSamples) return specials;
+  const auto place = [&](uint32_t sample) { return uint64_t{0x9e3779b9 * sample} * (count - 1) >> 32; };
+  for (int end = 0; end < 2; ++end) {
+    const auto level = static_cast<T>(end == 0 ? range.low : range.high);
+    int resting = 0;
+    for (int i = 0; i < kFirstSamples; ++i) resting += tile[place(i)] == level ? 1 : 0;
+    if (resting < kFirstSamples / 8) continue;
+    int steepness = 0;
+    for (int i = 0; i < kSamples; ++i) {
+      const T* pair = tile + place(i);
+      if ((pair[0] == level) == (pair[1] == level)) continue;
+      steepness += std::fabs(pair[0] - pair[1]) > static_cast<T>(plan.radius) / 32 ? 1 : -1;
+    }
+    if (steepness > 0) return {specials.ceiling, level};
+  }
+  return specials;
+}
+
 /// About 2^23 times the binary logarithm, plus a constant.
 template <class T>
 TARE_HOST_DEVICE int64_t logarithm(T positive) {
@@ -92,13 +119,13 @@ TARE_HOST_DEVICE PassCost sample_pass(const T* tile, const TileShape& shape, con
   const int samples = most >> level > kFewestSamples ? most >> level : kFewestSamples;
   const int length = ceil_div(shape[axis], 1 << level);
   const int stride = shape.volume(axis + 1) << level;
-  const auto floor = static_cast<T>(std::fmin(8 * plan.finest, plan.radius / 32));
+  const auto floor = static_cast<T>(std::fmin(2 * plan.finest, plan.radius / 32));
   int64_t sums[kSplines] = {};
   int counted = 0;
   for (int sample = 1; sample <= samples; ++sample) {
     int index = 0;
     int at = 0;
-#pragma GCC unroll 4
+    TARE_UNROLL
     for (int i = 0; i < kAxes; ++i) {
       const uint64_t share = kTurns[i] * static_cast<uint32_t>(sample);
       const auto place = static_cast<int>(share * (i == axis ? length / 2 : shape[i]) >> 32);
@@ -106,7 +133,7 @@ TARE_HOST_DEVICE PassCost sample_pass(const T* tile, const TileShape& shape, con
       index = index * shape[i] + (i == axis ? at << level : place);
     }
     T errors[kSplines];
-#pragma GCC unroll 3
+    TARE_UNROLL
     for (int spline = 0; spline < kSplines; ++spline) {
       const auto stencil = Stencil<T>::of(static_cast<Spline>(spline), at, length);
       errors[spline] = std::fabs(tile[index] - stencil.predict(tile + index, stride));
@@ -146,9 +173,9 @@ TARE_HOST_DEVICE void plan_passes(TilePlan& plan, const TileShape& shape, const 
     if (pass == passes - 1) typical_error = chosen.cost;
   }
   // Tightening pays in a layer most of whose error is that of its own coarse points.
-  constexpr int kOnset = 16;
+  constexpr int kOnset = 7;
   constexpr int kSlope = 2;
-  constexpr int kMost = 32;
+  constexpr int kMost = 24;
   static_assert(kMost <= kMaxTightening);
   const double magnitude = std::fabs(plan.centre) + plan.radius;
   auto half_step = static_cast<T>(plan.finest);

@@ -12,6 +12,13 @@
 
 #include "core/numeric.h"
 
+// For short loops whose arrays must stay in registers. nvcc unrolls those unasked.
+#ifdef __CUDACC__
+#define TARE_UNROLL
+#else
+#define TARE_UNROLL _Pragma("GCC unroll 8")
+#endif
+
 namespace tare::array {
 
 constexpr int kAxes = 4;

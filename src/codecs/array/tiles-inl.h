@@ -175,8 +175,9 @@ TilePlan encode_tile(Workspace<T>& space, const TileShape& shape, const Goal& go
   const Survey found = survey(space.tile(), count, goal.specials);
   TilePlan plan{};
   plan_layers<T>(plan, found.range, goal);
-  if (!plan.is_exact && found.has_specials) {
-    plan.is_exact = !mask_specials(plan, goal.specials, count, space.tile(), space.mask());
+  const Specials specials = with_plateau(goal.specials, space.tile(), count, found.range, plan);
+  if (!plan.is_exact && (found.has_specials || specials.has_fill() != goal.specials.has_fill())) {
+    plan.is_exact = !mask_specials(plan, specials, count, space.tile(), space.mask());
   }
   if (plan.is_exact) return plan;
   if (plan.specials > 0) {
