@@ -53,7 +53,10 @@ def fields(*, rounds: int = 5) -> Rows:
         for share in SHARES:
             bound = share * finest.range
             own, sz3, zfp = peers.measure(programs, values, bound, rounds).values()
-            assert max(own["error"], peers.largest_error(values, finest.read(rel_error=share))) <= bound
+            assert (
+                max(own["error"], peers.largest_error(values, finest.read(rel_error=share)))
+                <= bound
+            )
             row = {
                 "Ratio": values.nbytes / own["bytes"],
                 "Size / SZ3's": own["bytes"] / sz3["bytes"],
@@ -67,7 +70,11 @@ def fields(*, rounds: int = 5) -> Rows:
                 row[f"{way} / ZFP's"] = own[key] / zfp[key]
             rows.append(row)
             yield {"Field": name, "Bound": f"{share:g}"} | {k: figure(row[k], ".2f") for k in row}
-    for label, summary in (("Geometric mean", statistics.geometric_mean), ("Least", min), ("Most", max)):
+    for label, summary in (
+        ("Geometric mean", statistics.geometric_mean),
+        ("Least", min),
+        ("Most", max),
+    ):
         summaries = {key: figure(summary([row[key] for row in rows]), ".2f") for key in rows[0]}
         yield {"Field": label, "Bound": ""} | summaries
 
@@ -101,7 +108,10 @@ def interfaces(*, rounds: int = 5) -> Rows:
         options = {"chunks": (1024, 1024), "serializer": serializer, "compressors": None}
         writing, array = timed(zarr.create_array, {}, data=values, **options)
         reading, _ = timed(array.__getitem__, ...)
-        return {"In, GB/s": values.nbytes / writing / 1e9, "Out, GB/s": values.nbytes / reading / 1e9}
+        return {
+            "In, GB/s": values.nbytes / writing / 1e9,
+            "Out, GB/s": values.nbytes / reading / 1e9,
+        }
 
     contenders = {
         "One thread": partial(direct, values, 1),
@@ -130,7 +140,10 @@ def scaling(*, copies: Sequence[int] = (1, 10, 40)) -> Rows:
                 np.lib.format.write_array_header_1_0(file, header)
                 file.writelines([values.data] * count)
             row = {"File, MB": figure(source.stat().st_size / 1e6, ",.0f")}
-            for step, *words in (("pack", source, packed, "--rel-error", 1e-3), ("unpack", packed, restored)):
+            for step, *words in (
+                ("pack", source, packed, "--rel-error", 1e-3),
+                ("unpack", packed, restored),
+            ):
                 cost = time_command(*TARE, step, *words)
                 row[f"{step}, s"] = figure(cost["seconds"], ".2f")
                 row[f"{step}, peak MB"] = figure(cost["peak_mb"], ".0f")

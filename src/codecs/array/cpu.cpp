@@ -1,6 +1,5 @@
 // The kernels of error-bounded arrays for the CPU. A thread takes a tile at a time.
 #include <atomic>
-#include <optional>
 #include <vector>
 
 #include "codecs/array/kernels.h"
@@ -14,35 +13,16 @@
 HWY_BEFORE_NAMESPACE();
 namespace tare::array::HWY_NAMESPACE {
 
-/// A workspace for each thread that gets any work.
-template <class T>
-class Workspaces {
- public:
-  Workspaces(const dev::Cpu& device, int64_t values, int layers)
-      : spaces_(device.threads()), values_(static_cast<int>(values)), layers_(layers) {}
-
-  Workspace<T>& operator[](int worker) {
-    std::optional<Workspace<T>>& space = spaces_[worker];
-    return space ? *space : space.emplace(values_, layers_);
-  }
-
- private:
-  std::vector<std::optional<Workspace<T>>> spaces_;
-  int values_;
-  int layers_;
-};
-
 template <class T>
 Range find_range_of(dev::Cpu& device, const Field& field, const Specials& specials) {
   const bool is_packed = field.is_packed();
   const Tiling tiling =
       Tiling::of(is_packed ? Extents{1, 1, 1, field.shape.volume()} : field.shape);
-  Workspaces<T> spaces(device, tiling.tile.volume(), 0);
   std::vector<Range> ranges(tiling.count());
-  device.pool.run(static_cast<int>(ranges.size()), [&](int index, int worker) HWY_ATTR {
+  device.pool.run(static_cast<int>(ranges.size()), [&](int index, int /*worker*/) HWY_ATTR {
     const Box box = tiling.box(index);
-    T* values =
-        is_packed ? reinterpret_cast<T*>(field.data) + box.origin[3] : spaces[worker].tile();
+    T* values = is_packed ? reinterpret_cast<T*>(field.data) + box.origin[3]
+                          : Workspace<T>(tiling.tile.volume(), 0).tile();
     if (!is_packed) copy_field(field.part(box), Field::packed(values, sizeof(T), box.shape));
     ranges[index] = survey(values, static_cast<int>(box.shape.volume()), specials).range;
   });
@@ -54,12 +34,9 @@ Range find_range_of(dev::Cpu& device, const Field& field, const Specials& specia
 template <class T>
 void encode_tiles_of(dev::Cpu& device, const Field& field, std::span<const Box> tiles,
                      const Goal& goal, const TileSink& sink) {
-  int64_t values = 0;
-  for (const Box& box : tiles) values = std::max(values, box.shape.volume());
-  Workspaces<T> spaces(device, values, goal.rungs);
-  device.pool.run(static_cast<int>(tiles.size()), [&](int index, int worker) HWY_ATTR {
+  device.pool.run(static_cast<int>(tiles.size()), [&](int index, int /*worker*/) HWY_ATTR {
     const Box& box = tiles[index];
-    Workspace<T>& space = spaces[worker];
+    Workspace<T> space(box.shape.volume(), goal.rungs);
     copy_field(field.part(box), Field::packed(space.tile(), sizeof(T), box.shape));
     CodedStreams streams[kMaxStreamSets];
     sink(index, encode_tile(space, box.tile_shape(), goal, streams), streams);
@@ -68,17 +45,11 @@ void encode_tiles_of(dev::Cpu& device, const Field& field, std::span<const Box> 
 
 template <class T>
 bool decode_tiles_of(dev::Cpu& device, std::span<const StoredTile> tiles, const Field& field) {
-  int64_t values = 0;
-  int layers = 0;
-  for (const StoredTile& tile : tiles) {
-    values = std::max(values, tile.box.shape.volume());
-    layers = std::max(layers, tile.layers);
-  }
-  Workspaces<T> spaces(device, values, layers);
   std::atomic<bool> is_sound = true;
-  device.pool.run(static_cast<int>(tiles.size()), [&](int index, int worker) HWY_ATTR {
+  device.pool.run(static_cast<int>(tiles.size()), [&](int index, int /*worker*/) HWY_ATTR {
     const Box& box = tiles[index].box;
-    T* restored = decode_tile(tiles[index], spaces[worker]);
+    Workspace<T> space(box.shape.volume(), tiles[index].layers);
+    T* restored = decode_tile(tiles[index], space);
     if (restored == nullptr) {
       is_sound = false;
       return;

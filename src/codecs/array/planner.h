@@ -78,7 +78,9 @@ TARE_HOST_DEVICE Specials with_plateau(Specials specials, const T* tile, int cou
   constexpr int kFirstSamples = 32;
   constexpr int kSamples = 1024;
   if (specials.has_fill() || plan.layers == 0 || count < kSamples) return specials;
-  const auto place = [&](uint32_t sample) { return uint64_t{0x9e3779b9 * sample} * (count - 1) >> 32; };
+  const auto place = [&](uint32_t sample) {
+    return uint64_t{0x9e3779b9 * sample} * (count - 1) >> 32;
+  };
   for (int end = 0; end < 2; ++end) {
     const auto level = static_cast<T>(end == 0 ? range.low : range.high);
     int resting = 0;

@@ -25,9 +25,8 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 enum class Direction : uint8_t { kEncode, kDecode };
 
-/// Rows are too short for more than eight lanes.
 template <class T>
-using Tag = hn::CappedTag<T, 8>;
+using Tag = hn::ScalableTag<T>;
 
 template <class T>
 HWY_INLINE void copy_row(const T* from, int count, T* to) {
@@ -52,6 +51,8 @@ template <class T>
 void decimate(const Pass& pass, const T* from, T* to) {
   const int inner = pass.inner();
   const int known = ceil_div(pass.length(), 2);
+  if (inner == 1 && pass.length() % 2 == 0)
+    return copy_alternate<0>(from, pass.outer() * known, to);
   for (int slab = pass.outer(); slab > 0; --slab, from += pass.length() * inner) {
     if (inner == 1) copy_alternate<0>(from, known, to);
     for (int i = 0; inner > 1 && i < known; ++i) {
@@ -158,7 +159,11 @@ class Sweep {
     };
     const int slabs = pass.outer();
     if (kAlongRows) prepare_rows(pass, slabs * known);
-    for (int slab = 0; slab < slabs; ++slab) {
+    for (int slab = 0; joined_ > 0 && kAlongRows && slab < slabs; slab += joined_) {
+      const int points = std::min(joined_, slabs - slab) * known;
+      add({points, 0, slab * known, slab * length + 1, points});
+    }
+    for (int slab = 0; (joined_ == 0 || !kAlongRows) && slab < slabs; ++slab) {
       for (int first = 0; kAlongRows && first < known; first += kBatch) {
         add({std::min(kBatch, length / 2 - first), first, slab * known + first,
              slab * length + 2 * first + 1, std::min(kBatch, known - first)});
@@ -174,16 +179,22 @@ class Sweep {
     flush();
   }
 
-  /// Lists the stencils of a row that has most of its middle cut out.
+  /// Short rows of even length are joined, and the stencils of a whole run of them are listed. Of
+  /// another row, those of most of its middle are cut out.
   void prepare_rows(const Pass& pass, int known) {
-    cut_ = std::max(pass.length() / 2 - kEdges, 0);
-    for (int i = 0; i < kEdges + kLanes; ++i) {
+    const int points = pass.length() / 2;
+    joined_ = pass.length() % 2 == 0 ? std::min(kBatch / points, pass.outer()) : 0;
+    cut_ = joined_ > 0 ? 0 : std::max(points - kEdges, 0);
+    for (int i = 0; i < (joined_ > 0 ? points : kEdges + kLanes); ++i) {
       const int at = 2 * (i < kLanes ? i : i + cut_) + 1;
       const auto stencil = Stencil<T>::of(pass.spline, at, pass.length());
       weights_[0][i] = stencil.far_left;
       weights_[1][i] = stencil.left;
       weights_[2][i] = stencil.right;
       weights_[3][i] = stencil.far_right;
+    }
+    for (int done = points; done < joined_ * points; done *= 2) {
+      for (T* row : weights_) std::copy_n(row, std::min(done, joined_ * points - done), row + done);
     }
     // A neighbour that does not exist has no weight, but must not be a NaN.
     for (int layer = 0; layer < layers_; ++layer) {
@@ -206,18 +217,24 @@ class Sweep {
       const T* right = left + (kAlongRows || run.at + 1 < length ? inner : 0);
       const T* far_right = left + (kAlongRows || run.at + 3 < length ? 2 * inner : 0);
       int64_t i = 0;
+      const auto store_sum = [&](Vector a, Vector b, Vector c, Vector d) HWY_ATTR {
+        const Vector sum = (a * load(far_left + i) + b * load(left + i)) +
+                           (c * load(right + i) + d * load(far_right + i));
+        hn::StoreU(sum, kTag, to + i);
+      };
       const auto up_to = [&](int end, Vector a, Vector b, Vector c, Vector d) HWY_ATTR {
-        for (; i < end; i += kLanes) {
-          const Vector sum = (a * load(far_left + i) + b * load(left + i)) +
-                             (c * load(right + i) + d * load(far_right + i));
-          hn::StoreU(sum, kTag, to + i);
-        }
+        for (; i < end; i += kLanes) store_sum(a, b, c, d);
       };
       const auto by_table = [&](int end, int64_t edge) HWY_ATTR {
         up_to(end, load(weights_[0] + edge), load(weights_[1] + edge), load(weights_[2] + edge),
               load(weights_[3] + edge));
       };
-      if constexpr (kAlongRows) {
+      if (kAlongRows && joined_ > 0) {
+        for (; i < run.count; i += kLanes) {
+          store_sum(load(weights_[0] + i), load(weights_[1] + i), load(weights_[2] + i),
+                    load(weights_[3] + i));
+        }
+      } else if constexpr (kAlongRows) {
         if (run.first == 0) by_table(1, 0);
         by_table(std::min(run.count, cut + kLanes + 1 - run.first), kLanes);
         while (i < run.count) by_table(i + 1, run.first + i - cut);
@@ -302,10 +319,11 @@ class Sweep {
   alignas(64) T values_[kBatch + 2 * kLanes] = {};
   alignas(64) T predicted_[kBatch + 2 * kLanes] = {};
   alignas(64) T restored_[kBatch + 2 * kLanes] = {};
-  alignas(64) T weights_[4][kEdges + kLanes];
+  alignas(64) T weights_[4][kBatch + kLanes] = {};
   const TilePlan& plan_;
   int layers_;
   int cut_ = 0;
+  int joined_ = 0;  // The rows in a run, if they are joined.
   Workspace<T>& space_;
   Step<T> steps_[kMaxRungs];
   T* known_[kMaxRungs];
