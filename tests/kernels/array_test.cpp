@@ -156,6 +156,16 @@ TEST_P(Arrays, KeepATileOfManyKindsOfNanExactly) {
   }
 }
 
+TEST_P(Arrays, KeepAPlateauAtTheEndOfTheRangeExactly) {
+  std::vector<float> values(2000);
+  for (int i = 0; i < 2000; ++i) values[i] = std::max(std::sin(0.2F * i), 0.0F);
+  check(values, {40, 50}, {1e-3});
+  const std::vector<std::byte> bytes = stored(values, {40, 50}, {{1e-3}});
+  Reader reader(bytes);
+  EXPECT_GE(std::ranges::count(read<float>(reader, {40, 50}, {0.1}), 0),
+            std::ranges::count(values, 0));
+}
+
 TEST_P(Arrays, RefuseTheInvalidGoldenStreams) {
   for (const char* name : {"short-stream", "unlisted-special"}) {
     Reader reader(std::filesystem::path(TARE_GOLDEN) / "arrays/invalid" /

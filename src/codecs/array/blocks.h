@@ -27,8 +27,8 @@ constexpr int kFamilies = 5;
 constexpr int kMaxBlockSum = 10 * kBlock + 1;
 
 struct Codebook {
-  /// A code above its length, which takes the lowest byte.
-  using Code = uint32_t;
+  /// A code in the highest bits, and its length in the lowest byte.
+  using Code = uint64_t;
 
   uint8_t class_of[kFamilies][kMaxBlockSum];
   Code class_codes[kClasses][kClasses];  ///< By the class before.
@@ -86,20 +86,20 @@ class Writer {
     held_bits_ >>= held_ & 56;
     held_ %= 8;
   }
-  TARE_HOST_DEVICE void put(Codebook::Code code) { put(code >> 8, code & 255); }
+  TARE_HOST_DEVICE void put(Codebook::Code code) { put(code >> (-code & 63), code & 255); }
 
   /// Puts the codes of `index(0)` to `index(kCount - 1)`.
   template <int kCount, class Index>
   TARE_HOST_DEVICE void put_codes(const Codebook::Code* codes, const Index& index) {
     uint64_t bits = 0;
-    uint32_t lengths = 0;  // Only the lowest byte counts.
+    uint64_t lengths = 0;  // Only the lowest byte counts.
     TARE_UNROLL
-    for (int i = kCount - 1; i >= 0; --i) {
+    for (int i = 0; i < kCount; ++i) {
       const Codebook::Code code = codes[index(i)];
-      bits = bits << (code & 63) | code >> 8;
+      bits = bits >> (code & 63) | code;
       lengths += code;
     }
-    put(bits, lengths & 255);
+    put(bits >> (-lengths & 63), lengths & 255);
   }
 
   /// Pads the last byte, and returns the end.

@@ -126,7 +126,7 @@ void add_class(Codebook& book, int kind) {
   const BlockClass& block = kBlockClasses[kind];
   std::fill_n(book.class_of[block.family], block.largest_sum + 1, kind);
   assign_codes(kClassLengths[kind], [&](int next, uint32_t code, int length) {
-    book.class_codes[kind][next] = code << 8 | length;
+    book.class_codes[kind][next] = uint64_t{code} << (64 - length) | length;
     spread(book.classes[kind], code, length, next << 8 | length);
   });
   const bool has_pairs = kind >= kFirstPairClass;
@@ -139,7 +139,7 @@ void add_class(Codebook& book, int kind) {
       index |= has_pairs ? nibble << 4 * i : nibble % 4 << 2 * i;
       entry |= nibble << (8 * i + 4);
     }
-    book.codes[kind][index] = code << 8 | length;
+    book.codes[kind][index] = uint64_t{code} << (64 - length) | length;
     book.masks[kind] |= (1 << length) - 1;
     if (has_pairs) return spread(book.pairs[kind - kFirstPairClass], code, length, entry);
     spread(book.quads[kind - kFirstQuadClass], code, length, entry);

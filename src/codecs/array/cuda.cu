@@ -236,8 +236,8 @@ __global__ void __launch_bounds__(kTileThreads)
 }
 
 template <class T>
-__global__ void __launch_bounds__(kTileThreads)
-    quantise_tiles(Field field, const Box* boxes, Goal goal, TileMemory memory, TilePlan* plans) {
+__global__ void __launch_bounds__(kTileThreads, 1)
+    plan_tiles(Field field, const Box* boxes, Goal goal, TileMemory memory, TilePlan* plans) {
   __shared__ TilePlan plan;
   __shared__ Specials specials;
   __shared__ PassCosts costs;
@@ -264,9 +264,17 @@ __global__ void __launch_bounds__(kTileThreads)
         costs[axis][level] = sample_pass(tile, shape, plan, axis, level);
     });
     on_one_thread([&] { plan_passes<T>(plan, shape, costs); });
-    sweep<T, true>(plan, shape, plan.layers, memory);
   }
   if (thread_id() == 0) plans[blockIdx.x] = plan;
+}
+
+template <class T>
+__global__ void __launch_bounds__(kTileThreads, 2)
+    quantise_tiles(const Box* boxes, const TilePlan* plans, TileMemory memory) {
+  wait_for_inputs();
+  const TilePlan& plan = plans[blockIdx.x];
+  if (plan.is_exact || plan.layers == 0) return;
+  sweep<T, true>(plan, boxes[blockIdx.x].tile_shape(), plan.layers, memory);
 }
 
 TARE_HOST_DEVICE bool has_set(const TilePlan& plan, int layers, int set) {
@@ -331,7 +339,7 @@ __global__ void decode_sets(const Codebook* book, const StoredTile* tiles, TileM
 }
 
 template <class T>
-__global__ void __launch_bounds__(kTileThreads)
+__global__ void __launch_bounds__(kTileThreads, 2)
     restore_tiles(const StoredTile* tiles, TileMemory memory, Field field, uint32_t* faults) {
   wait_for_inputs();
   const StoredTile& tile = tiles[blockIdx.x];
@@ -441,8 +449,10 @@ void encode_tiles(dev::Cuda& device, const Field& field, std::span<const Box> ti
   auto* places = call.allocate<SetPlace>(count * sets);
   auto* packed_bytes = call.allocate<uint32_t>(1);
   auto* packed = call.allocate<uint8_t>(room_bytes);
+  launch(device.gpu, field.width == 4 ? plan_tiles<float> : plan_tiles<double>, count, kTileThreads,
+         0, field, boxes, goal, memory, plans);
   launch(device.gpu, field.width == 4 ? quantise_tiles<float> : quantise_tiles<double>, count,
-         kTileThreads, 0, field, boxes, goal, memory, plans);
+         kTileThreads, 0, boxes, plans, memory);
   launch(device.gpu, encode_sets, dim3(count, sets), kSetThreads, 0, call.upload_codebook(), boxes,
          plans, memory, call.allocate<uint8_t>(room_bytes), places, packed_bytes, packed);
 

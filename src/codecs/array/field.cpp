@@ -1,6 +1,9 @@
 #include "codecs/array/field.h"
 
 #include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <functional>
 #include <utility>
 
 namespace tare::array {
@@ -23,6 +26,17 @@ void lengthen_rows(Field& from, Field& to) {
 }
 
 }  // namespace
+
+Field Field::in_memory_order() const {
+  std::array order = {0, 1, 2, 3};
+  std::ranges::sort(order, std::greater(), [&](int axis) { return std::abs(strides[axis]); });
+  Field sorted = *this;
+  for (int axis = 0; axis < kAxes; ++axis) {
+    sorted.shape[axis] = shape[order[axis]];
+    sorted.strides[axis] = strides[order[axis]];
+  }
+  return sorted;
+}
 
 void copy_field(const Field& whole_from, const Field& whole_to) {
   Field from = whole_from;

@@ -53,6 +53,9 @@ struct Field {
 
   [[nodiscard]] TARE_HOST_DEVICE int64_t bytes() const { return shape.volume() * width; }
 
+  /// The same values, with the axes in the order in which they lie in memory.
+  [[nodiscard]] Field in_memory_order() const;
+
   [[nodiscard]] bool is_packed() const {
     for (int axis = 0; axis < kAxes; ++axis) {
       if (shape[axis] > 1 && strides[axis] != shape.volume(axis + 1)) return false;

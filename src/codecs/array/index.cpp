@@ -144,7 +144,7 @@ std::vector<Entry> read_index(const Source& source) {
     fail("{} is truncated, or its last bytes are damaged", source.name);
   }
   const ByteVector index = read_bytes(source, end - size, size);
-  FieldReader in(unseal(index, "its index fails its checksum"));
+  FieldReader in(unseal(index, "it is truncated, or its index fails its checksum"));
   std::vector<Entry> entries;
   int64_t offset = kPreamble.size();
   while (in.left() > 0) offset = entries.emplace_back(take_entry(in, offset)).offsets.back();

@@ -112,31 +112,28 @@ void fill_holes(const uint8_t* HWY_RESTRICT mask, int count, uint8_t number, Bit
 }
 
 inline void classify(const Codebook& book, const uint8_t* nibbles, int blocks, uint8_t* classes) {
-  constexpr hn::FixedTag<uint8_t, kBlock / 2> d;
-  constexpr hn::Repartition<uint64_t, decltype(d)> sums;
-  const auto steps_of = [&](const uint8_t* from) HWY_ATTR {
-    const auto nibble = hn::Load(d, from);
-    const auto none = hn::Set(d, kNoStep);
-    return hn::Or(hn::SaturatedSub(nibble, none), hn::SaturatedSub(none, nibble));
-  };
+  constexpr hn::CappedTag<uint8_t, kBlock> d;
+  constexpr hn::RebindToSigned<decltype(d)> signed_bytes;
+  constexpr hn::Repartition<uint64_t, decltype(d)> words;
   for (int block = 0; block < blocks; ++block, nibbles += kBlock) {
-    const auto first = steps_of(nibbles);
-    const auto second = steps_of(nibbles + kBlock / 2);
-    if (hn::AllTrue(d, hn::Or(first, second) == hn::Zero(d))) {
-      classes[block] = 0;
-      continue;
+    auto sums = hn::Zero(d);
+    auto most = hn::Zero(signed_bytes);
+    int moved = 0;
+    for (size_t i = 0; i < kBlock; i += hn::MaxLanes(d)) {
+      const auto nibble = hn::BitCast(signed_bytes, hn::Load(d, nibbles + i));
+      const auto steps = hn::Abs(nibble - hn::Set(signed_bytes, kNoStep));
+      sums += hn::BitCast(d, steps);
+      most = hn::Max(most, steps);
+      moved += static_cast<int>(hn::CountTrue(signed_bytes, steps > hn::Zero(signed_bytes)));
     }
-    const auto most = hn::BitCast(hn::RebindToSigned<decltype(d)>(), hn::Max(first, second));
+    classes[block] = 0;
+    if (moved == 0) continue;
     const auto exceeds = [&](int8_t limit) HWY_ATTR {
-      constexpr hn::DFromV<decltype(most)> tag;
-      return hn::AllFalse(tag, most > hn::Set(tag, limit)) ? 0 : 1;
+      return hn::AllFalse(signed_bytes, most > hn::Set(signed_bytes, limit)) ? 0 : 1;
     };
-    const auto one = hn::Set(d, 1);
-    const auto both = hn::SumsOf8(first + second) +
-                      hn::ShiftLeft<16>(hn::SumsOf8(hn::Min(first, one) + hn::Min(second, one)));
-    const auto totals = static_cast<int>(hn::GetLane(hn::SumOfLanes(sums, both)));
-    const BlockSteps steps = {totals & 0xffff, totals >> 16, exceeds(1) + exceeds(2) + exceeds(4)};
-    classes[block] = steps.choose_class(book);
+    const auto sum = static_cast<int>(hn::GetLane(hn::SumOfLanes(words, hn::SumsOf8(sums))));
+    classes[block] =
+        BlockSteps{sum, moved, exceeds(1) + exceeds(2) + exceeds(4)}.choose_class(book);
   }
 }
 

@@ -58,7 +58,7 @@ Range Writer::survey(const Tiling& slabs, const Values& values, Specials& specia
   const auto range_below = [&](double ceiling) {
     Range range;
     for (int64_t index = 0; index < slabs.count(); ++index) {
-      const Field slab = values(slabs.box(index));
+      const Field slab = values(slabs.box(index)).in_memory_order();
       range = range.with(kernels::find_range(workers_.device(), slab, {ceiling, specials.fill}));
       advance_(0);
     }
