@@ -150,5 +150,25 @@ def scaling(*, copies: Sequence[int] = (1, 10, 40)) -> Rows:
             yield row
 
 
+def tensors(*, device: str = "cuda", copies: int = 16, rounds: int = 5) -> Rows:
+    """Copies of world relief on a GPU. The stored bytes lie on the host. The goal is 100 GB/s."""
+    import torch
+
+    values = torch.from_numpy(load("World relief")).to(device).repeat(copies, 1)
+
+    def once(share: float) -> dict[str, float]:
+        writing, data = timed(compress, values, rel_error=share)
+        reading, restored = timed(decompress, data, device=device)
+        assert (restored.double() - values).abs().max() <= share * Reader(data).range
+        return {
+            "In, GB/s": values.nbytes / writing / 1e9,
+            "Out, GB/s": values.nbytes / reading / 1e9,
+        }
+
+    contenders = {share: partial(once, share) for share in SHARES}
+    for share, samples in take_turns(contenders, rounds, warm_up=1).items():
+        yield {"Bound": f"{share:g}"} | {way: figure(each) for way, each in samples.items()}
+
+
 if __name__ == "__main__":
-    main(fields, between, interfaces, scaling)
+    main(fields, between, interfaces, scaling, tensors)

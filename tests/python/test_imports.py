@@ -16,7 +16,19 @@ FILES = {
     for path in ROOT.glob("tare/**/*.py")
 }
 # Each uses only those before it.
-LAYERS = ["errors", "core", "text", "hub", "archive", "llm", "ranks", "retrieval", "serve", "cli"]
+LAYERS = [
+    "errors",
+    "core",
+    "text",
+    "hub",
+    "archive",
+    "array",
+    "llm",
+    "ranks",
+    "retrieval",
+    "serve",
+    "cli",
+]
 
 
 def packages_of(module):

@@ -40,7 +40,7 @@ def array(
         raise TareError(f"{file}: its values have no range, so there is no error to compare")
     contenders = peers.programs(threads)
     if len(contenders) < 3:
-        say("tare: for both peers, run: pip install pysz zfpy")
+        say("tare: for both peers, run: pip install pysz zfpy==1.0.1")
     results: list[dict[str, Any]] = []
     for share in shares:
         for name, figures in peers.measure(contenders, values, share * span, repeats).items():
