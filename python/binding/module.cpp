@@ -61,6 +61,7 @@ NB_MODULE(_native, module) {
   bind_guest_matrix(module);
   bind_sparse(module);
   bind_archives(module);
+  bind_arrays(module);
   bind_conversion(module);
   bind_collectives(module);
   bind_sparse_jobs(module);

@@ -16,7 +16,7 @@ FILES = {
     for path in ROOT.glob("tare/**/*.py")
 }
 # Each uses only those before it.
-LAYERS = ["errors", "core", "text", "hub", "archive", "llm", "ranks", "retrieval", "serve"]
+LAYERS = ["errors", "core", "text", "hub", "archive", "array", "llm", "ranks", "retrieval", "serve"]
 LAYERS += ["numpy", "torch", "sparse", "cli"]
 
 

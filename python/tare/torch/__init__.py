@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from tare.archive import load_file, save_file
 from tare.torch.activations.context import pack_activations
-from tare.torch.distributed.balancer import Balancer
 from tare.torch.compiler.plan import explain
+from tare.torch.distributed.balancer import Balancer
 from tare.torch.distributed.ddp import ddp_hook
 from tare.torch.distributed.dear import DeAR
 from tare.torch.distributed.expert_moves import balance_experts

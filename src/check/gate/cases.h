@@ -55,7 +55,7 @@ Cases sampling_cases(const Subject& subject);
 Cases row_cases(const Subject& subject);
 /// Kernels that each read the one before's result, launched together and replayed.
 Cases chain_cases(const Subject& subject);
-/// The codecs and sums of collectives.
+/// The codecs and sums of collectives, and arrays within an error bound.
 Cases wire_cases(const Subject& subject);
 /// Products and attention with a sparse matrix, shortest paths, and sparse tensors.
 Cases sparse_cases(const Subject& subject);
