@@ -15,8 +15,8 @@ from pyg import StepByStep
 from scipy.sparse import csgraph
 from torch.nn import functional
 
-from tare import sparse
-from tare.cli.bench_sparse import _device_figures, take_turns
+from tare import _native, sparse
+from tare.cli.bench_sparse import take_turns
 
 
 def paths(
@@ -55,7 +55,7 @@ def mttkrp(
     """All modes in turn. The limit is that of reading the layout and the factors once."""
     import pyttb
 
-    bandwidth = _device_figures("cpu")["read_bytes_per_second"]
+    bandwidth = _native.probe(sparse.arrays.device_options("cpu"))["read_bytes_per_second"]
     for name in tensors:
         indices, values = tensor(name)
         planning, ours = timed(sparse.Tensor, indices, values)

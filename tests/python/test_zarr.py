@@ -55,7 +55,7 @@ def test_a_netcdf_field_is_written_through_xarray_and_read_at_three_precisions(t
 def test_land_stays_missing(tmp_path, zarr_format):
     sea = field("coads_climatology.cdf", "SST")
     sea.SST.encoding = {"_FillValue": -99.9}
-    options = {"abs_error": 0.01, "fill_value": -99.9}
+    options = {"abs_error": 0.01}
     if zarr_format == 2:
         sea.SST.encoding["compressors"] = [numcodecs.get_codec({"id": "tare", **options})]
     else:
@@ -102,7 +102,21 @@ def test_a_loose_setting_does_not_reach_what_is_written(tmp_path):
     )
     with zarr.config.set({"tare.abs_error": 1}):
         array[0, 0] = values[0, 0]
-    np.testing.assert_allclose(array[:], values, rtol=0, atol=2e-3)
+    np.testing.assert_allclose(array[:], values, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("layout", ["plain", "sharded", "format 2"])
+def test_a_chunk_that_is_written_row_by_row_keeps_its_bound(tmp_path, layout):
+    values = np.random.default_rng(0).normal(size=(12, 40))
+    options = {
+        "plain": {"serializer": codec(abs_error=0.01)},
+        "sharded": {"serializer": codec(abs_error=0.01), "shards": (12, 40)},
+        "format 2": {"compressors": {"id": "tare", "abs_error": 0.01}, "zarr_format": 2},
+    }[layout]
+    array = zarr.create_array(tmp_path, shape=(12, 40), chunks=(12, 20), dtype="f8", **options)
+    for row in range(12):
+        array[row] = values[row]
+    assert 0 < np.abs(array[:] - values).max() <= 0.01
 
 
 @pytest.mark.parametrize("order", "CF")

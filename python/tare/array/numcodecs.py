@@ -6,9 +6,13 @@ import numpy as np
 from numcodecs.abc import Codec
 from numcodecs.compat import ensure_ndarray_like, ndarray_copy
 
+from tare.array.chunks import encode_chunk
 from tare.array.stored import compress, decompress
-from tare.array.views import with_four_axes
 from tare.errors import TareError
+
+
+class _Decoded(np.ndarray[Any, Any]):
+    """Zarr's views and copies keep this type, and so bring it to the encoder."""
 
 
 class Tare(Codec):  # type: ignore[misc]
@@ -33,13 +37,8 @@ class Tare(Codec):  # type: ignore[misc]
             raise TareError(f"the codec tare takes little-endian values, not {values.dtype.str}")
         # A decoder must give back the bytes in the order in which they lay.
         values = values.T if values.flags.f_contiguous and not values.flags.c_contiguous else values
-        return compress(
-            with_four_axes(values),
-            abs_error=self.abs_error,
-            rel_error=self.rel_error,
-            fill_value=self.fill_value,
-            threads=1,
-        )
+        options = {name: value for name, value in vars(self).items() if value is not None}
+        return encode_chunk(np.asarray(values), options, isinstance(values, _Decoded))
 
     def decode(self, buf: Any, out: Any = None) -> Any:
-        return ndarray_copy(decompress(buf, threads=1), out)
+        return ndarray_copy(decompress(buf, threads=1).view(_Decoded), out)

@@ -16,19 +16,23 @@ from zarr.core.array_spec import ArraySpec
 from zarr.core.buffer import Buffer, NDBuffer
 from zarr.storage import StorePath
 
+from tare.array.chunks import encode_chunk
 from tare.array.stored import Reader, Remote, compress
-from tare.array.views import with_four_axes
 from tare.errors import TareError
 
 # These wait for the store, which may need the event loop's own threads.
 _READERS = ThreadPoolExecutor(thread_name_prefix="tare-zarr")
 
 
+class _Decoded(NDBuffer):
+    """Zarr's copies keep this type, and so bring it to the encoder."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Tare(ArrayBytesCodec, ArrayBytesCodecPartialDecodeMixin):
     """Takes the options of `tare.array.compress`. `rel_error` refers to each chunk's range.
 
-    Without a `fill_value`, the array's own is kept exactly, unless that is zero.
+    Without a `fill_value`, the array's own is kept exactly, or else a chunk's outlying extreme.
     """
 
     abs_error: float | None = None
@@ -50,16 +54,16 @@ class Tare(ArrayBytesCodec, ArrayBytesCodecPartialDecodeMixin):
         raise NotImplementedError("the size depends on the values")
 
     async def _encode_single(self, input: NDBuffer, chunk_spec: ArraySpec) -> Buffer:
-        values = with_four_axes(input.as_numpy_array())
-        options = self._options()
-        if values.dtype.kind == "f" and chunk_spec.fill_value:
+        values, options = input.as_numpy_array(), self._options()
+        if values.dtype.kind == "f" and 0 < abs(chunk_spec.fill_value) < np.inf:
             options.setdefault("fill_value", float(chunk_spec.fill_value))
-        data = await asyncio.to_thread(compress, values, **options, threads=1)
+        data = await asyncio.to_thread(encode_chunk, values, options, isinstance(input, _Decoded))
         return chunk_spec.prototype.buffer.from_bytes(data)
 
     async def _decode_single(self, input: Buffer, chunk_spec: ArraySpec) -> NDBuffer:
         """Zarr comes here to change part of a chunk, so this never reads loosely."""
-        return await asyncio.to_thread(_read, input.as_numpy_array(), ..., chunk_spec, {})
+        whole = await asyncio.to_thread(_read, input.as_numpy_array(), ..., chunk_spec, {})
+        return _Decoded(whole.as_ndarray_like())
 
     async def _decode_partial_single(
         self, byte_getter: ByteGetter, selection: Any, chunk_spec: ArraySpec

@@ -37,10 +37,12 @@ def sparse(
     """Time the sparse kernels on a matrix, beside the peers that are installed."""
     from tare.cli import sparse_contenders
     from tare.sparse import Matrix, sources
+    from tare.sparse.arrays import device_options
 
     expect_new(plot)
     matrix = sources.read_matrix_market(str(file)).tocsr().astype("float32")
-    report = _device_figures(device)
+    figures = _native.probe(device_options(device))
+    report = {key: figures[key] for key in ("device_description", "read_bytes_per_second")}
     wait = waiting_for(device)
     report["planning_seconds"] = take_turns({"": lambda: Matrix(matrix).nbytes}, repeats)[""]
     timings = []
@@ -83,15 +85,6 @@ def take_turns(
             wait()
             seconds[name].append((time.perf_counter() - start) / count)
     return {name: statistics.median(samples[1:]) for name, samples in seconds.items()}
-
-
-def _device_figures(device: str) -> dict[str, Any]:
-    options = _native.MatmulBenchOptions()
-    options.device.device = _native.Device[device]
-    options.shapes, options.batches = [_native.MatrixShape(64, 64)], [1]
-    options.working_set_bytes = 1
-    found = _native.bench_matmul(options)
-    return {key: found[key] for key in ("device_description", "read_bytes_per_second")}
 
 
 def waiting_for(device: str) -> Callable[[], None]:
