@@ -86,7 +86,7 @@ struct TilePlan {
 template <class T>
 TARE_HOST_DEVICE int count_layers(T radius, T finest) {
   int layers = 0;
-  for (T half_step = finest; half_step < radius; half_step *= kRungRatio) ++layers;
+  for (T half_step = finest; half_step < radius; ++layers) half_step *= kRungRatio;
   return layers;
 }
 
