@@ -87,7 +87,7 @@ class Arrays : public OnTarget {
       const std::vector<T> found = read<T>(reader, shape, {precision.abs_error});
       const auto is_close = [&](T a, T b) {
         const bool is_special = !(std::abs(a) < 1e30);
-        return is_special ? std::memcmp(&a, &b, sizeof a) == 0
+        return is_special ? has_same_bits<T>({a}, {b})
                           : std::abs(static_cast<long double>(a) - b) <= precision.abs_error;
       };
       ASSERT_TRUE(std::ranges::equal(values, found, is_close)) << precision.abs_error;
