@@ -34,7 +34,7 @@ static thread_local const Services* services;
 thread_local double shared_memory[12 << 10];
 #define __global__
 #define __grid_constant__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(threads, blocks)
 #define __shared__ thread_local
 #define threadIdx services->position->thread
 #define blockIdx services->position->block

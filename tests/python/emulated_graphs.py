@@ -3,6 +3,7 @@
 LD_LIBRARY_PATH must be the folder of the emulator's library.
 """
 
+# ruff: noqa: E402
 import ctypes
 import os
 

@@ -45,10 +45,11 @@ EXACT = """
     a.cumsum(d); a.mul_(b); a.add_(k); a[..., 1:].copy_(a[..., :-1].clone()); a.select(d, 0).zero_()
     a.sort(d)[0]; a.copy_(a.flip(d)); a.sub_(a.amax(d, True)); a / 4; a @ a.mT
 """
+# PyTorch's own GELU of infinity is NaN in oneDNN, and infinity elsewhere.
 INEXACT = """
     a.exp(); a.tanh(); a.sigmoid(); a.softmax(d); a.log_softmax(d); a.mean(d); a.var(d); a.erf()
-    a.abs().log(); a.abs().rsqrt(); a / b; F.gelu(a); F.silu(a); F.layer_norm(a, a.shape[-1:])
-    a.sin(); a.log1p(); a.sqrt(); a.logsumexp(d); a.norm(dim=d)
+    a.abs().log(); a.abs().rsqrt(); a / b; F.gelu(a.clamp(max=99)); F.silu(a)
+    F.layer_norm(a, a.shape[-1:]); a.sin(); a.log1p(); a.sqrt(); a.logsumexp(d); a.norm(dim=d)
 """
 
 

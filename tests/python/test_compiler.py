@@ -108,6 +108,11 @@ def test_an_index_out_of_range_is_an_error():
         take(torch.arange(4.0), torch.tensor([0, 4]))
 
 
+def test_a_gather_from_an_empty_batch_checks_nothing():
+    index = torch.tensor([2, 0])
+    plan_of(lambda x: x.index_select(2, index).sum((0, 1)), torch.zeros(0, 4, 3))
+
+
 def test_an_optimisers_step_writes_in_place():
     weights = torch.randn(40, 33)
     theirs, ours = (torch.optim.AdamW([weights.clone()], 0.1, foreach=True) for _ in range(2))

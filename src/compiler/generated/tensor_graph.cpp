@@ -406,7 +406,8 @@ Value TensorGraph::gather(Value x, const std::vector<Value>& coordinates) {
     if (!is_index(dtype(coordinate))) fail("a coordinate is {}", name_of(dtype(coordinate)));
     added.inputs.push_back(broadcast(cast(coordinate, DType::kI64), added.shape).node);
   }
-  return append(std::move(added));
+  // The coordinates of nothing must not be checked, even in a loop around the empty one.
+  return added.elements() == 0 ? undefined(added.dtype, added.shape) : append(std::move(added));
 }
 
 Value TensorGraph::scatter_add(Value x, int axis, Value index, int64_t size) {

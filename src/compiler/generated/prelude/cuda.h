@@ -122,7 +122,7 @@ extern __shared__ double shared_memory[];
   struct Arguments {                                                                               \
     i64 all[words];                                                                                \
   };                                                                                               \
-  extern "C" __global__ void __launch_bounds__(kWarps* kLanes)                                     \
+  extern "C" __global__ void __launch_bounds__(kWarps* kLanes, 2)                                  \
       kernel(const __grid_constant__ Arguments arguments) {                                        \
     const i64 task = is_block ? blockIdx.x : i64{blockIdx.x} * kWarps + warp_number();             \
     if (task < arguments.all[0]) run(arguments.all, task, reinterpret_cast<char*>(shared_memory)); \
