@@ -13,7 +13,7 @@ import zarr
 from zarr.abc.codec import ArrayBytesCodec, ArrayBytesCodecPartialDecodeMixin
 from zarr.abc.store import ByteGetter, RangeByteRequest
 from zarr.core.array_spec import ArraySpec
-from zarr.core.buffer import Buffer, NDBuffer
+from zarr.core.buffer import Buffer, NDBuffer, cpu
 from zarr.storage import StorePath
 
 from tare.array.chunks import encode_chunk
@@ -24,7 +24,7 @@ from tare.errors import TareError
 _READERS = ThreadPoolExecutor(thread_name_prefix="tare-zarr")
 
 
-class _Decoded(NDBuffer):
+class _Decoded(cpu.NDBuffer):
     """Zarr's copies keep this type, and so bring it to the encoder."""
 
 
@@ -63,7 +63,7 @@ class Tare(ArrayBytesCodec, ArrayBytesCodecPartialDecodeMixin):
     async def _decode_single(self, input: Buffer, chunk_spec: ArraySpec) -> NDBuffer:
         """Zarr comes here to change part of a chunk, so this never reads loosely."""
         whole = await asyncio.to_thread(_read, input.as_numpy_array(), ..., chunk_spec, {})
-        return _Decoded(whole.as_ndarray_like())
+        return _Decoded(whole.as_numpy_array())
 
     async def _decode_partial_single(
         self, byte_getter: ByteGetter, selection: Any, chunk_spec: ArraySpec

@@ -45,7 +45,7 @@ def sparse(
     report = {key: figures[key] for key in ("device_description", "read_bytes_per_second")}
     wait = waiting_for(device)
     report["planning_seconds"] = take_turns({"": lambda: Matrix(matrix).nbytes}, repeats)[""]
-    timings = []
+    timings: list[dict[str, Any]] = []
     for features in width or [64]:
         for name, least_bytes, calls in sparse_contenders.kernels(matrix, features, device):
             peers = take_turns(calls, repeats, wait)
@@ -113,7 +113,7 @@ def _steps(a: Any, width: int, device: str) -> dict[str, dict[str, float]]:
             layer.to(device)(x, edges).sum().backward()
             with torch.autograd.profiler.profile(
                 use_device=None if device == "cpu" else device
-            ) as profile:  # type: ignore[no-untyped-call]
+            ) as profile:
                 layer(x, edges).backward(x.detach())
             parts: Counter[str] = Counter()
             for event in profile.key_averages():

@@ -88,7 +88,7 @@ class PartitionedGraph:
                 _native.ChangeCoder(count, width, self._error) for count in (*sent, *received)
             ]
         coders = self._coders[key, width]
-        parts = rows.to("cpu", torch.float32).contiguous().split(sent)
+        parts = rows.to("cpu", torch.float32).contiguous().split(sent)  # type: ignore[no-untyped-call]
         messages = [
             coder.encode(ops.library.rows(part))
             for coder, part in zip(coders[:ranks], parts, strict=True)
@@ -98,7 +98,10 @@ class PartitionedGraph:
         arrived = self._all_to_all(torch.from_numpy(np.concatenate(messages)), sizes, theirs)
         halo = torch.empty(sum(received), width, dtype=torch.float32, device="cpu")
         for coder, message, part in zip(
-            coders[ranks:], arrived.split(theirs), halo.split(received), strict=True
+            coders[ranks:],
+            arrived.split(theirs),
+            halo.split(received),
+            strict=True,  # type: ignore[no-untyped-call]
         ):
             coder.decode(message.numpy(), ops.library.rows(part))
         return halo.to(rows)

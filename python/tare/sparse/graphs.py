@@ -20,7 +20,7 @@ class _Seen(NamedTuple):
     matrices: dict[tuple[int, int], Matrix]
 
 
-_seen = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_seen: Any = WeakIdKeyDictionary()
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -30,7 +30,7 @@ def _planned(graph: Tensor, shape: tuple[int, int]) -> Matrix:
     if graph.requires_grad:  # Its matrix would keep it alive.
         return Matrix(graph)
     version = None if graph.is_inference() else graph._version
-    seen = _seen.get(graph)
+    seen: _Seen | None = _seen.get(graph)
     if seen is None or seen.version != version or not (seen.copy is None or graph.equal(seen.copy)):
         is_compared = is_edges and (graph.is_cpu or version is None)
         seen = _Seen(version, graph.clone() if is_compared else None, {})

@@ -31,7 +31,7 @@ class _LazyGlorot(nn.LazyLinear):
     cls_to_become = _Glorot
 
     def reset_parameters(self) -> None:
-        if self.in_features != 0 and not self.has_uninitialized_params():  # type: ignore[misc]
+        if self.in_features != 0 and not self.has_uninitialized_params():
             nn.init.xavier_uniform_(self.weight)
 
 
@@ -232,7 +232,7 @@ class SAGEConv(_Layer):
             out = linear(spmm(a, self._with_halo(edge_index, sources), self.aggr))
         if self.lin_r is not None and targets is not None:
             out = out + self.lin_r(targets)
-        return functional.normalize(out, dim=-1) if self.normalize else out  # type: ignore[no-any-return]
+        return functional.normalize(out, dim=-1) if self.normalize else out
 
 
 class GATConv(_Layer):

@@ -137,8 +137,8 @@ def _from_edges(edges: NDArray[Any], shape: Shape | None, values: NDArray[Any] |
 
 def read_matrix_market(path: str) -> Any:
     try:
-        import scipy.io
-        import scipy.sparse
+        import scipy.io  # type: ignore[import-untyped]
+        import scipy.sparse  # type: ignore[import-untyped]
     except ImportError:
         raise TareError("Matrix Market files need SciPy: pip install 'tare-llm[sparse]'") from None
     with text_of(path) as text:

@@ -129,7 +129,7 @@ class TGN(nn.Module):
                 [src[part], dst[part], t[part]], others[:, part].ravel(), step
             )
             states = self._train_states(plan) if self.training else self._run_steps(plan)
-            passes.append(self._embed(plan, states).unflatten(0, (2 + len(others), len(t[part]))))
+            passes.append(self._embed(plan, states).unflatten(0, (2 + len(others), len(t[part]))))  # type: ignore[no-untyped-call]
         return torch.cat(passes, 1) if len(passes) > 1 else passes[0]
 
     def _keep(self, msg: Tensor) -> None:
@@ -157,10 +157,9 @@ class TGN(nn.Module):
     def _next_state(self, own: Tensor, other: Tensor, of_states: Tensor, of_rest: Tensor) -> Tensor:
         """The GRU, whose input's other part has been mapped already."""
         sizes = [2 * own.shape[1], own.shape[1]]
-        gates, new = torch.addmm(of_rest, torch.cat([own, other], 1), of_states.T).split(sizes, 1)
-        own_gates, own_new = functional.linear(own, self.gru.weight_hh, self.gru.bias_hh).split(
-            sizes, 1
-        )
+        gates, new = torch.addmm(of_rest, torch.cat([own, other], 1), of_states.T).split(sizes, 1)  # type: ignore[no-untyped-call]
+        of_own = functional.linear(own, self.gru.weight_hh, self.gru.bias_hh)
+        own_gates, own_new = of_own.split_with_sizes(sizes, 1)
         reset, update = (gates + own_gates).sigmoid().chunk(2, 1)
         return torch.lerp(torch.addcmul(new, reset, own_new).tanh().to(own), own, update.to(own))
 
@@ -206,7 +205,7 @@ class TGN(nn.Module):
         rows, ages, events = (
             self._tensor(plan[f"pair_{key}"]) for key in ("rows", "ages", "events")
         )
-        of_ages, of_events = conv.lin_edge.weight.split(
+        of_ages, of_events = conv.lin_edge.weight.split(  # type: ignore[no-untyped-call]
             [self.time_enc["lin"].out_features, self.features.shape[1]], 1
         )
         edges = functional.linear(self._encode(plan["ages"]), of_ages).index_select(0, ages)

@@ -141,7 +141,7 @@ def spmm(a: Sparse, given: Tensor, values: Tensor | None, reduce: str, out: Any)
         product = calls.multiply(ops.library, ops.native(*matrix), x, values, Reduce[reduce], out)
         if out is not None:
             torch.autograd.graph.increment_version(out)
-            return out  # type: ignore[no-any-return]
+            return out
     elif reduce == "max":
         ends = ends_of(a, x) if values is not None and values.requires_grad else None
         product = ops.spmm_max(x, values, ends, *matrix, a.shape[0])

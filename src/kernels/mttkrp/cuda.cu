@@ -9,7 +9,7 @@ namespace {
 constexpr int kThreads = 128;
 
 /// A thread takes one column of one piece, so neighbours read a factor's row together.
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 8)
     take_fibres(const __grid_constant__ csr::MttkrpCall call) {
   admit_next_kernel();
   wait_for_inputs();
