@@ -63,7 +63,7 @@ class Tare(ArrayBytesCodec, ArrayBytesCodecPartialDecodeMixin):
     async def _decode_single(self, input: Buffer, chunk_spec: ArraySpec) -> NDBuffer:
         """Zarr comes here to change part of a chunk, so this never reads loosely."""
         whole = await asyncio.to_thread(_read, input.as_numpy_array(), ..., chunk_spec, {})
-        return _Decoded(whole.as_numpy_array())
+        return _Decoded(whole.as_numpy_array())  # type: ignore[arg-type]
 
     async def _decode_partial_single(
         self, byte_getter: ByteGetter, selection: Any, chunk_spec: ArraySpec

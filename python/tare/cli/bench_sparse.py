@@ -61,11 +61,11 @@ def sparse(
         _write(title, report, timings, steps)
     if plot:
         panels: dict[str, Any] = {}
-        for timing in timings:
-            seconds = {"Tare": timing["seconds"], **timing["peers"]}
-            seconds["memory limit"] = timing["limit_seconds"]
+        for measured in timings:
+            seconds = {"Tare": measured["seconds"], **measured["peers"]}
+            seconds["memory limit"] = measured["limit_seconds"]
             bars = {name: {"kernel": value} for name, value in seconds.items()}
-            panels[f"{timing['kernel']}, width {timing['width']}"] = bars
+            panels[f"{measured['kernel']}, width {measured['width']}"] = bars
         panels |= {"A layer's step": steps} if steps else {}
         _native.write_file(plot, bar_chart(title, panels).encode(), False)
 

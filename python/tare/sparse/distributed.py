@@ -88,7 +88,7 @@ class PartitionedGraph:
                 _native.ChangeCoder(count, width, self._error) for count in (*sent, *received)
             ]
         coders = self._coders[key, width]
-        parts = rows.to("cpu", torch.float32).contiguous().split(sent)  # type: ignore[no-untyped-call]
+        parts = rows.to("cpu", torch.float32).contiguous().split_with_sizes(sent)
         messages = [
             coder.encode(ops.library.rows(part))
             for coder, part in zip(coders[:ranks], parts, strict=True)
@@ -97,12 +97,8 @@ class PartitionedGraph:
         theirs = self._all_to_all(torch.tensor(sizes), [1] * ranks, [1] * ranks).tolist()
         arrived = self._all_to_all(torch.from_numpy(np.concatenate(messages)), sizes, theirs)
         halo = torch.empty(sum(received), width, dtype=torch.float32, device="cpu")
-        for coder, message, part in zip(
-            coders[ranks:],
-            arrived.split(theirs),
-            halo.split(received),
-            strict=True,  # type: ignore[no-untyped-call]
-        ):
+        pieces = arrived.split_with_sizes(theirs), halo.split_with_sizes(received)
+        for coder, message, part in zip(coders[ranks:], *pieces, strict=True):
             coder.decode(message.numpy(), ops.library.rows(part))
         return halo.to(rows)
 
