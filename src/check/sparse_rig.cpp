@@ -177,8 +177,13 @@ SparseRig::Comparisons SparseRig::attention(int heads, int key_size, int value_s
       of_v(column, i) += kept * weights[entry] * of_out(row, i);
       of_weights[entry] += kept * of_out(row, i) * v(column, i);
     });
-    each(1,
-         [&](int entry, int row, int, int) { means[row] += weights[entry] * of_weights[entry]; });
+    // As in FlashAttention, the backward pass starts from the result as it was stored.
+    for (int row = 0; row < shape_.rows; ++row) {
+      for (int i = head * value_size; i < (head + 1) * value_size; ++i) {
+        const double rounded = widen(narrow<BFloat16>(static_cast<float>(out(row, i))));
+        means[row] += of_out(row, i) * (shape_.dtype == DType::kBF16 ? rounded : out(row, i));
+      }
+    }
     each(size, [&](int entry, int row, int column, int i) {
       const double gradient = of_bias(entry, head) =
           weights[entry] * (of_weights[entry] - means[row]) * slopes[entry];
