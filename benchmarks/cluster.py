@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from harness import Rows, Samples, figure, main, ratio, take_turns
-from harness.inputs import MODEL
+from harness.inputs import MODEL, model_folder
 from harness.network import UNLIMITED
 from harness.ranks import (
     on_ranks,
@@ -82,12 +82,14 @@ def _token_loss(logits: Tensor, target: Tensor) -> Tensor:
     return nn.functional.cross_entropy(logits.flatten(0, 1), target.flatten())
 
 
-def _pipelines(layers: int, lengths: Sequence[int], microbatches: int, rounds: int) -> Any:
+def _pipelines(
+    folder: str, layers: int, lengths: Sequence[int], microbatches: int, rounds: int
+) -> Any:
     from torch.distributed.pipelining import PipelineStage, Schedule1F1B
     from transformers import AutoModelForCausalLM
 
     def fresh() -> tuple[nn.Sequential, torch.optim.Optimizer]:
-        model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16).train()
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).train()
         del model.model.layers[layers:]
         model.lm_head.weight = nn.Parameter(model.lm_head.weight.clone())  # PyTorch's cannot tie.
         stack = nn.Sequential(*tare.torch.layers_of(model))
@@ -132,7 +134,10 @@ def pipeline(
     rounds: int = 2,
 ) -> Rows:
     """A step at each length on two ranks, with the model's first layers and its head, in BF16."""
-    kinds, split = on_two_ranks(UNLIMITED, _pipelines, layers, lengths, microbatches, rounds)
+    folder = str(model_folder(MODEL))  # The ranks cannot reach the hub.
+    kinds, split = on_two_ranks(
+        UNLIMITED, _pipelines, folder, layers, lengths, microbatches, rounds
+    )
     for cores, found in kinds.items():
         yield {
             "Waiting cores": cores,
