@@ -49,6 +49,12 @@ def run(gpu: int, method: Callable[..., T], *arguments: Any) -> T:
         return run(gpu, method, *arguments)
 
 
+def extent_of(tensor: Tensor) -> int:
+    """The elements from its first to its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+
+
 def _rows(tensor: Tensor) -> tuple[int, int, int]:
     """The address, row count and stride of a contiguous matrix."""
     return (tensor.data_ptr(), *tensor.shape)  # type: ignore[return-value]

@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from tare import _native
 from tare.errors import TareError
-from tare.torch.kernels import run
+from tare.torch.kernels import extent_of, run
 
 _TYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 _LEAST_VALUES = 1024  # Fewer do not repay a call.
@@ -61,12 +61,6 @@ def is_activation(tensor: Tensor) -> bool:
     while node is not None and node.name() in ("ToCopyBackward0", *_VIEWS):
         node = _source_of(node)
     return not isinstance(getattr(node, "variable", base), nn.Parameter)
-
-
-def _extent_of(tensor: Tensor) -> int:
-    """The elements from its first to its last."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
 
 
 def _key_of(source: Tensor, count: int) -> Hashable:
@@ -216,10 +210,10 @@ class Ledger:
         # Slices of one result, such as a fused projection's, share a copy of all of it.
         if source.dtype != tensor.dtype or source.numel() > 8 * tensor.numel():
             source = tensor
-        count = _extent_of(source)
-        end = tensor.storage_offset() + _extent_of(tensor) - source.storage_offset()
-        if source is not tensor and not _extent_of(tensor) <= end <= count:
-            source, count = tensor, _extent_of(tensor)
+        count = extent_of(source)
+        end = tensor.storage_offset() + extent_of(tensor) - source.storage_offset()
+        if source is not tensor and not extent_of(tensor) <= end <= count:
+            source, count = tensor, extent_of(tensor)
         key = _key_of(source, count)
         held = self.ranges.get(key)
         is_new = held is None or (exactly and not held.make_exact())

@@ -37,13 +37,6 @@ def _packed(graph: Graph, handle: Tensor) -> Expression:
     return matrix.then(TensorGraph.permute, [1, 0]) if kernels.is_transposed(handle) else matrix
 
 
-def _span_of(tensor: Tensor) -> int:
-    steps = sum(
-        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    return (steps + 1) * tensor.itemsize if tensor.numel() else 0
-
-
 class _Program:
     """A region's kernels, for one set of sizes, strides and numbers."""
 
@@ -69,7 +62,7 @@ class _Program:
             old = values[target]
             graph.update(old.node, values[source].to(old.dtype).broadcast(old.shape).node)
         self.is_updated = [node in updates for node in region.tensors] if updates else []
-        self.spans = [_span_of(each) for each in tensors]
+        self.spans = [kernels.extent_of(each) * each.itemsize for each in tensors]
         self.native = kernels.run(region.gpu, lambda _: TensorProgram(graph, region.gpu >= 0))
         self.workspace_bytes = self.native.workspace_bytes
 
